@@ -1,0 +1,1 @@
+"""A drop-in LangGraph checkpoint saver for Postgres and SQLite."""

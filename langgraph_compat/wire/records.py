@@ -1,0 +1,127 @@
+"""The records in which a thread travels. Their values are still bytes, so they need no user class."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Layout: TypeAlias = Literal["python", "js", "compact"]
+Version: TypeAlias = str | int | float
+Metadata: TypeAlias = dict[str, Any]
+
+TASKS = "__pregel_tasks"
+ERROR = "__error__"
+INTERRUPT = "__interrupt__"
+RESUME = "__resume__"
+# Fixed positions keep these writes apart from a task's ordinary ones, which count from 0.
+SPECIAL_WRITE_INDEX = {ERROR: -1, "__scheduled__": -2, INTERRUPT: -3, RESUME: -4}
+# The metadata key that lists the channels whose value is rebuilt from ancestors' writes.
+DELTA_COUNTERS = "counters_since_delta_snapshot"
+
+
+class Stored(NamedTuple):
+    """A value as a serializer wrote it."""
+
+    tag: str
+    data: bytes
+
+
+# Postgres keeps primitives inside the checkpoint's JSON, where no serializer sees them.
+Inline: TypeAlias = bool | int | float | str | None
+Value: TypeAlias = Stored | Inline
+
+
+class Address(NamedTuple):
+    """Where a checkpoint lives. The namespace is empty for a root graph."""
+
+    thread_id: str
+    namespace: str
+    checkpoint_id: str
+
+    def __str__(self) -> str:
+        inside = f", namespace {self.namespace!r}" if self.namespace else ""
+        return f"thread {self.thread_id!r}{inside}, checkpoint {self.checkpoint_id!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """LangGraph's checkpoint with each channel's value kept apart.
+
+    `fields` has every stored key in its stored order, unknown ones included. Its `channel_values`
+    entry, if any, is None and only marks the key's place.
+    """
+
+    fields: dict[str, Any]
+    channel_values: dict[str, Value]
+
+    @property
+    def v(self) -> int:
+        return int(self.fields.get("v", 1))
+
+    @property
+    def id(self) -> str:
+        return str(self.fields["id"])
+
+    @property
+    def ts(self) -> str:
+        return str(self.fields.get("ts", ""))
+
+    @property
+    def channel_versions(self) -> dict[str, Version]:
+        return self.fields.get("channel_versions") or {}
+
+    @property
+    def versions_seen(self) -> dict[str, dict[str, Version]]:
+        return self.fields.get("versions_seen") or {}
+
+
+class Write(NamedTuple):
+    """One output of one task, pending until the next checkpoint applies it."""
+
+    task_path: str
+    task_id: str
+    idx: int
+    channel: str
+    value: Stored
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointRecord:
+    """A checkpoint with its lineage, and its pending writes in the order that they are applied.
+
+    `checkpoint` is a `Stored` where it was serialized whole, as on SQLite; see `wire.whole`.
+    """
+
+    address: Address
+    parent_id: str | None
+    checkpoint: Checkpoint | Stored
+    metadata: Metadata
+    writes: tuple[Write, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LooseWrites:
+    """Writes whose checkpoint is not stored. They can arrive first, so they are not garbage."""
+
+    address: Address
+    writes: tuple[Write, ...]
+
+
+class Transcript(NamedTuple):
+    """An append-only list of messages. A fork shares its parent's entries up to `fork_seq`."""
+
+    thread_id: str
+    namespace: str
+    transcript_id: str
+    parent_transcript_id: str | None
+    fork_seq: int | None
+
+
+class TranscriptEntry(NamedTuple):
+    thread_id: str
+    namespace: str
+    transcript_id: str
+    seq: int
+    message_id: str
+    value: Stored
+
+
+ThreadItem: TypeAlias = CheckpointRecord | LooseWrites | Transcript | TranscriptEntry

@@ -1,0 +1,144 @@
+"""A checkpoint serialized in one piece, as SQLite holds it, to one with its values apart and back."""
+
+from typing import Any
+
+import msgpack
+
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.wire import codec, packed
+from langgraph_compat.wire.records import Checkpoint, Stored, Value
+
+# Our own container, for values that cannot share one document: ciphertexts, pickles, compact values.
+APART_TAG = "compat-apart-1"
+_VALUES = "channel_values"
+_BIN_HEADER = {0xC4: 2, 0xC5: 3, 0xC6: 5}
+_JS_BYTES = {"lc": 2, "type": "constructor", "id": ["Uint8Array"], "method": "from"}
+
+
+def split(checkpoint: Checkpoint | Stored) -> Checkpoint | Stored:
+    """The checkpoint with its values apart. It stays a `Stored` if only the user's serializer can open it."""
+    if isinstance(checkpoint, Checkpoint):
+        return checkpoint
+    if checkpoint.tag == "msgpack":
+        return checked(_split_packed(checkpoint.data))
+    if checkpoint.tag == "json":
+        return checked(_split_json(checkpoint))
+    if checkpoint.tag == APART_TAG:
+        return checked(_split_apart(checkpoint.data))
+    return checkpoint
+
+
+def join(checkpoint: Checkpoint | Stored, *, js: bool = False) -> Stored:
+    """One document as the official SQLite savers write it, or our container if the values allow no other."""
+    if isinstance(checkpoint, Stored):
+        return checkpoint
+    tags = {codec.as_stored(value).tag for value in checkpoint.channel_values.values()}
+    if js and tags <= {"json", "bytes"}:
+        values = {name: _as_json(value) for name, value in checkpoint.channel_values.items()}
+        return codec.dump("json", {**checkpoint.fields, _VALUES: values})
+    if tags <= {"msgpack", "null", "bytes", "bytearray"}:
+        return Stored("msgpack", _join_packed(checkpoint))
+    return join_apart(checkpoint)
+
+
+def join_apart(checkpoint: Checkpoint) -> Stored:
+    values = {name: tuple(codec.as_stored(value)) for name, value in checkpoint.channel_values.items()}
+    try:
+        return Stored(APART_TAG, msgpack.packb([checkpoint.fields, values]))
+    except TypeError:  # Old checkpoints keep objects in `pending_sends`, which only our packer knows.
+        return Stored(APART_TAG, packed.pack([checkpoint.fields, values]))
+
+
+def checked(checkpoint: Checkpoint) -> Checkpoint:
+    """`checkpoint`, if its fields have the types that readers rely on."""
+    fields = checkpoint.fields
+    versions, seen = fields.get("channel_versions", {}), fields.get("versions_seen", {})
+    if not (
+        isinstance(fields.get("v", 1), int)
+        and isinstance(versions, dict)
+        and isinstance(seen, dict)
+        and all(isinstance(node, dict) for node in seen.values())
+    ):
+        raise _not_a_checkpoint()
+    return checkpoint
+
+
+def _not_a_checkpoint() -> DamagedDataError:
+    return DamagedDataError("The stored value does not have a checkpoint's shape. Restore it from a backup.")
+
+
+def _split_packed(data: bytes) -> Checkpoint:
+    fields: dict[str, Any] = {}
+    values: dict[str, Value] = {}
+    for key, item in _entries(data):
+        if key == _VALUES:
+            fields[key] = None
+            values = {name: _as_value(value) for name, value in _entries(item)}
+        else:
+            fields[key] = packed.unpack(item)
+    return Checkpoint(fields, values)
+
+
+def _entries(data: bytes) -> list[tuple[str, bytes]]:
+    """The keys of a msgpack map, each with the bytes of its value."""
+    reader, entries = packed.cursor(data), []
+    try:
+        for _ in range(reader.read_map_header()):
+            key, start = reader.unpack(), reader.tell()
+            reader.skip()
+            entries.append((key, data[start : reader.tell()]))
+    except (*packed.PARSE_ERRORS, TypeError) as error:
+        raise packed.damaged(error) from None
+    if reader.tell() != len(data) or not all(type(key) is str for key, _ in entries):
+        raise _not_a_checkpoint()
+    return entries
+
+
+def _as_value(data: bytes) -> Stored:
+    if data == b"\xc0":
+        return codec.NULL
+    header = _BIN_HEADER.get(data[0])
+    return Stored("msgpack", data) if header is None else Stored("bytes", data[header:])
+
+
+def _join_packed(checkpoint: Checkpoint) -> bytes:
+    packer = msgpack.Packer()
+    fields = {**checkpoint.fields, _VALUES: None}
+    parts = [packer.pack_map_header(len(fields))]
+    for key, field in fields.items():
+        parts.append(packer.pack(key))
+        if key != _VALUES:
+            parts.append(packed.pack(field))
+            continue
+        parts.append(packer.pack_map_header(len(checkpoint.channel_values)))
+        for name, value in checkpoint.channel_values.items():
+            tag, data = stored = codec.as_stored(value)
+            parts += packer.pack(name), data if tag == "msgpack" else packer.pack(codec.load(stored))
+    return b"".join(parts)
+
+
+def _split_json(whole: Stored) -> Checkpoint:
+    document = codec.load(whole)
+    if not isinstance(document, dict) or not isinstance(values := document.get(_VALUES, {}), dict):
+        raise _not_a_checkpoint()
+    apart: dict[str, Value] = {name: codec.dump("json", value) for name, value in values.items()}
+    return Checkpoint({**document, _VALUES: None}, apart)
+
+
+def _as_json(value: Value) -> Any:
+    loaded = codec.load(value)
+    return {**_JS_BYTES, "args": [list(loaded)], "kwargs": {}} if isinstance(loaded, bytes) else loaded
+
+
+def _split_apart(data: bytes) -> Checkpoint:
+    match packed.unpack(data):
+        case [dict(fields), dict(values)]:
+            return Checkpoint(fields, {name: _pair(value) for name, value in values.items()})
+    raise _not_a_checkpoint()
+
+
+def _pair(value: Any) -> Stored:
+    match value:
+        case [str(tag), bytes(data)]:
+            return Stored(tag, data)
+    raise _not_a_checkpoint()

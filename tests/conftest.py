@@ -8,8 +8,10 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
+import langgraph_compat
 from tests.support import KINDS, PostgresDatabases, PostgresServer
 from tests.support.postgres import find_binaries
+from tests.support.savers import LAYOUTS
 
 POSTGRES_VARIABLE = "LANGGRAPH_COMPAT_TEST_POSTGRES"
 NO_SKIPS_VARIABLE = "LANGGRAPH_COMPAT_NO_SKIPS"
@@ -66,6 +68,18 @@ def kind(request):
 def database(kind, make_database):
     """A new database of each kind in turn. The `kind` fixture says which."""
     return make_database(kind)
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request):
+    return request.param
+
+
+@pytest.fixture
+def saver(database, layout):
+    """Our saver on each database, in each layout that holds Python values."""
+    with langgraph_compat.SQLSaver(database, layout=layout) as saver:
+        yield saver
 
 
 def fail_if_skipped(report):

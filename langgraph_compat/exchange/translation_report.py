@@ -1,0 +1,31 @@
+"""What a translation changed that its user must know."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class InterruptChange(NamedTuple):
+    """A pending interrupt's id before and after. An answer sent to the old id is ignored."""
+
+    thread_id: str
+    old_id: str
+    new_id: str
+
+
+class Loss(NamedTuple):
+    """Something in a channel that does not cross unchanged."""
+
+    thread_id: str
+    channel: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"thread {self.thread_id!r}, channel {self.channel!r}: {self.reason}"
+
+
+@dataclass
+class TranslationReport:
+    """Filled as each thread is translated. `losses` lists only those that were accepted."""
+
+    interrupts: list[InterruptChange] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)

@@ -1,0 +1,66 @@
+"""The values and versions of a checkpoint and its writes, from one language to the other."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeAlias
+
+from langgraph_compat.errors import RefusedError
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.js import versions
+from langgraph_compat.wire.js.language import MARK, MARK_VERSION, Language
+from langgraph_compat.wire.js.tasks import NULL_TASK
+from langgraph_compat.wire.js.to_js import value_to_js
+from langgraph_compat.wire.js.to_python import value_to_python
+from langgraph_compat.wire.records import RESUME, Checkpoint, Stored, Value, Write
+
+# Told the channel, and what in it cannot cross unchanged.
+OnChannelLoss: TypeAlias = Callable[[str, str], None]
+
+
+def _value(channel: str, value: Value, to: Language, on_loss: OnChannelLoss) -> Stored | None:
+    if to == "python":
+        return value_to_python(channel, value, partial(on_loss, channel))
+    if isinstance(value, Stored) and value.tag == "json":
+        return value
+    return value_to_js(channel, value, partial(on_loss, channel))
+
+
+def translated_checkpoint(
+    checkpoint: Checkpoint, to: Language, on_loss: OnChannelLoss, *, version_form: Language | None = None
+) -> Checkpoint:
+    fields = versions.translated(checkpoint.fields, version_form or to)
+    if (mark := fields.pop(MARK, MARK_VERSION)) != MARK_VERSION:
+        raise RefusedError(
+            f"The checkpoint uses version {mark!r} of the JS layout, and this release knows only "
+            f"{MARK_VERSION}. Upgrade langgraph-compat."
+        )
+    if to == "js":
+        fields.pop("channel_values", None)
+        fields[MARK] = MARK_VERSION
+    else:
+        fields["channel_values"] = None
+    values: dict[str, Value] = {
+        channel: translated
+        for channel, value in checkpoint.channel_values.items()
+        if (translated := _value(channel, value, to, on_loss)) is not None
+    }
+    return Checkpoint(fields, values)
+
+
+def translated_writes(writes: Iterable[Write], to: Language, on_loss: OnChannelLoss) -> tuple[Write, ...]:
+    return tuple(
+        write._replace(value=_value(write.channel, write.value, to, on_loss) or codec.NULL)
+        for write in writes
+    )
+
+
+def without_relayed_answer(writes: Iterable[Write], namespace: str) -> tuple[Write, ...]:
+    """Drop the copy of `Command(resume=...)` that JS keeps in each subgraph.
+
+    JS replaces it on the next resume. Python would not, and would give the old answer to the next question.
+    """
+    return tuple(
+        write
+        for write in writes
+        if not (namespace and write.task_id == NULL_TASK and write.channel == RESUME)
+    )

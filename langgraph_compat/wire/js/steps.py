@@ -1,0 +1,183 @@
+"""The tasks that can follow one checkpoint, found by either language's id.
+
+An id is a hash, so it cannot be decoded. Instead every candidate is named both ways and looked up.
+"""
+
+import re
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping
+
+from langgraph_compat.wire.js import tasks
+from langgraph_compat.wire.js.hints import Hints
+from langgraph_compat.wire.js.language import Both
+from langgraph_compat.wire.js.outline import BRANCH_PREFIX, START, Outline, target_of
+from langgraph_compat.wire.js.shapes import JOIN_PREFIX
+from langgraph_compat.wire.js.tasks import HANDLER, NULL_TASK, PULL, PUSH, Namer, Task, is_uuid, path_text
+
+_PULL_PATH = f"~{PULL}, "
+_CALL_PATH = re.compile(rf"~{PUSH}, (~.*), (\d{{10}}), 0000000001", re.DOTALL)
+# With durability="exit", the delta writes of several steps share a checkpoint, under ids of this form.
+_EXIT_ID = re.compile(r"(?:ffffffff-(?P<late>\w{4}-\w{4})|0000[\d-]{4}-.{9})-.{17}")
+# Limits on the blind search for calls, which is needed only where rows have no task path.
+_CALLS_WITHOUT_WRITES = 32
+_SEARCH_BUDGET = 20_000
+
+
+def is_call_path(task_path: str) -> bool:
+    return _CALL_PATH.fullmatch(task_path) is not None
+
+
+class Step:
+    def __init__(self, outline: Outline, namespace: Both[str], hints: Hints) -> None:
+        self.outline = outline
+        self.namespace = namespace
+        # Python ids that the rows alone would not give, and nodes whose JS id is a guess.
+        self.needs_note: set[str] = set()
+        self.uncertain: set[str] = set()
+        self._hints = hints
+        seed = uuid.UUID(outline.checkpoint_id).bytes if is_uuid(outline.checkpoint_id) else b""
+        self._namer = Namer(namespace, seed, outline.step)
+        self._by_id: dict[str, Task] = {}
+        self._pulls: dict[str, Task] = {}
+        self._adopted: set[str] = set()
+        self._sends = [self._add(self._namer.send(node, index)) for index, node in outline.sends]
+        self._add_pulls(tasks.graph_path(namespace.js))
+
+    def _add(self, task: Task) -> Task:
+        self._by_id[task.id.python] = self._by_id[task.id.js] = task
+        return task
+
+    def _add_pulls(self, graph_path: str) -> None:
+        outline = self.outline
+        known = self._hints.triggers.get(graph_path, {})
+        declared = self._hints.join_channels(graph_path)
+        nodes = {node: outline.fired for channel in outline.fired if (node := target_of(channel))}
+        for node, triggers in known.items():  # An entrypoint, or a node of a hand-built Pregel graph.
+            if any(channel in outline.ready and target_of(channel) != node for channel in triggers):
+                nodes[node] = outline.ready
+        for node, active in nodes.items():
+            written = sorted(
+                c for c in outline.channels if c.startswith(JOIN_PREFIX) and target_of(c) == node
+            )
+            own = START if node == START else BRANCH_PREFIX + node
+            ordered = [own, *(channel for channel in declared if target_of(channel) == node)]
+            triggers = known.get(node) or tuple(dict.fromkeys([*ordered, *written]))
+            fired = [c for c in dict.fromkeys([*ordered, *triggers, *written]) if c in active]
+            # JS may have hashed any of them; the one added last is the one that we write.
+            for channel in reversed(fired):
+                self._pulls[node] = self._add(self._namer.pull(node, triggers, channel))
+            if len(fired) > 1 and fired[0] not in ordered:
+                self.uncertain.add(node)
+            if fired and own in triggers and set(triggers) != {own, *written}:
+                self.needs_note.add(self._pulls[node].id.python)
+        if not any(map(target_of, outline.channels - {START})):
+            for name in sorted({*outline.nodes, *self._hints.tasks}):
+                self._add_entrypoint(name)
+        for node, python_id in outline.python_ids.items():
+            self.adopt(node, python_id)
+
+    def _add_entrypoint(self, name: str) -> None:
+        if name not in self._pulls and START in self.outline.fired:
+            self._pulls[name] = self._add(self._namer.pull(name, (START,), START))
+
+    def adopt(self, node: str, python_id: str) -> Task | None:
+        """Take Python's word for this node's task id, though it hashes triggers unknown to us."""
+        self._add_entrypoint(node)
+        if (task := self._pulls.get(node)) is None or not is_uuid(python_id):
+            return None
+        if python_id not in task.id:
+            namespace = task.namespace.python.removesuffix(task.id.python) + python_id
+            task = Task(node, task.path, Both(python_id, task.id.js), Both(namespace, task.namespace.js))
+            self._pulls[node] = self._add(task)
+            self.needs_note.add(python_id)
+            self._adopted.add(node)
+        return task
+
+    def entered(self, name: str, task_id: str) -> Task | None:
+        """The task of an entrypoint whose name only its namespace shows."""
+        self._add_entrypoint(name)
+        return self._by_id.get(task_id)
+
+    def known(self, task_id: str) -> Task | None:
+        return self._by_id.get(task_id)
+
+    def match(self, writers: Mapping[str, str]) -> dict[str, Task]:
+        """The task of each id that has one. `writers` gives each id's task path, where one is stored."""
+        for task_id, path in writers.items():
+            node = path.removeprefix(_PULL_PATH)
+            plain_pull = node != path and f", {HANDLER}, " not in node and not _EXIT_ID.fullmatch(task_id)
+            # A node has one task, so a second unknown id at its path is not Python's name for it.
+            if plain_pull and task_id not in self._by_id and node not in self._adopted:
+                self.adopt(node, task_id)
+        missing = {
+            task_id
+            for task_id in writers
+            if task_id not in self._by_id and task_id != NULL_TASK and is_uuid(task_id)
+        }
+        for task_id in missing:
+            for candidate in self._at(writers[task_id]):
+                if task_id in candidate.id:
+                    self._add(candidate)
+        if missing := missing - self._by_id.keys():
+            self._search(missing, calls=sum(not writers[task_id] for task_id in missing))
+        return {task_id: self._by_id[task_id] for task_id in writers if task_id in self._by_id}
+
+    def _at(self, task_path: str) -> Iterator[Task]:
+        """Every task that can have this path. A call's path does not give its name."""
+        if call := _CALL_PATH.fullmatch(task_path):
+            for caller in self._at(call[1]):
+                for name in self._hints.tasks:
+                    yield self._namer.call(caller, name, int(call[2]))
+        elif task_path.startswith(_PULL_PATH):
+            node = task_path.removeprefix(_PULL_PATH)
+            self._add_entrypoint(node)
+            yield from [self._pulls[node]] if node in self._pulls else []
+        elif task_path:
+            yield from (task for task in self._sends if path_text(task.path) == task_path)
+
+    def _search(self, missing: set[str], calls: int) -> None:
+        """Look among error handlers and, for `calls` ids that have no path, among calls."""
+        callers = deque([*self._pulls.values(), *self._sends])
+        for handler in [handler for task in callers for handler in self._namer.handlers(task)]:
+            if missing.intersection(handler.id):
+                missing.difference_update(handler.id)
+                callers.append(self._add(handler))
+        if not calls or not self._hints.tasks:
+            return
+        names, indexes = tuple(self._hints.tasks), range(calls + _CALLS_WITHOUT_WRITES)
+        missing = {task_id for task_id in missing if not _EXIT_ID.fullmatch(task_id)}
+        # A call that is still running has no writes of its own, but the calls that it made may have.
+        guesses: deque[Task] = deque()
+        budget = _SEARCH_BUDGET
+        while missing and (callers or (guesses and budget > 0)):
+            budget -= 0 if callers else len(names) * len(indexes)
+            caller = (callers or guesses).popleft()
+            for task in (self._namer.call(caller, name, index) for index in indexes for name in names):
+                if missing.intersection(task.id):
+                    missing.difference_update(task.id)
+                    callers.append(self._add(task))
+                    if not missing:
+                        return
+                elif len(guesses) < _SEARCH_BUDGET:
+                    guesses.append(task)
+
+    def started_by(self, caller: Task, name: str, task_id: str) -> Task | None:
+        """The call or error handler that a namespace names after `caller`."""
+        if task_id not in self._by_id:
+            calls = (self._namer.call(caller, name, index) for index in range(_SEARCH_BUDGET))
+            for candidates in (self._namer.handlers(caller), calls):
+                if task := next((task for task in candidates if task_id in task.id), None):
+                    return self._add(task)
+        return self._by_id.get(task_id)
+
+    def path_of(self, task_id: str) -> str:
+        """The task path that the JS SQLite saver does not store, as far as it decides the order of writes."""
+        if task := self._by_id.get(task_id):
+            return path_text(task.path)
+        if (found := _EXIT_ID.fullmatch(task_id)) is None:
+            return ""
+        if found["late"]:
+            return f"~~{int(found['late'].replace('-', ''), 16):010d}"
+        tasks_here = (*self._pulls.values(), *self._sends)
+        return next((path_text(task.path) for task in tasks_here if task.id.js[8:] == task_id[8:]), "")

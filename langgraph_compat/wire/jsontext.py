@@ -40,7 +40,5 @@ def contains(document: Any, wanted: Any) -> bool:
             key in document and contains(document[key], item) for key, item in wanted.items()
         )
     if isinstance(wanted, list):
-        return isinstance(document, list) and all(
-            any(contains(held, item) for held in document) for item in wanted
-        )
+        return isinstance(document, list) and all(any(contains(held, item) for held in document) for item in wanted)
     return isinstance(document, bool) == isinstance(wanted, bool) and bool(document == wanted)

@@ -16,9 +16,7 @@ def damaged(error: Exception) -> DamagedDataError:
     if isinstance(error, msgpack.StackError):
         return too_deep()
     # Only the kind is named: the parser's own message can quote the data.
-    return DamagedDataError(
-        f"The bytes are not valid msgpack ({type(error).__name__}). Restore the row from a backup."
-    )
+    return DamagedDataError(f"The bytes are not valid msgpack ({type(error).__name__}). Restore the row from a backup.")
 
 
 def unpack(data: bytes) -> Any:

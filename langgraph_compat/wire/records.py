@@ -1,5 +1,6 @@
 """The records in which a thread travels. Their values are still bytes, so they need no user class."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -125,3 +126,22 @@ class TranscriptEntry(NamedTuple):
 
 
 ThreadItem: TypeAlias = CheckpointRecord | LooseWrites | Transcript | TranscriptEntry
+
+
+def values_in(item: CheckpointRecord | LooseWrites) -> Iterator[tuple[str, Value]]:
+    """Each channel value that is kept apart, then each write's value, with its channel."""
+    if isinstance(item, CheckpointRecord) and isinstance(item.checkpoint, Checkpoint):
+        yield from item.checkpoint.channel_values.items()
+    for write in item.writes:
+        yield write.channel, write.value
+
+
+def with_values(record: CheckpointRecord, change: Callable[[str, Stored], Stored]) -> CheckpointRecord:
+    """The record with `change(channel, value)` in place of each serialized value that is kept apart."""
+    checkpoint = record.checkpoint
+    if isinstance(checkpoint, Checkpoint):
+        values = checkpoint.channel_values.items()
+        changed = {name: change(name, value) if isinstance(value, Stored) else value for name, value in values}
+        checkpoint = Checkpoint(checkpoint.fields, changed)
+    writes = tuple(write._replace(value=change(write.channel, write.value)) for write in record.writes)
+    return CheckpointRecord(record.address, record.parent_id, checkpoint, record.metadata, writes)

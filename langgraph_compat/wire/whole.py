@@ -1,12 +1,15 @@
 """A checkpoint serialized in one piece, as SQLite holds it, to one with its values apart and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
+import ormsgpack
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import codec, packed
 from langgraph_compat.wire.records import Checkpoint, Stored, Value
+from langgraph_compat.wire.values import RawExt
 
 # Our own container, for values that cannot share one document: ciphertexts, pickles, compact values.
 APART_TAG = "compat-apart-1"
@@ -24,8 +27,22 @@ def split(checkpoint: Checkpoint | Stored) -> Checkpoint | Stored:
     if checkpoint.tag == "json":
         return checked(_split_json(checkpoint))
     if checkpoint.tag == APART_TAG:
-        return checked(_split_apart(checkpoint.data))
+        return checked(split_apart(checkpoint.data))
     return checkpoint
+
+
+def value_of(checkpoint: Stored, channel: str, opener: Callable[[Stored], Checkpoint]) -> tuple[Value, ...]:
+    """The channel's value, or nothing. A long walk calls this for each ancestor, so absence is found cheaply."""
+    if checkpoint.tag in ("msgpack", APART_TAG):
+        try:
+            document = ormsgpack.unpackb(checkpoint.data, ext_hook=RawExt)
+            if channel not in document[_VALUES if checkpoint.tag == "msgpack" else 1]:
+                return ()
+        except (ValueError, LookupError, TypeError):
+            pass  # `split` reads what this parser cannot, and names real damage
+    opened = split(checkpoint)
+    values = (opener(opened) if isinstance(opened, Stored) else opened).channel_values
+    return (values[channel],) if channel in values else ()
 
 
 def join(checkpoint: Checkpoint | Stored, *, js: bool = False) -> Stored:
@@ -130,7 +147,7 @@ def _as_json(value: Value) -> Any:
     return {**_JS_BYTES, "args": [list(loaded)], "kwargs": {}} if isinstance(loaded, bytes) else loaded
 
 
-def _split_apart(data: bytes) -> Checkpoint:
+def split_apart(data: bytes) -> Checkpoint:
     match packed.unpack(data):
         case [dict(fields), dict(values)]:
             return Checkpoint(fields, {name: _pair(value) for name, value in values.items()})

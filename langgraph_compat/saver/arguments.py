@@ -1,0 +1,110 @@
+"""What callers pass, checked and put in the form in which it is stored."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+from uuid import UUID
+
+import orjson
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointMetadata, get_checkpoint_metadata
+
+from langgraph_compat.errors import InvalidInputError, SerializationError
+from langgraph_compat.storage.rows import Query
+from langgraph_compat.wire.postgres_form import survives_jsonb
+from langgraph_compat.wire.records import Address, Metadata
+
+
+def identifier(value: Any, what: str) -> str:
+    if type(value) is not str:
+        if not isinstance(value, str | int | UUID) or isinstance(value, bool):
+            given = "missing" if value is None else f"a {type(value).__name__}"
+            raise InvalidInputError(f"The {what} is {given}. Give a string, an int or a UUID.")
+        value = str.__str__(value) if isinstance(value, str) else str(value)
+    if not survives_jsonb(value):
+        raise InvalidInputError(f"The {what} holds a NUL or a lone surrogate, which databases reject. Remove it.")
+    return str(value)
+
+
+def identifiers(values: Iterable[Any], what: str) -> list[str]:
+    if isinstance(values, str | bytes):
+        raise InvalidInputError(f"Expected a list of {what}s, not one string. Put it in a list.")
+    return list(dict.fromkeys(identifier(value, what) for value in values))
+
+
+def place_of(config: RunnableConfig) -> tuple[str, str, str | None]:
+    """The thread, the namespace and, if the config names one, the checkpoint."""
+    given = (config or {}).get("configurable") or {}
+    checkpoint_id = given.get("checkpoint_id")
+    return (
+        identifier(given.get("thread_id"), "thread_id in config['configurable']"),
+        identifier(given.get("checkpoint_ns") or "", "checkpoint_ns"),
+        identifier(checkpoint_id, "checkpoint_id") if checkpoint_id else None,
+    )
+
+
+def address_of(config: RunnableConfig) -> Address:
+    thread_id, namespace, checkpoint_id = place_of(config)
+    return Address(thread_id, namespace, identifier(checkpoint_id, "checkpoint_id"))
+
+
+def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}}
+
+
+def query_of(config: RunnableConfig | None, wanted: Mapping[str, Any] | None, before: RunnableConfig | None) -> Query:
+    query = Query()
+    if config:
+        thread_id, namespace, checkpoint_id = place_of(config)
+        names_namespace = config["configurable"].get("checkpoint_ns") is not None
+        query = Query(thread_id, namespace if names_namespace else None, checkpoint_id)
+    before_id = (before or {}).get("configurable", {}).get("checkpoint_id")
+    return query._replace(
+        before=identifier(before_id, "checkpoint_id in `before`") if before_id else None,
+        metadata=as_json(wanted) if wanted else None,
+    )
+
+
+def at_least(minimum: float, value: Any, name: str, kind: Any = int | float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not value >= minimum:
+        number = "whole number" if kind is int else "number"
+        raise InvalidInputError(f"`{name}` is {value!r}. Give a {number} of at least {minimum}.")
+
+
+def stored_metadata(config: RunnableConfig, metadata: CheckpointMetadata, excluded: Collection[str]) -> Metadata:
+    """LangGraph's metadata with the config's scalar keys added, as the official savers store it."""
+    merged = get_checkpoint_metadata(config, metadata)
+    return as_json({key: value for key, value in merged.items() if key not in excluded})
+
+
+def as_json(metadata: Mapping[str, Any]) -> Metadata:
+    """Metadata or a filter as JSON that both databases store, and compare, alike."""
+    result = {}
+    for key, value in metadata.items():
+        try:
+            result[_key(key)] = _json(value)
+        except (TypeError, RecursionError) as error:
+            raise SerializationError(
+                f"The metadata key {key!r} holds something that is not JSON ({error}). Store JSON values only."
+            ) from None
+    return result
+
+
+def _key(key: Any) -> str:
+    plain = _json(key)
+    return plain if isinstance(plain, str) else orjson.dumps(plain).decode()
+
+
+def _json(value: Any) -> Any:
+    kind = type(value)
+    if kind is str:
+        return value if survives_jsonb(value) else value.replace("\0", "").encode(errors="replace").decode()
+    if value is None or kind is int or kind is bool:
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {_key(key): _json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json(item) for item in value]
+    return _json(orjson.loads(orjson.dumps(value)))  # enums, UUIDs, dates and subclasses

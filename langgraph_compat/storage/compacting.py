@@ -1,0 +1,163 @@
+"""Making stored compact values whole, and turning values into the few pieces that a thread lacks."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from langgraph_compat.storage import piece_rows
+from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.rows import Needs
+from langgraph_compat.wire import whole
+from langgraph_compat.wire.compact import frames, tree
+from langgraph_compat.wire.compact.tree import Cipher, Head, PieceId, Small
+from langgraph_compat.wire.records import CheckpointRecord, Stored, Value, values_in, with_values
+
+CACHE_BYTES = 16 * 2**20
+_BYTES_PER_ID, _BYTES_PER_TREE = 128, 1024
+
+
+class KnownTree(NamedTuple):
+    head: Head
+    ids: frozenset[PieceId]
+
+
+class KnownTrees:
+    """The pieces of each channel's last value. Only a hint: each write checks that they are still stored."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self._trees: OrderedDict[tuple[str, str], KnownTree] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    @staticmethod
+    def _cost(known: KnownTree | None) -> int:
+        return 0 if known is None else _BYTES_PER_TREE + _BYTES_PER_ID * len(known.ids)
+
+    def get(self, thread_id: str, channel: str) -> KnownTree | None:
+        return self._trees.get((thread_id, channel))
+
+    def set(self, thread_id: str, channel: str, known: KnownTree) -> None:
+        if self._pid != os.getpid():
+            self._reset()  # another thread may have held the lock when the process forked
+        with self._lock:
+            self._bytes += self._cost(known) - self._cost(self._trees.pop((thread_id, channel), None))
+            self._trees[thread_id, channel] = known
+            while self._bytes > CACHE_BYTES:
+                self._bytes -= self._cost(self._trees.popitem(last=False)[1])
+
+
+def apart(record: CheckpointRecord) -> CheckpointRecord:
+    """The record with our own SQLite container opened, so that its values can be seen."""
+    if isinstance(record.checkpoint, Stored) and record.checkpoint.tag == whole.APART_TAG:
+        return replace(record, checkpoint=whole.split(record.checkpoint))
+    return record
+
+
+def heads_of(values: Iterable[Value]) -> list[Head]:
+    heads = (tree.read_head(value.data) for value in values if tree.is_compact(value))
+    return [head for head in heads if isinstance(head, Head)]
+
+
+class Expander:
+    """Fetches the pieces of some of a thread's values together, then makes each value whole on demand."""
+
+    def __init__(self, link: Link, thread_id: str, values: Iterable[Value]) -> None:
+        self.pieces = piece_rows.fetch_trees(link, thread_id, heads_of(values))[0]
+        self._opened: dict[PieceId, bytes] = {}
+
+    def __call__(self, value: Stored) -> Stored:
+        """The serializer's own bytes or, if they are encrypted, a bundle."""
+        if value.tag != tree.TAG:
+            return value
+        head = tree.read_head(value.data)
+        if isinstance(head, Small):
+            return Stored(head.tag, frames.unframe(head.framed))
+        return tree.bundle(head, self.pieces) if head.cipher else tree.assemble(head, self.pieces, self._opened)
+
+
+def expand(link: Link, records: list[CheckpointRecord], known: KnownTrees | None = None) -> list[CheckpointRecord]:
+    """The records with no value left that depends on the pieces table."""
+    records = list(map(apart, records))
+    by_thread: dict[str, list[tuple[str, Stored]]] = {}
+    for record in records:
+        for channel, value in values_in(record):
+            if tree.is_compact(value):
+                by_thread.setdefault(record.address.thread_id, []).append((channel, value))
+    if not by_thread:
+        return records
+    expanders = {thread: Expander(link, thread, (v for _, v in found)) for thread, found in by_thread.items()}
+    if known is not None:
+        for thread, found in by_thread.items():
+            _learn(known, thread, found, expanders[thread].pieces)
+
+    def expanded(record: CheckpointRecord) -> CheckpointRecord:
+        expander = expanders.get(record.address.thread_id)
+        return record if expander is None else with_values(record, lambda _, value: expander(value))
+
+    return list(map(expanded, records))
+
+
+def _learn(known: KnownTrees, thread_id: str, values: list[tuple[str, Stored]], nodes: dict[PieceId, bytes]) -> None:
+    # Backwards, so that a channel's value wins over the writes to it.
+    for channel, value in reversed(values):
+        for head in heads_of([value]):
+            known.set(thread_id, channel, KnownTree(head, frozenset().union(*tree.levels(head, nodes))))
+
+
+def learn(link: Link, record: CheckpointRecord, known: KnownTrees) -> None:
+    """Note which pieces a stored checkpoint uses, without reading the leaves."""
+    thread_id = record.address.thread_id
+    values = [(channel, value) for channel, value in values_in(apart(record)) if tree.is_compact(value)]
+    nodes, _ = piece_rows.fetch_trees(link, thread_id, heads_of(value for _, value in values), leaves=False)
+    _learn(known, thread_id, values, nodes)
+
+
+class Compactor:
+    """Turns the values of one write into heads, and adds the pieces that they lack to `needs`."""
+
+    def __init__(self, needs: Needs, base: Callable[[str], KnownTree | None], cipher: Cipher | None = None) -> None:
+        self._needs = needs
+        self._base = base
+        self._cipher = cipher
+        self.trees: dict[str, KnownTree] = {}
+
+    def __call__(self, channel: str, value: Stored) -> Stored:
+        """`value` is plain; it is encrypted here if there is a cipher."""
+        cipher = self._cipher
+        if value.tag == tree.BUNDLE_TAG:
+            return self._unbundled(channel, value)
+        if len(value.data) < tree.SMALLEST_TREE:
+            if cipher is not None:
+                name, data = cipher.encrypt(value.data)
+                value = Stored(f"{value.tag}+{name}", data)
+            return tree.write_head(Small(value.tag, frames.frame(value.data)))
+        base, key = self._base(channel), None
+        if base is not None and (base.head.cipher is None) != (cipher is None):
+            base = None
+        if cipher is not None:
+            key = os.urandom(tree.KEY_SIZE) if base is None else tree.hashing_key(base.head, cipher)
+        head, leaves, nodes = tree.build(value, cipher, key)
+        new = self._missing(channel, head, frozenset(leaves).union(nodes), base)
+        self._needs.new_pieces |= {i: nodes[i] if i in nodes else tree.stored_leaf(leaves[i], cipher) for i in new}
+        return tree.write_head(head)
+
+    def _unbundled(self, channel: str, value: Stored) -> Stored:
+        head, pieces = tree.unbundle(value.data)
+        new = self._missing(channel, head, frozenset(pieces), self._base(channel))
+        self._needs.new_pieces |= {piece_id: pieces[piece_id] for piece_id in new}
+        return tree.write_head(head)
+
+    def _missing(self, channel: str, head: Head, ids: frozenset[PieceId], base: KnownTree | None) -> frozenset[PieceId]:
+        self.trees[channel] = KnownTree(head, ids)
+        if base is None or ids.isdisjoint(base.ids):
+            return ids
+        # Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it.
+        self._needs.old_pieces.update(tree.ids_in(base.head.top))
+        return ids - base.ids

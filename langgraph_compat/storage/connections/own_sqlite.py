@@ -1,0 +1,123 @@
+"""Connections of our own to a SQLite file or to memory."""
+
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.storage.connections.connector import Connector, Options
+from langgraph_compat.storage.connections.drivers import sqlite_link
+from langgraph_compat.storage.connections.runners import ThreadRunner
+from langgraph_compat.storage.link import Link
+
+MEMORY = ":memory:"
+
+
+class _Slot:
+    """A connection that is opened on first use, for one operation at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.connection: sqlite3.Connection | None = None
+        self.users = 0
+
+    def close(self) -> None:
+        with self.lock:
+            if self.connection is not None and not self.users:
+                self.connection.close()
+                self.connection = None
+
+
+_file_slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+_held_for_fork = threading.local()
+_forking = threading.RLock()
+
+
+def _close_before_fork() -> None:
+    # A child that inherits an open database believes that it holds the parent's file locks, takes
+    # none of its own, and can lose commits. So no connection is open while the process forks.
+    _forking.acquire()
+    _held_for_fork.slots = list(_file_slots)
+    for slot in _held_for_fork.slots:
+        slot.lock.acquire()
+        slot.close()
+
+
+def _release_after_fork() -> None:
+    for slot in _held_for_fork.__dict__.pop("slots", ()):
+        slot.lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_before_fork, after_in_parent=_release_after_fork, after_in_child=_release_after_fork
+    )
+
+
+def _close_all(*slots: _Slot) -> None:
+    for slot in slots:
+        slot.close()
+
+
+class OwnSqlite(Connector):
+    postgres = False
+
+    def __init__(self, path: str, options: Options) -> None:
+        self._path = path if path == MEMORY or path.startswith("file:") else Path(path).expanduser().absolute()
+        self._options = options
+        self._writer = _Slot()
+        # A second connection lets reads go on while a write waits for another process.
+        self._reader = _Slot() if isinstance(self._path, Path) else self._writer
+        if isinstance(self._path, Path):
+            with _forking:
+                _file_slots.update((self._writer, self._reader))
+        weakref.finalize(self, _close_all, self._reader, self._writer)
+        self.runner = ThreadRunner(options.pool_size)
+        self.description = f"SQLite database {str(self._path)!r}"
+
+    def _uri(self) -> str:
+        path = self._path
+        if isinstance(path, str):
+            return path
+        if path.is_dir() or not path.parent.is_dir():
+            problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
+            raise InvalidInputError(f"{self.description} {problem}. Give the path of a file in a folder.")
+        if (self._options.read_only or self._options.must_exist) and not path.exists():
+            raise InvalidInputError(f"{self.description} does not exist. Check the path.")
+        has_log = Path(f"{path}-wal").exists()
+        if not has_log and path.exists() and not os.access(path.parent, os.W_OK):
+            return f"{path.as_uri()}?immutable=1"  # SQLite could not make the log that reading needs
+        # Without a log, `mode=ro` would create one and leave it behind.
+        return f"{path.as_uri()}?mode=ro" if self._options.read_only and has_log else path.as_uri()
+
+    def _open(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._uri(), self._options.busy_timeout, isolation_level=None, check_same_thread=False, uri=True
+        )
+        try:
+            connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def link(self, write: bool) -> Iterator[Link]:
+        slot = self._writer if write else self._reader
+        with slot.lock:
+            if slot.connection is None:
+                slot.connection = self._open()
+            slot.users += 1
+            try:
+                with sqlite_link(slot.connection, write) as link:
+                    yield link
+            finally:
+                slot.users -= 1
+
+    def close(self) -> None:
+        _close_all(self._reader, self._writer)

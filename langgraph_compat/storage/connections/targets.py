@@ -1,0 +1,77 @@
+"""Recognising what the user passed as a database."""
+
+import os
+import re
+import sqlite3
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+from sqlalchemy import URL, Engine, make_url
+
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.storage.connections.connector import Connector, Options
+from langgraph_compat.storage.connections.lent import LentConnection, LentEngine, LentPsycopgPool
+from langgraph_compat.storage.connections.own_postgres import OwnPostgres
+from langgraph_compat.storage.connections.own_sqlite import MEMORY, OwnSqlite
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Target: TypeAlias = Union[str, os.PathLike[str], URL, Engine, "AsyncEngine"]
+
+_POSTGRES_URL = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
+_LIBPQ = re.compile(r"(^|\s)(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=")
+_SQLITE_URL = re.compile(r"sqlite(\+\w+)?://")
+# A mistyped URL must not become a file, nor have its password printed as part of a path.
+_OTHER_URL = re.compile(r"[\w+.-]{2,}://|postgres(ql)?:|[^/\\]{2,}:[^/\\]*@")
+_ACCEPTED = "Pass a postgresql:// or sqlite:/// URL, a libpq connection string, a file path or an engine."
+
+
+def _is(target: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a package that need not be installed."""
+    return module in sys.modules and isinstance(target, getattr(sys.modules[module], name))
+
+
+def connector_for(target: Any, options: Options) -> Connector:
+    if isinstance(target, URL):
+        target = target.render_as_string(hide_password=False)
+    if isinstance(target, str):
+        return _from_text(target, options)
+    if isinstance(target, os.PathLike):
+        return OwnSqlite(os.fsdecode(target), options)
+    if _is(target, "sqlalchemy.ext.asyncio", "AsyncEngine"):
+        target = target.sync_engine
+    if isinstance(target, Engine):
+        return LentEngine(target, options)
+    if isinstance(target, sqlite3.Connection):
+        return LentConnection(target, "pysqlite")
+    for module, name, driver in (
+        ("aiosqlite", "Connection", "aiosqlite"),
+        ("psycopg", "Connection", "psycopg"),
+        ("psycopg", "AsyncConnection", "psycopg_async"),
+    ):
+        if _is(target, module, name):
+            return LentConnection(target, driver)
+    for name, is_async in ("ConnectionPool", False), ("AsyncConnectionPool", True):
+        if _is(target, "psycopg_pool", name):
+            return LentPsycopgPool(target, is_async, options)
+    raise InvalidInputError(f"A {type(target).__name__} is not a database. {_ACCEPTED}")
+
+
+def _from_text(target: str, options: Options) -> Connector:
+    text = target.strip()
+    if not text or "\0" in text:
+        raise InvalidInputError(f"The database is an empty string, or holds a NUL. {_ACCEPTED}")
+    if _POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)):
+        return OwnPostgres(text, options)
+    if _SQLITE_URL.match(text):
+        url = make_url(text)
+        if url.host or url.query:
+            raise InvalidInputError(
+                "A SQLite URL takes no host or options. Write sqlite:///relative.db or "
+                "sqlite:////absolute.db, or pass a file: URI."
+            )
+        return OwnSqlite(url.database or MEMORY, options)
+    if _OTHER_URL.match(text) and not text.startswith("file:"):
+        raise InvalidInputError(f"The database URL is not one of Postgres or SQLite. {_ACCEPTED}")
+    return OwnSqlite(target, options)

@@ -1,0 +1,147 @@
+"""The statements that read checkpoints from Postgres, each in one round trip.
+
+Lookups are correlated subqueries, or lateral ones with a limit. The planner cannot turn those into a
+join that scans a whole thread, whatever it believes about the thread's size.
+"""
+
+from typing import Any
+
+from sqlalchemy import FromClause, Text, case, cast, column, func, null, select, true
+from sqlalchemy.dialects.postgresql import array
+
+from langgraph_compat.storage import sql
+from langgraph_compat.storage.sql import Expression, constant
+from langgraph_compat.storage.tables import Tables
+
+_ONE = constant(1)
+
+
+def _bytes_row(*texts: Expression, data: Expression) -> Expression:
+    """Text and bytes in one array, so that a checkpoint with all its parts is one row."""
+    return array([*(func.convert_to(cast(text, Text), constant("'UTF8'")) for text in texts), data])
+
+
+def _field(document: Expression, key: str) -> Expression:
+    return document.op("->")(constant(f"'{key}'"))
+
+
+def _writes_of(tables: Tables, thread: Expression, ns: Expression, checkpoint_id: Expression) -> Any:
+    *texts, data = sql.write_columns(tables)
+    row = tables.writes.c
+    return (
+        select(func.array_agg(_bytes_row(*texts, data=data)))
+        .where(row.thread_id == thread, row.checkpoint_ns == ns, row.checkpoint_id == checkpoint_id)
+        .correlate_except(tables.writes)
+    )
+
+
+def blob_at(tables: Tables, thread: Expression, ns: Expression, channel: Expression, version: Expression) -> Any:
+    row = tables.blobs.c
+    return (
+        select(row.type, row.blob)
+        .where(row.thread_id == thread, row.checkpoint_ns == ns, row.channel == channel, row.version == version)
+        .limit(_ONE)
+        .correlate_except(tables.blobs)
+    )
+
+
+def _records(tables: Tables, page: FromClause) -> Any:
+    row = page.c
+    versions = func.jsonb_each_text(_field(row.checkpoint, "channel_versions")).table_valued("key", "value")
+    blob = blob_at(tables, row.thread_id, row.checkpoint_ns, versions.c.key, versions.c.value).lateral()
+    blobs = (
+        select(func.array_agg(_bytes_row(versions.c.key, blob.c.type, data=blob.c.blob)))
+        .select_from(versions.join(blob, true()))
+        .correlate(page)
+    )
+    return select(
+        row.thread_id,
+        row.checkpoint_ns,
+        row.checkpoint_id,
+        row.parent_checkpoint_id,
+        cast(row.checkpoint, Text),
+        cast(row.metadata, Text),
+        blobs.scalar_subquery(),
+        _writes_of(tables, row.thread_id, row.checkpoint_ns, row.checkpoint_id).scalar_subquery(),
+    )
+
+
+def newest(tables: Tables, has_before: bool, limit: int) -> Any:
+    table = tables.checkpoints
+    page = select(table).where(sql.in_namespace(table)).order_by(table.c.checkpoint_id.desc())
+    if has_before:
+        page = page.where(table.c.checkpoint_id < sql.text_param("before"))
+    rows = page.limit(constant(limit)).subquery("page")
+    return _records(tables, rows).order_by(rows.c.checkpoint_id.desc())
+
+
+def one(tables: Tables) -> Any:
+    table = tables.checkpoints
+    return _records(tables, select(table).where(sql.at_checkpoint(table)).subquery("page"))
+
+
+def several(tables: Tables) -> Any:
+    table = tables.checkpoints
+    listed = func.json_to_recordset(sql.json_param("addresses")).table_valued(
+        *(column(part.name, Text) for part in table.primary_key)
+    )
+    # The limit keeps the estimated cost below that at which Postgres compiles a plan.
+    wanted = select(listed.render_derived(with_types=True)).limit(sql.int_param("count")).subquery("wanted")
+    found = select(table).where(*(part == wanted.c[part.name] for part in table.primary_key))
+    page = found.limit(_ONE).lateral("page")
+    return _records(tables, page).select_from(wanted.join(page, true()))
+
+
+def history(tables: Tables) -> Any:
+    """For each channel, the checkpoint and its ancestors back to the first that stores the channel."""
+    table, thread, ns = tables.checkpoints, sql.text_param("thread"), sql.text_param("ns")
+    listed = func.array(select(func.json_array_elements_text(sql.json_param("channels"))).scalar_subquery())
+    wanted = func.unnest(listed).table_valued("channel").render_derived()
+    walk = (
+        select(
+            wanted.c.channel,
+            table.c.checkpoint_id,
+            table.c.parent_checkpoint_id,
+            cast(null(), Text).label("inline"),
+            cast(null(), Text).label("version"),
+            table.c.metadata,
+        )
+        .select_from(table.join(wanted, true()))
+        .where(sql.at_checkpoint(table))
+        .cte("walk", recursive=True)
+    )
+    parent = (
+        select(table)
+        .where(sql.in_namespace(table), table.c.checkpoint_id == walk.c.parent_checkpoint_id)
+        .limit(_ONE)
+        .lateral("parent")
+    )
+    version = _field(parent.c.checkpoint, "channel_versions").op("->>")(walk.c.channel)
+    inline = cast(_field(parent.c.checkpoint, "channel_values").op("->")(walk.c.channel), Text)
+    blob = blob_at(tables, thread, ns, walk.c.channel, version)
+    stored_version = blob.with_only_columns(tables.blobs.c.version).where(tables.blobs.c.type != constant("'empty'"))
+    # UNION, so that a lineage with a loop in it ends.
+    walk = walk.union(
+        select(
+            walk.c.channel,
+            parent.c.checkpoint_id,
+            parent.c.parent_checkpoint_id,
+            func.nullif(inline, constant("'null'")),
+            stored_version.scalar_subquery(),
+            parent.c.metadata,
+        )
+        .select_from(walk.join(parent, true()))
+        .where(walk.c.inline.is_(None), walk.c.version.is_(None))
+    )
+    seed = blob_at(tables, thread, ns, walk.c.channel, walk.c.version)
+    seed = seed.with_only_columns(_bytes_row(tables.blobs.c.type, data=tables.blobs.c.blob))
+    writes = _writes_of(tables, thread, ns, walk.c.checkpoint_id).where(tables.writes.c.channel == walk.c.channel)
+    return select(
+        walk.c.channel,
+        walk.c.checkpoint_id,
+        walk.c.parent_checkpoint_id,
+        walk.c.inline,
+        case((walk.c.version.is_not(None), seed.scalar_subquery())),
+        writes.scalar_subquery(),
+        cast(walk.c.metadata, Text),
+    )

@@ -1,0 +1,184 @@
+"""Checkpoints and writes in the official Postgres tables."""
+
+from collections.abc import Sequence
+from typing import Any
+from zlib import crc32
+
+from sqlalchemy import Integer, bindparam, case, func, select
+
+from langgraph_compat.storage import piece_rows, postgres_reads, sql
+from langgraph_compat.storage.rows import (
+    Ancestor,
+    ChannelHistory,
+    Needs,
+    Opener,
+    Rows,
+    StaleError,
+    follow,
+    held_lock,
+    in_order,
+    lock_lost,
+    metadata_of,
+    write_rows,
+)
+from langgraph_compat.storage.sql import OnConflict, Row, constant
+from langgraph_compat.storage.tables import Tables
+from langgraph_compat.wire import jsontext, postgres_form
+from langgraph_compat.wire.records import Address, CheckpointRecord, Stored, Value, Write
+
+# Writers share an advisory lock on their thread, and whatever deletes or copies its rows takes it alone.
+_LOCK_CLASS = constant(0x6C676370)
+_STORED, _LOCK_LOST, _STALE = range(3)
+_WRITE_VALUE = ("channel", "type", "blob")
+
+
+def _lock_key(thread_id: str) -> int:
+    return crc32(thread_id.encode()) >> 1
+
+
+def _exclude_writers(tables: Tables) -> Any:
+    return select(func.pg_advisory_xact_lock(_LOCK_CLASS, bindparam("lock", type_=Integer)).is_(None))
+
+
+def _guarded_insert(
+    tables: Tables,
+    inserts: tuple[tuple[str, OnConflict], ...],
+    holder: bool,
+    parent: bool,
+    blobs: bool,
+    pieces: bool,
+) -> Any:
+    """Check `Needs` and insert into several tables, atomically, in one statement.
+
+    The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
+    committed in between: a parent or a top piece that is still there has everything it refers to.
+    """
+    shared = func.pg_advisory_xact_lock_shared(_LOCK_CLASS, bindparam("lock", type_=Integer))
+    checks: list[tuple[Any, int]] = [(shared.is_(None), _STALE)]  # never true; CASE takes it before the row locks
+    if holder:
+        checks.append((~held_lock(tables).exists(), _LOCK_LOST))
+    if parent:
+        row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
+        checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
+    if blobs:
+        wanted = func.json_each_text(sql.json_param("shared_blobs")).table_valued("key", "value")
+        blob = postgres_reads.blob_at(tables, sql.text_param("thread"), sql.text_param("ns"), *wanted.c)
+        tag = blob.with_only_columns(tables.blobs.c.type).scalar_subquery()
+        checks.append((select(constant(1)).select_from(wanted).where(tag.is_(None)).exists(), _STALE))
+    if pieces:
+        checks.append((piece_rows.any_missing(tables), _STALE))
+    outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(_STORED))
+    verdict = select(outcome.label("outcome")).cte("verdict")
+    passed = select(verdict.c.outcome).scalar_subquery() == constant(_STORED)
+    return select(verdict.c.outcome).add_cte(
+        *(sql.insert_rows(tables, name, conflict, passed).cte(f"new_{name}") for name, conflict in inserts)
+    )
+
+
+def _writes(rows: list[list[bytes]] | None) -> list[Write]:
+    return [
+        Write(path.decode(), task_id.decode(), int(idx), channel.decode(), _stored(tag, data))
+        for path, task_id, idx, channel, tag, data in rows or ()
+    ]
+
+
+def _stored(tag: bytes | None, data: bytes | None) -> Stored:
+    return Stored((tag or b"").decode(), data or b"")
+
+
+def _record(row: Row) -> CheckpointRecord:
+    thread_id, namespace, checkpoint_id, parent_id, document, metadata, blobs, writes = row
+    values = [(channel.decode(), _stored(tag, data)) for channel, tag, data in blobs or ()]
+    checkpoint = postgres_form.from_rows(document, values)
+    address = Address(thread_id, namespace, checkpoint_id)
+    return CheckpointRecord(address, parent_id, checkpoint, metadata_of(metadata), in_order(_writes(writes)))
+
+
+def rows_of(record: CheckpointRecord) -> tuple[Row, list[Row]]:
+    """A record's row in `checkpoints`, and its rows in `blobs`."""
+    document, blobs = postgres_form.to_rows(record.checkpoint, record.address.checkpoint_id)
+    checkpoint = (
+        *record.address,
+        record.parent_id,
+        None,
+        document,
+        jsontext.render(record.metadata).decode(),
+    )
+    return checkpoint, [(*record.address[:2], channel, version, *value) for channel, version, value in blobs]
+
+
+class PostgresRows(Rows):
+    def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
+        statement = postgres_reads.newest, before is not None, limit
+        return list(map(_record, self.link.run(*statement, thread=thread_id, ns=namespace, before=before)))
+
+    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        if len(addresses) == 1:
+            thread_id, namespace, checkpoint_id = addresses[0]
+            rows = self.link.run(postgres_reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
+        else:
+            listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
+            rows = self.link.run(postgres_reads.several, addresses=sql.json_text(listed), count=len(listed))
+        found = {record.address: record for record in map(_record, rows)}
+        return [found[address] for address in addresses if address in found]
+
+    def put(self, record: CheckpointRecord, needs: Needs) -> None:
+        checkpoint, blobs = rows_of(record)
+        inserts: dict[tuple[str, OnConflict], list[Row]] = {
+            ("checkpoints", ("checkpoint", "metadata")): [checkpoint],
+            ("blobs", "keep"): blobs,
+        }
+        self._store(record.address, inserts, needs, record.parent_id)
+
+    def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None:
+        # One statement may not update a row twice, and the last of two equal keys is the one that stays.
+        unique = list({(write.task_id, write.idx): write for write in writes}.values()) if replace else writes
+        self._store(address, {("writes", _WRITE_VALUE if replace else "keep"): write_rows(address, unique)}, needs)
+
+    def _store(
+        self,
+        address: Address,
+        inserts: dict[tuple[str, OnConflict], list[Row]],
+        needs: Needs,
+        parent_id: str | None = None,
+    ) -> None:
+        inserts["pieces", "keep"] = piece_rows.rows_of(address.thread_id, needs.new_pieces)
+        params: dict[str, Any] = {}
+        for (name, _), rows in inserts.items():
+            if rows:
+                params |= sql.bulk_params(getattr(self.link.tables, name), rows)
+        [(outcome,)] = self.link.run(
+            _guarded_insert,
+            tuple(insert for insert, rows in inserts.items() if rows),
+            needs.holder is not None,
+            needs.parent or bool(needs.blobs),
+            bool(needs.blobs),
+            bool(needs.old_pieces),
+            lock=_lock_key(address.thread_id),
+            thread=address.thread_id,
+            ns=address.namespace,
+            parent=parent_id,
+            holder=needs.holder,
+            shared_blobs=sql.json_text(needs.blobs),
+            ids=b"".join(sorted(needs.old_pieces)),
+            **params,
+        )
+        if outcome != _STORED:
+            raise StaleError if outcome == _STALE else lock_lost(address.thread_id)
+
+    def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
+        thread_id, namespace, checkpoint_id = address
+        found: dict[str, dict[str, Ancestor]] = {channel: {} for channel in channels}
+        for channel, ancestor_id, parent_id, inline, blob, writes, metadata in self.link.run(
+            postgres_reads.history,
+            thread=thread_id,
+            ns=namespace,
+            id=checkpoint_id,
+            channels=sql.json_text([*found]),
+        ):
+            seed: tuple[Value, ...] = (_stored(*blob),) if blob else (jsontext.parse(inline),) if inline else ()
+            found[channel][ancestor_id] = Ancestor(parent_id, seed, _writes(writes), metadata)
+        return {channel: follow(address, channel, ancestors.get) for channel, ancestors in found.items()}
+
+    def exclude_writers(self, thread_id: str) -> None:
+        self.link.run(_exclude_writers, lock=_lock_key(thread_id))

@@ -1,0 +1,209 @@
+"""What both databases' row operations take and return. `postgres_rows` and `sqlite_rows` implement them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from sqlalchemy import select, tuple_
+
+from langgraph_compat.errors import DamagedDataError, LockLostError
+from langgraph_compat.storage import sql
+from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.tables import Tables
+from langgraph_compat.wire import jsontext
+from langgraph_compat.wire.compact.tree import PieceId
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Stored,
+    Value,
+    Write,
+)
+
+# Opens a checkpoint that only the user's serializer can read.
+Opener: TypeAlias = Callable[[Stored], Checkpoint]
+
+
+class StaleError(Exception):
+    """A write counted on stored rows that are gone. Nothing was stored; send it again in full."""
+
+
+@dataclass(slots=True)
+class Needs:
+    """What must hold, and what else is stored, in the same transaction as a write."""
+
+    # The token of the thread lock that the writer believes it holds.
+    holder: str | None = None
+    parent: bool = False
+    # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
+    blobs: dict[str, str] = field(default_factory=dict)
+    old_pieces: set[PieceId] = field(default_factory=set)
+    new_pieces: dict[PieceId, bytes] = field(default_factory=dict)
+
+
+class Query(NamedTuple):
+    """Which checkpoints to list. None matches any."""
+
+    thread_id: str | None = None
+    namespace: str | None = None
+    checkpoint_id: str | None = None
+    before: str | None = None
+    metadata: Metadata | None = None
+
+
+class Ancestor(NamedTuple):
+    """One step of the walk from a checkpoint towards a channel's last stored value."""
+
+    parent_id: str | None
+    # Empty, or the channel's value at this checkpoint.
+    seed: tuple[Value, ...]
+    writes: list[Write]
+    metadata: bytes | str | None
+
+
+class ChannelHistory(NamedTuple):
+    """A channel's last stored value, if any, and the writes since, oldest first."""
+
+    seed: tuple[Value, ...]
+    writes: list[Write]
+
+
+def in_order(writes: Sequence[Write]) -> tuple[Write, ...]:
+    """Sorted here, since a database's collation would order task paths differently from LangGraph."""
+    return tuple(sorted(writes)) if len(writes) > 1 else tuple(writes)
+
+
+def write_of(task_path: str, task_id: str, idx: int, channel: str, tag: str, data: bytes | str | None) -> Write:
+    return Write(task_path, task_id, idx, channel, stored_of(tag, data))
+
+
+def stored_of(tag: str | None, data: bytes | str | None) -> Stored:
+    # SQLite keeps whatever type it was given, and LangGraph.js has given it text.
+    return Stored(tag or "", data if isinstance(data, bytes) else (data or "").encode())
+
+
+def metadata_of(document: bytes | str | None) -> Metadata:
+    metadata = None if document is None else jsontext.parse(document)
+    if not isinstance(metadata, dict | None):
+        raise DamagedDataError("A checkpoint's metadata is not a JSON object. Restore the row from a backup.")
+    return metadata or {}
+
+
+def write_rows(address: Address, writes: Sequence[Write]) -> list[sql.Row]:
+    return [(*address, *write[:4], *write.value) for write in writes]
+
+
+def is_holder(tables: Tables) -> sql.Expression:
+    return sql.in_thread(tables.locks) & (tables.locks.c.holder == sql.text_param("holder"))
+
+
+def held_lock(tables: Tables) -> Any:
+    """The holder's row, locked so that nobody takes the lease over before this transaction ends."""
+    return select(sql.constant(1)).where(is_holder(tables)).with_for_update(read=True)
+
+
+def lock_lost(thread_id: str) -> LockLostError:
+    return LockLostError(
+        f"The lock on thread {thread_id!r} was lost, so this write was refused. Take the lock again and "
+        "reread the thread; if the holder pauses for long, give `lock_thread` a longer `lease`."
+    )
+
+
+def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None]) -> ChannelHistory:
+    """Collect a channel's history by stepping from a checkpoint's parent to its last stored value."""
+    walked: dict[str, Ancestor] = {}
+    last = step(address.checkpoint_id)
+    while last is not None and last.parent_id is not None and last.parent_id not in walked:
+        if (parent := step(last.parent_id)) is None:
+            counters = metadata_of(last.metadata).get(DELTA_COUNTERS)
+            if isinstance(counters, dict) and (counters.get(channel) or [0])[0]:
+                raise DamagedDataError(
+                    f"Channel {channel!r} of {address} is built from the writes of checkpoint "
+                    f"{last.parent_id!r}, which is gone. Restore the thread from a backup."
+                )
+            break
+        walked[last.parent_id] = parent
+        last = parent
+        if parent.seed:
+            break
+    oldest_first = list(reversed(walked.values()))
+    writes = [write for ancestor in oldest_first for write in in_order(ancestor.writes)]
+    return ChannelHistory(oldest_first[0].seed if oldest_first else (), writes)
+
+
+def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool) -> Any:
+    row = tables.checkpoints.c
+    order = row.checkpoint_id, row.thread_id, row.checkpoint_ns
+    tests = [
+        row.thread_id == sql.text_param("thread_id"),
+        row.checkpoint_ns == sql.text_param("namespace"),
+        row.checkpoint_id == sql.text_param("checkpoint_id"),
+        row.checkpoint_id < sql.text_param("before"),
+    ]
+    statement = select(row.thread_id, row.checkpoint_ns, row.checkpoint_id)
+    if given[-1] and tables.postgres:
+        statement = statement.where(row.metadata.op("@>")(sql.text_param("metadata").cast(row.metadata.type)))
+    elif given[-1]:
+        statement = statement.add_columns(row.metadata)
+    if resumes:
+        statement = statement.where(tuple_(*order) < tuple_(*map(sql.text_param, ("id", "thread", "ns"))))
+    statement = statement.where(*(test for test, wanted in zip(tests, given, strict=False) if wanted))
+    return statement.order_by(*(part.desc() for part in order)).limit(sql.int_param("limit"))
+
+
+class Rows(ABC):
+    """Reads give values as they are stored; `pieces.expand` makes compact ones whole."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    @abstractmethod
+    def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
+        """Up to `limit` checkpoints of one namespace, newest first."""
+
+    @abstractmethod
+    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        """Those of the checkpoints that exist, in the order asked for."""
+
+    @abstractmethod
+    def put(self, record: CheckpointRecord, needs: Needs) -> None:
+        """Store a checkpoint, but not its writes. Raises `StaleError` or `LockLostError`."""
+
+    @abstractmethod
+    def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None: ...
+
+    @abstractmethod
+    def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]: ...
+
+    @abstractmethod
+    def exclude_writers(self, thread_id: str) -> None:
+        """Inside a write transaction: keep this library's other writers out of a thread until it ends."""
+
+    def holds_lock(self, thread_id: str, holder: str) -> bool:
+        return bool(self.link.run(held_lock, thread=thread_id, holder=holder))
+
+    def check_holder(self, thread_id: str, holder: str | None) -> None:
+        if holder is not None and not self.holds_lock(thread_id, holder):
+            raise lock_lost(thread_id)
+
+    def get(self, thread_id: str, namespace: str, checkpoint_id: str | None) -> CheckpointRecord | None:
+        if checkpoint_id is None:
+            found = self.newest(thread_id, namespace, None, 1)
+        else:
+            found = self.load([Address(thread_id, namespace, checkpoint_id)])
+        return found[0] if found else None
+
+    def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
+        """Matches among the next `limit` candidates, newest first, and where to go on from, if anywhere."""
+        params = query._asdict() | {"metadata": jsontext.render(query.metadata).decode()}
+        if after is not None:
+            params |= {"thread": after.thread_id, "ns": after.namespace, "id": after.checkpoint_id}
+        given = tuple(part is not None for part in query)
+        rows = self.link.run(_addresses, given, after is not None, limit=limit, **params)
+        # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
+        found = [row[:3] for row in rows if len(row) == 3 or jsontext.contains(metadata_of(row[3]), query.metadata)]
+        return list(map(Address._make, found)), Address._make(rows[-1][:3]) if len(rows) == limit else None

@@ -1,0 +1,175 @@
+"""What tables a database has, and bringing them up to date."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import func, select
+
+from langgraph_compat.errors import DatabaseError, SchemaError
+from langgraph_compat.storage import failures, sql
+from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.tables import LEDGER_TABLE, VERSION_TABLE, Tables
+
+logger = logging.getLogger("langgraph_compat")
+
+# Listed here so that opening a current database need not import Alembic. A test compares the two.
+REVISIONS = ("0001", "0002")
+LAST_OFFICIAL_MIGRATION = 9
+_MIGRATION_LOCK = 0x6C67636F6D706174
+_MIGRATION_WAIT = 120.0
+# Another starter, ours or official, made the same object first, or held a lock that we needed.
+_LOST_RACE = ("23505", "42P07", "42P06", "42710", "55P03")
+
+_POSTGRES_COLUMNS = """
+SELECT name, attname::text, has_table_privilege(attrelid, 'SELECT')
+FROM json_array_elements_text($1::text::json) AS name
+JOIN pg_attribute ON attrelid = to_regclass(concat(quote_ident($2::text) || '.', name))
+WHERE attnum > 0 AND NOT attisdropped"""
+_SQLITE_COLUMNS = """
+SELECT wanted.value, found.name, 1 FROM json_each(?) AS wanted, pragma_table_info(wanted.value) AS found"""
+_POSTGRES_ABILITIES = """
+SELECT EXISTS (SELECT FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)),
+    $2::text IS NULL OR EXISTS (SELECT FROM pg_namespace WHERE nspname = $2::text),
+    (SELECT coalesce(sum(pg_relation_size(to_regclass(concat(quote_ident($2::text) || '.', name)))), 0)::bigint
+     FROM json_array_elements_text($1::text::json) AS name)"""
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A database's schema as it stands. The revisions in `migrations/` decide from it what to do."""
+
+    tables: Tables
+    columns: dict[str, set[str]] = field(default_factory=dict)
+    unreadable: frozenset[str] = frozenset()
+    revision: str | None = None
+    official_migration: int | None = None
+
+    def _has(self, tables: list[Any]) -> bool:
+        return all(table.name in self.columns for table in tables)
+
+    @property
+    def has_official_tables(self) -> bool:
+        return self._has(self.tables.official)
+
+    @property
+    def has_extra_tables(self) -> bool:
+        return self._has(self.tables.extra) and not any(t.name in self.unreadable for t in self.tables.extra)
+
+    @property
+    def has_task_path(self) -> bool:
+        return "task_path" in self.columns.get(self.tables.writes.name, ())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_task_path and self._has([*self.tables.official, *self.tables.extra, self.tables.locks])
+
+    @property
+    def is_current(self) -> bool:
+        return self.is_whole and (self.revision == REVISIONS[-1] or VERSION_TABLE in self.unreadable)
+
+
+def _revision(tables: Tables) -> Any:
+    return select(func.max(tables.version.c.version_num))
+
+
+def _official_migration(tables: Tables) -> Any:
+    return select(func.max(tables.ledger.c.v))
+
+
+def inspect(link: Link) -> Found:
+    """Read the schema, and refuse one that is not ours to use. Issues no DDL."""
+    tables = link.tables
+    owned = [*tables.official, *tables.extra, tables.locks]
+    names = sql.json_text([*(table.name for table in owned), VERSION_TABLE, LEDGER_TABLE])
+    if tables.postgres:
+        rows = link.execute(_POSTGRES_COLUMNS, (names, tables.schema))
+    else:
+        rows = link.execute(_SQLITE_COLUMNS, (names,))
+    columns: dict[str, set[str]] = {}
+    for table_name, column, _ in rows:
+        columns.setdefault(table_name, set()).add(column)
+    for table in owned:
+        if table.name in columns and (missing := set(table.c.keys()) - columns[table.name] - {"task_path"}):
+            raise SchemaError(
+                f"The table {table.name!r} is not a LangGraph checkpoint table with history: it has no column "
+                f"{min(missing)!r}. Use another database, or another Postgres schema with `schema=`."
+            )
+    unreadable = frozenset(name for name, _, readable in rows if not readable)
+    readable = columns.keys() - unreadable
+    revision = link.run(_revision)[0][0] if VERSION_TABLE in readable else None
+    migration = link.run(_official_migration)[0][0] if tables.postgres and LEDGER_TABLE in readable else None
+    if revision is not None and revision not in REVISIONS:
+        raise _newer(f"{VERSION_TABLE} is at {revision!r}, and this release knows up to {REVISIONS[-1]!r}")
+    if migration is not None and migration > LAST_OFFICIAL_MIGRATION:
+        raise _newer(f"{LEDGER_TABLE} is at {migration}, and this release knows up to {LAST_OFFICIAL_MIGRATION}")
+    return Found(tables, columns, unreadable, revision, migration)
+
+
+def _newer(detail: str) -> SchemaError:
+    return SchemaError(f"The database's schema is newer than this code: {detail}. Upgrade langgraph-compat.")
+
+
+def pending_statements(link: Link, found: Found) -> list[str]:
+    """The SQL that makes the schema current."""
+    if found.is_current:
+        return []
+    from langgraph_compat.storage import revisions  # Alembic is slow to import
+
+    tables = link.tables
+    abilities = revisions.Abilities()
+    if tables.postgres:
+        names = sql.json_text([table.name for table in tables.official])
+        abilities = revisions.Abilities(*link.execute(_POSTGRES_ABILITIES, (names, tables.schema))[0])
+    return revisions.render(found, abilities)
+
+
+def migrate(link: Link, sleep: Callable[[float], None]) -> Found:
+    """Make the schema current in one transaction, however many processes try at once."""
+    deadline = time.monotonic() + _MIGRATION_WAIT
+    while time.monotonic() < deadline:
+        try:
+            with link.transaction():
+                if _try_lock(link):
+                    if statements := pending_statements(link, inspect(link)):
+                        logger.info("Migrating the checkpoint tables to revision %s", REVISIONS[-1])
+                    for statement in statements:
+                        link.execute(statement)
+                    return inspect(link)
+        except Exception as error:
+            if failures.code(error) not in _LOST_RACE:
+                raise
+        sleep(0.05)
+    raise DatabaseError(
+        f"Another session held the checkpoint tables for {_MIGRATION_WAIT:.0f} s, so they were not migrated. "
+        "End its transaction, or run `langgraph-compat migrate` at a quiet time."
+    )
+
+
+def _try_lock(link: Link) -> bool:
+    if not link.tables.postgres:
+        return True  # the write transaction is the lock
+    # Waiting inside the server would deadlock with an official saver's CREATE INDEX CONCURRENTLY.
+    [(locked,)] = link.execute(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})")
+    if locked and not link.inherited:
+        # A waiting ALTER TABLE holds up every statement behind it.
+        link.execute("SET LOCAL lock_timeout = '2s'")
+    return bool(locked)
+
+
+def use_write_ahead_log(link: Link, sleep: Callable[[float], None], timeout: float) -> None:
+    """Put a SQLite file in WAL mode, as the official savers do, so that readers never block the writer."""
+    deadline = time.monotonic() + timeout
+    while not link.inherited:
+        try:
+            link.execute("PRAGMA journal_mode=WAL")
+            return
+        except Exception as error:
+            if failures.is_denied(error):
+                return
+            # SQLite does not apply its busy timeout to this switch.
+            if failures.code(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
+                raise
+        sleep(0.02)

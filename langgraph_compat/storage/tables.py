@@ -1,0 +1,91 @@
+"""The tables as the current schema has them: the official savers' own, and ours beside them."""
+
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import Column, Double, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy.dialects.postgresql import JSONB
+
+VERSION_TABLE = "compat_schema_version"
+LEDGER_TABLE = "checkpoint_migrations"
+
+
+def _key(*names: str) -> list[Column[Any]]:
+    return [Column(name, Text, primary_key=True) for name in names]
+
+
+def _text(*names: str) -> list[Column[Any]]:
+    return [Column(name, Text) for name in names]
+
+
+class Tables:
+    """One database's tables. Column order is the order of the row tuples that `Link.insert` takes."""
+
+    def __init__(self, postgres: bool, schema: str | None, has_task_path: bool) -> None:
+        self.postgres = postgres
+        self.schema = schema
+        # Files of LangGraph.js and of old releases lack the column until they are migrated.
+        self.has_task_path = has_task_path
+        meta = MetaData(schema=schema)
+        self.checkpoints = Table(
+            "checkpoints",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
+            *_text("parent_checkpoint_id", "type"),
+            Column("checkpoint", JSONB if postgres else LargeBinary),
+            Column("metadata", JSONB if postgres else LargeBinary),
+        )
+        self.writes = Table(
+            "checkpoint_writes" if postgres else "writes",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
+            *_text("task_path"),
+            *_key("task_id"),
+            Column("idx", Integer, primary_key=True),
+            *_text("channel", "type"),
+            Column("blob" if postgres else "value", LargeBinary),
+        )
+        self.write_data = self.writes.c["blob" if postgres else "value"]
+        self.blobs = Table(
+            "checkpoint_blobs",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "channel", "version"),
+            *_text("type"),
+            Column("blob", LargeBinary),
+        )
+        self.transcripts = Table(
+            "compat_transcripts",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "transcript_id"),
+            *_text("parent_transcript_id"),
+            Column("fork_seq", Integer),
+        )
+        self.entries = Table(
+            "compat_transcript_entries",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "transcript_id"),
+            Column("seq", Integer, primary_key=True),
+            *_text("message_id", "type"),
+            Column("blob", LargeBinary),
+        )
+        self.pieces = Table(
+            "compat_pieces",
+            meta,
+            *_key("thread_id"),
+            Column("piece_id", LargeBinary, primary_key=True),
+            Column("data", LargeBinary),
+        )
+        self.locks = Table(
+            "compat_thread_locks", meta, *_key("thread_id"), *_text("holder"), Column("expires_at", Double)
+        )
+        self.ledger = Table(LEDGER_TABLE, meta, Column("v", Integer, primary_key=True))
+        self.version = Table(VERSION_TABLE, meta, *_key("version_num"))
+
+        self.official = [self.checkpoints, self.writes, *([self.blobs] if postgres else [])]
+        self.extra = [self.transcripts, self.entries, self.pieces]
+
+
+@lru_cache(maxsize=256)
+def tables_for(postgres: bool, schema: str | None, has_task_path: bool = True) -> Tables:
+    """Shared between savers, so that a new saver finds its statements already compiled."""
+    return Tables(postgres, schema, has_task_path)

@@ -1,0 +1,1 @@
+"""Whole threads: listing, copying, deleting, pruning and checking them. No user class is needed."""

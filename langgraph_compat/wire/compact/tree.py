@@ -1,0 +1,210 @@
+"""A value as a head, which stands where the value stood, and a tree of pieces named by their hashes."""
+
+import hmac
+from collections.abc import Callable, Mapping
+from hashlib import blake2b, sha256
+from typing import NamedTuple, Protocol, TypeAlias, TypeGuard
+
+import msgpack
+
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.wire import packed
+from langgraph_compat.wire.compact.cutting import cut
+from langgraph_compat.wire.compact.frames import frame, unframe
+from langgraph_compat.wire.records import Stored, Value
+
+TAG = "compact-1"
+# An encrypted value with all its pieces: how it travels when there is no key to open it with.
+BUNDLE_TAG = "compact-bundle-1"
+ID_SIZE = 16
+KEY_SIZE = 32
+# A read takes one query per level, so the height is bounded and the head takes any excess.
+MAX_HEIGHT = 4
+SMALLEST_TREE = 2048
+MAX_VALUE = 2**30  # what one Postgres value holds
+_HEAD_WIDTH, _NODE_WIDTH, _WIDEST_NODE = 16, 12, 64
+
+PieceId: TypeAlias = bytes
+
+
+class Cipher(Protocol):
+    def encrypt(self, plaintext: bytes) -> tuple[str, bytes]: ...
+    def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes: ...
+
+
+class Small(NamedTuple):
+    """The head of a value that is too small to cut."""
+
+    tag: str
+    framed: bytes
+
+
+class Head(NamedTuple):
+    tag: str
+    size: int
+    # The bytes before the first piece. With a cipher: the ciphertext of the hashing key and those bytes.
+    prefix: bytes
+    # 0 if `top` names the leaves themselves.
+    height: int
+    top: bytes
+    cipher: str | None
+
+
+class Tree(NamedTuple):
+    """A value that has been cut. Leaves are still plain, as only the new ones need compressing."""
+
+    head: Head
+    leaves: dict[PieceId, bytes]
+    nodes: dict[PieceId, bytes]
+
+
+def is_compact(value: Value) -> TypeGuard[Stored]:
+    return type(value) is Stored and value.tag == TAG
+
+
+def _damaged(what: str) -> DamagedDataError:
+    return DamagedDataError(f"{what}. Restore the thread from a backup; `langgraph-compat verify` lists damage.")
+
+
+def ids_in(children: bytes) -> list[PieceId]:
+    return [children[at : at + ID_SIZE] for at in range(0, len(children), ID_SIZE)]
+
+
+def _leaf_namer(key: bytes | None) -> Callable[[bytes], PieceId]:
+    if key is None:
+        return lambda plain: sha256(plain).digest()[:ID_SIZE]
+    return lambda plain: hmac.digest(key, plain, "sha256")[:ID_SIZE]
+
+
+def node_id(children: bytes) -> PieceId:
+    return blake2b(children, digest_size=ID_SIZE).digest()
+
+
+def write_head(head: Head | Small) -> Stored:
+    return Stored(TAG, msgpack.packb(head))
+
+
+def read_head(data: bytes) -> Head | Small:
+    try:
+        fields = msgpack.unpackb(data)
+    except packed.PARSE_ERRORS:
+        fields = None
+    match fields:
+        case [str(tag), bytes(framed)]:
+            return Small(tag, framed)
+        case [str(tag), int(size), bytes(prefix), int(height), bytes(top), str() | None as cipher] if (
+            0 <= height <= MAX_HEIGHT and 0 <= size <= MAX_VALUE and len(top) % ID_SIZE == 0
+        ):
+            return Head(tag, size, prefix, height, top, cipher)
+    raise _damaged("A compact value's head does not parse")
+
+
+def build(value: Stored, cipher: Cipher | None = None, key: bytes | None = None) -> Tree:
+    """Cut a value. With a cipher, `key` keys both the pieces' names and the places of the cuts."""
+    name = _leaf_namer(key)
+    prefix, plain = cut(value, 0 if key is None else int.from_bytes(name(b"cuts")[:8]))
+    ids = list(map(name, plain))
+    leaves, height = dict(zip(ids, plain, strict=True)), 0
+    nodes: dict[PieceId, bytes] = {}
+    while len(ids) > _HEAD_WIDTH and height < MAX_HEIGHT:
+        groups = _grouped(ids)
+        ids, height = list(map(node_id, groups)), height + 1
+        nodes.update(zip(ids, groups, strict=True))
+    cipher_name = None
+    if cipher is not None and key is not None:
+        cipher_name, prefix = cipher.encrypt(key + prefix)
+    return Tree(Head(value.tag, len(value.data), prefix, height, b"".join(ids), cipher_name), leaves, nodes)
+
+
+def _grouped(ids: list[PieceId]) -> list[bytes]:
+    groups, start = [], 0
+    for end, piece_id in enumerate(ids, start=1):
+        if (piece_id[0] % _NODE_WIDTH == 0 and end - start > 1) or end - start == _WIDEST_NODE or end == len(ids):
+            groups.append(b"".join(ids[start:end]))
+            start = end
+    return groups
+
+
+def stored_leaf(plain: bytes, cipher: Cipher | None) -> bytes:
+    return frame(plain) if cipher is None else cipher.encrypt(frame(plain))[1]
+
+
+def children_of(ids: list[PieceId], pieces: Mapping[PieceId, bytes]) -> list[PieceId]:
+    """The next level down, each node checked against its name."""
+    children: list[PieceId] = []
+    for piece_id in ids:
+        data = _piece(pieces, piece_id)
+        if node_id(data) != piece_id or len(data) % ID_SIZE:
+            raise _damaged(f"The compact piece {piece_id.hex()} is damaged")
+        children += ids_in(data)
+    return children
+
+
+def levels(head: Head, pieces: Mapping[PieceId, bytes]) -> list[list[PieceId]]:
+    """The ids on each level from the top; the last are the leaves, in order."""
+    found = [ids_in(head.top)]
+    for _ in range(head.height):
+        found.append(children_of(found[-1], pieces))
+        if len(found[-1]) > head.size:
+            raise _damaged("A compact value has more pieces than bytes")
+    return found
+
+
+def _piece(pieces: Mapping[PieceId, bytes], piece_id: PieceId) -> bytes:
+    if (data := pieces.get(piece_id)) is None:
+        raise _damaged(f"The compact piece {piece_id.hex()} is missing")
+    return data
+
+
+def hashing_key(head: Head, cipher: Cipher) -> bytes:
+    return cipher.decrypt(head.cipher or "", head.prefix)[:KEY_SIZE]
+
+
+def assemble(
+    head: Head, pieces: Mapping[PieceId, bytes], opened: dict[PieceId, bytes], cipher: Cipher | None = None
+) -> Stored:
+    """The whole value, or an error. `opened` collects checked leaves, for values that share them."""
+    key, prefix = None, head.prefix
+    if cipher is not None and head.cipher is not None:
+        secret = cipher.decrypt(head.cipher, prefix)
+        key, prefix = secret[:KEY_SIZE], secret[KEY_SIZE:]
+    name, parts, size = _leaf_namer(key), [prefix], len(prefix)
+    for piece_id in levels(head, pieces)[-1]:
+        if (plain := opened.get(piece_id)) is None:
+            data = _piece(pieces, piece_id)
+            plain = unframe(data if cipher is None or head.cipher is None else cipher.decrypt(head.cipher, data))
+            if name(plain) != piece_id:
+                raise _damaged(f"The compact piece {piece_id.hex()} is damaged")
+            opened[piece_id] = plain
+        parts.append(plain)
+        size += len(plain)
+    if size != head.size:
+        raise _damaged(f"A compact value's pieces hold {size} bytes where its head says {head.size}")
+    return Stored(head.tag, b"".join(parts))
+
+
+def bundle(head: Head, pieces: Mapping[PieceId, bytes]) -> Stored:
+    used = sorted({piece_id for level in levels(head, pieces) for piece_id in level})
+    contents = [[piece_id, _piece(pieces, piece_id)] for piece_id in used]
+    return Stored(BUNDLE_TAG, msgpack.packb([write_head(head).data, contents]))
+
+
+def unbundle(data: bytes) -> tuple[Head, dict[PieceId, bytes]]:
+    match packed.unpack(data):
+        case [bytes(head_data), list(contents)] if isinstance(head := read_head(head_data), Head) and all(
+            type(pair) is list and list(map(type, pair)) == [bytes, bytes] for pair in contents
+        ):
+            pieces = dict(contents)
+            if bundle(head, pieces).data == data:
+                return head, pieces
+    raise _damaged("A bundled compact value does not parse")
+
+
+def peek(value: Value) -> Value:
+    """A small compact value in full, or the first bytes of a large one: enough to tell what kind it is."""
+    if not is_compact(value):
+        return value
+    head = read_head(value.data)
+    if isinstance(head, Small):
+        return Stored(head.tag, unframe(head.framed))
+    return Stored(head.tag if head.cipher is None else f"{head.tag}+{head.cipher}", head.prefix)

@@ -1,0 +1,28 @@
+"""Renders the revisions as SQL for `langgraph_compat.storage.revisions`, which runs them under a lock."""
+
+import sqlalchemy as sa
+from alembic import context
+
+from langgraph_compat.storage.tables import VERSION_TABLE
+
+given = context.config.attributes
+if "found" not in given:
+    raise SystemExit("These revisions depend on what a database holds. Run `langgraph-compat migrate DB`.")
+tables = given["found"].tables
+
+context.configure(
+    dialect_name="postgresql" if tables.postgres else "sqlite",
+    dialect_opts={"paramstyle": "named"},  # leaves a "%" in a schema's name alone
+    version_table=VERSION_TABLE,
+    version_table_schema=tables.schema,
+    output_buffer=given["output"],
+    literal_binds=True,
+    transactional_ddl=False,  # the caller opens the transaction
+    found=given["found"],
+    abilities=given["abilities"],
+)
+if not given["abilities"].has_schema:
+    context.execute(sa.schema.CreateSchema(tables.schema))
+if given["from_scratch"] and VERSION_TABLE in given["found"].columns:
+    context.execute(sa.schema.DropTable(tables.version))
+context.run_migrations()

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from langgraph_compat.errors import DamagedDataError, RefusedError
-from langgraph_compat.wire import codec, whole
-from langgraph_compat.wire.js import extras, renaming, tasks
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.js import renaming, tasks
+from langgraph_compat.wire.js.checkpoints import opened
 from langgraph_compat.wire.js.hints import Hints
 from langgraph_compat.wire.js.language import Both, Language, language_of, other
 from langgraph_compat.wire.js.outline import Outline, outline_of, parents_of
@@ -14,7 +15,6 @@ from langgraph_compat.wire.js.tasks import Task
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     INTERRUPT,
-    Checkpoint,
     CheckpointRecord,
     Stored,
     ThreadItem,
@@ -23,22 +23,11 @@ from langgraph_compat.wire.records import (
 )
 
 
-def opened(record: CheckpointRecord) -> CheckpointRecord:
-    """The record with its values apart and its writes under their own task ids."""
-    checkpoint = whole.split(record.checkpoint)
-    if not isinstance(checkpoint, Checkpoint):
-        raise RefusedError(
-            f"{record.address} is stored as {checkpoint.tag!r}, which is encrypted or in a custom format, "
-            "and cannot be translated. Copy it without changing its layout."
-        )
-    writes = extras.unranked(record.writes)
-    return CheckpointRecord(record.address, record.parent_id, checkpoint, record.metadata, writes)
-
-
 class Survey:
     """Keeps only the checkpoints that started a subgraph or paused, and of those only an outline."""
 
     def __init__(self, read: Callable[[], Iterable[ThreadItem]], to: Language, hints: Hints) -> None:
+        self.thread_id = ""
         self.is_foreign = False
         self.latest: dict[str, str] = {}
         self.delta_channels: dict[str, set[str]] = defaultdict(set)
@@ -66,7 +55,7 @@ class Survey:
         elif isinstance(item, TranscriptEntry):
             self._entries[item.namespace, item.transcript_id][item.seq] = item.value
         elif isinstance(item, CheckpointRecord):
-            _, namespace, checkpoint_id = item.address
+            self.thread_id, namespace, checkpoint_id = item.address
             self.latest[namespace] = max(checkpoint_id, self.latest.get(namespace, ""))
             self.delta_channels[namespace].update(item.metadata.get(DELTA_COUNTERS) or ())
             parents = parents_of(item.metadata)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.exchange.survey import Survey, opened
-from langgraph_compat.exchange.translation_report import InterruptChange, Loss, TranslationReport
+from langgraph_compat.exchange.survey import Survey
+from langgraph_compat.exchange.translation_report import InterruptChange, TranslationReport
 from langgraph_compat.wire import codec
-from langgraph_compat.wire.js import checkpoints, extras, renaming
+from langgraph_compat.wire.js import checkpoints, commands, extras, renaming
 from langgraph_compat.wire.js.hints import Hints
 from langgraph_compat.wire.js.language import Both, Language, language_of
-from langgraph_compat.wire.js.losses import OLD_FORMAT, UNKNOWN_INTERRUPT, task_losses
+from langgraph_compat.wire.js.losses import OLD_FORMAT, PENDING_UPDATE, UNKNOWN_INTERRUPT, Loss, Losses, task_losses
 from langgraph_compat.wire.records import (
     INTERRUPT,
     Checkpoint,
@@ -24,7 +24,7 @@ from langgraph_compat.wire.records import (
 
 __all__ = ["Hints", "InterruptChange", "Loss", "TranslationReport", "language_of", "translate_thread"]
 
-_LOSSES_SHOWN = 20
+_REMEDY = "To copy it all the same, pass --accept-loss (accept_loss=True)."
 
 
 def translate_thread(
@@ -55,39 +55,20 @@ def translate_thread(
         elif to == "python":
             yield item
     if translation.losses and not accept_loss:
-        raise _refusal(list(translation.losses), to)
+        raise translation.losses.refusal("LangGraph.js" if to == "js" else "Python", _REMEDY)
     report.interrupts += [change for change in translation.interrupts if change not in report.interrupts]
     report.losses += [loss for loss in translation.losses if loss not in report.losses]
 
 
-def _refusal(losses: list[Loss], to: Language) -> RefusedError:
-    lines = [f"  {loss}" for loss in losses[:_LOSSES_SHOWN]]
-    if len(losses) > _LOSSES_SHOWN:
-        lines.append(f"  and {len(losses) - _LOSSES_SHOWN} more")
-    name = "LangGraph.js" if to == "js" else "Python"
-    return RefusedError(
-        "\n".join(
-            [
-                f"The thread would not reach {name} unchanged:",
-                *lines,
-                "To copy it all the same, pass --accept-loss (accept_loss=True).",
-            ]
-        )
-    )
-
-
 class _Translation:
     def __init__(self, survey: Survey, to: Language, target: str) -> None:
-        self.losses: dict[Loss, None] = {}
+        self.losses = Losses(survey.thread_id)
         self.interrupts: dict[InterruptChange, None] = {}
         self._survey, self._to, self._target = survey, to, target
-        self._thread_id = ""
-
-    def _lose(self, channel: str, reason: str) -> None:
-        self.losses[Loss(self._thread_id, channel, reason)] = None
+        self._thread_id, self._lose = survey.thread_id, self.losses.add
 
     def item(self, item: CheckpointRecord | LooseWrites) -> CheckpointRecord | LooseWrites:
-        self._thread_id, stored_namespace, _ = item.address
+        stored_namespace = item.address.namespace
         unplaced = stored_namespace.startswith(extras.UNPLACED)
         names = None if unplaced else self._survey.names(stored_namespace)
         namespace = names.of(self._to) if names else stored_namespace.removeprefix(extras.UNPLACED)
@@ -95,7 +76,7 @@ class _Translation:
         try:
             if isinstance(item, LooseWrites):
                 return LooseWrites(address, checkpoints.translated_writes(item.writes, self._to, self._lose))
-            return replace(self._record(opened(item), names), address=address)
+            return replace(self._record(checkpoints.opened(item), names), address=address)
         except RefusedError as error:
             raise RefusedError(f"Thread {self._thread_id!r} cannot be translated. {error}") from None
 
@@ -111,12 +92,13 @@ class _Translation:
             writes = checkpoints.without_relayed_answer(writes, namespace)
         elif self._target == "sqlite" and not is_latest:
             writes = extras.ranked(writes, self._survey.delta_channels[namespace])
-        return replace(
-            record,
-            checkpoint=self._checkpoint(record, is_latest),
-            metadata=metadata,
-            writes=checkpoints.translated_writes(writes, self._to, self._lose),
-        )
+        checkpoint = self._checkpoint(record, is_latest)
+        writes = checkpoints.translated_writes(writes, self._to, self._lose)
+        if is_latest and self._to == "js":
+            checkpoint = commands.with_gotos(checkpoint, writes)
+            for write in filter(commands.is_update, writes):
+                self._lose(write.channel, PENDING_UPDATE)
+        return replace(record, checkpoint=checkpoint, metadata=metadata, writes=writes)
 
     def _renamed(self, record: CheckpointRecord, names: Both[str], is_latest: bool) -> tuple[Write, ...]:
         if not record.writes:
@@ -147,4 +129,7 @@ class _Translation:
                 values[channel] = value
             elif not from_js:  # JS on SQLite also stores the defaults of channels that were never written.
                 self._lose(channel, "a value with no version, which the JS Postgres saver cannot find")
-        return checkpoints.translated_checkpoint(Checkpoint(checkpoint.fields, values), self._to, self._lose)
+        result = checkpoints.translated_checkpoint(Checkpoint(checkpoint.fields, values), self._to, self._lose)
+        if self._target == "sqlite":
+            result.fields["channel_values"] = None
+        return result

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from langgraph_compat.wire.js.losses import Loss
+
 
 class InterruptChange(NamedTuple):
     """A pending interrupt's id before and after. An answer sent to the old id is ignored."""
@@ -10,17 +12,6 @@ class InterruptChange(NamedTuple):
     thread_id: str
     old_id: str
     new_id: str
-
-
-class Loss(NamedTuple):
-    """Something in a channel that does not cross unchanged."""
-
-    thread_id: str
-    channel: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"thread {self.thread_id!r}, channel {self.channel!r}: {self.reason}"
 
 
 @dataclass

@@ -60,6 +60,12 @@ class Encoding:
     def value(self, channel: str, value: Any) -> Stored:
         return self.serializer.dumps(value, self.address, channel)
 
+    def writes(self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> list[Write]:
+        return [
+            Write(task_path, task_id, SPECIAL_WRITE_INDEX.get(name, idx), name, self.value(name, value))
+            for idx, (name, value) in enumerate(writes)
+        ]
+
     def whole(self, checkpoint: dict[str, Any]) -> Stored:
         return self.serializer.dumps_checkpoint(checkpoint, self.address)
 
@@ -161,7 +167,7 @@ class Form:
             self.store.require_extra_tables("A transcript")
 
         def attempt(encoding: Encoding) -> None:
-            encoding.needs.parent = put.parent_id is not None and _builds_on_ancestors(checkpoint, put.metadata)
+            encoding.needs.parent = put.parent_id is not None and builds_on_ancestors(checkpoint, put.metadata)
             stored = (
                 self._for_postgres(put, checkpoint, encoding) if self.store.postgres else encoding.whole(checkpoint)
             )
@@ -200,16 +206,7 @@ class Form:
         replaces = all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
 
         def attempt(encoding: Encoding) -> None:
-            stored = [
-                Write(
-                    task_path,
-                    task_id,
-                    SPECIAL_WRITE_INDEX.get(channel, idx),
-                    channel,
-                    encoding.value(channel, value),
-                )
-                for idx, (channel, value) in enumerate(writes)
-            ]
+            stored = encoding.writes(writes, task_id, task_path)
             self.store.write(
                 lambda link: rows(link).put_writes(address, stored, replaces, encoding.needs), atomic=False
             )
@@ -235,7 +232,7 @@ def _is_snapshot(value: Any) -> bool:
     return type(value).__name__ == "_DeltaSnapshot"
 
 
-def _builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
+def builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
     counters = metadata.get(DELTA_COUNTERS)
     return isinstance(counters, dict) and any(
         channel in checkpoint["channel_versions"] and channel not in checkpoint["channel_values"]

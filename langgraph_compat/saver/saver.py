@@ -22,6 +22,8 @@ from langgraph_compat.saver import arguments, clock, transcripts
 from langgraph_compat.saver.arguments import at_least, identifier, identifiers
 from langgraph_compat.saver.compact_form import CompactForm
 from langgraph_compat.saver.form import Form, Put
+from langgraph_compat.saver.js.bridge import Bridge
+from langgraph_compat.saver.js.form import JsForm
 from langgraph_compat.saver.operating import Operating
 from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage.connections.connector import Options
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
     from langgraph.checkpoint.serde.types import _Transcript, _TranscriptRef
 
-_FORMS: dict[str, type[Form]] = {"python": Form, "compact": CompactForm}
+_FORMS: dict[str, type[Form]] = {"python": Form, "js": JsForm, "compact": CompactForm}
 
 
 class SQLSaver(Operating, BaseCheckpointSaver[Any]):
@@ -51,6 +53,9 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         schema: The Postgres schema of the tables. By default, the search path decides.
         strict: Raise where LangGraph would return plain data for a class that it cannot rebuild.
         exclude_metadata: Keys that are never stored in a checkpoint's metadata.
+        graph: For threads in JS form, what their rows cannot tell: a graph, a function that returns one,
+            or `Hints`.
+        accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
         pool_size: The most Postgres connections, and worker threads for async calls.
         busy_timeout: Seconds that SQLite waits for another writer.
         retry_timeout: Seconds for which an operation is retried after a lost Postgres connection.
@@ -65,6 +70,8 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         schema: str | None = None,
         strict: bool = False,
         exclude_metadata: Collection[str] = (),
+        graph: object = None,
+        accept_loss: bool = False,
         pool_size: int = 16,
         busy_timeout: float = 30.0,
         retry_timeout: float = 30.0,
@@ -77,6 +84,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         at_least(0, retry_timeout, "retry_timeout")
         self._store = Store(target, schema, Options(pool_size, busy_timeout, retry_timeout))
         self._layout = layout
+        self._bridge = Bridge(self._store, "js" if layout == "js" else "python", graph, accept_loss)
         self._strict = strict
         self._excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         self._last_form: Form | None = None
@@ -92,7 +100,9 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         # `serde` can be assigned at any time, and `with_allowlist` does so on a shallow copy.
         form = self._last_form
         if form is None or form.serializer.serde is not self.serde:
-            form = self._last_form = _FORMS[self._layout](self._store, Serializer(self.serde, self._strict))
+            parts = self._store, Serializer(self.serde, self._strict)
+            form = JsForm(*parts, self._bridge) if self._layout == "js" else _FORMS[self._layout](*parts)
+            self._last_form = form
         return form
 
     def setup(self) -> None:
@@ -132,7 +142,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
 
     def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         form = self._form
-        if (record := form.get(*arguments.place_of(config))) is None:
+        if (record := self._bridge.get(form, config)) is None:
             return None
         if lead := clock.lead_to_wait_out(record.address.checkpoint_id):
             self._store.sleep(lead)
@@ -146,7 +156,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        pages = self._pages(arguments.query_of(config, filter, before), limit)
+        pages = self._store.call(partial(self._pages, config, filter, before, limit))
         while not pages.finished:
             yield from map(self._form.to_tuple, self._store.call(pages.next))
 
@@ -158,15 +168,22 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        pages = self._pages(arguments.query_of(config, filter, before), limit)
+        pages = await self._store.acall(partial(self._pages, config, filter, before, limit))
         while not pages.finished:
             for record in await self._store.acall(pages.next):
                 yield self._form.to_tuple(record)
 
-    def _pages(self, query: Query, limit: int | None) -> Pages:
+    def _pages(
+        self,
+        config: RunnableConfig | None,
+        filter: dict[str, Any] | None,
+        before: RunnableConfig | None,
+        limit: int | None,
+    ) -> Pages:
         if limit is not None:
             at_least(0, limit, "limit", int)
-        return Pages(self._store, query, limit, partial(self._form.complete, to_continue=False))
+        query = self._bridge.stored_query(arguments.query_of(config, filter, before), config)
+        return Pages(self._store, query, limit, partial(self._bridge.complete, self._form))
 
     def put(
         self,
@@ -203,6 +220,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         if self._store.postgres or not form.serializer.is_transparent:
             excluded = excluded | {"writes"}
         stored_metadata = arguments.stored_metadata(config, metadata, excluded)
+        self._bridge.before_writing(thread_id, parent_id)
         form.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config))
         return arguments.config_of(config["configurable"]["thread_id"], namespace, address.checkpoint_id)
 
@@ -222,6 +240,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         address = arguments.address_of(config)
         named = [(identifier(channel, "channel's name"), value) for channel, value in writes]
         if named:
+            self._bridge.before_writing(address.thread_id, address.checkpoint_id)
             self._form.put_writes(
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
             )
@@ -239,12 +258,14 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
     def _get_history(self, config: RunnableConfig, channels: Sequence[str]) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
         if checkpoint_id is None:
-            latest, _ = self._store.read(lambda link: rows(link).find(Query(thread_id, namespace), None, 1))
+            query = self._bridge.stored_query(Query(thread_id, namespace), config)
+            latest, _ = self._store.read(lambda link: rows(link).find(query, None, 1))
             checkpoint_id = latest[0].checkpoint_id if latest else ""
         form, address = self._form, Address(thread_id, namespace, checkpoint_id)
         loads = form.serializer.loads
         found: dict[str, DeltaChannelHistory] = {}
-        for channel, (seed, writes) in form.history(address, identifiers(channels, "channel")).items():
+        histories = self._bridge.history(form, address, identifiers(channels, "channel"), config)
+        for channel, (seed, writes) in histories.items():
             found[channel] = {"writes": [(w.task_id, channel, loads(w.value, address, channel)) for w in writes]}
             if seed:
                 found[channel]["seed"] = loads(seed[0], address, channel)

@@ -1,20 +1,36 @@
 """The values and versions of a checkpoint and its writes, from one language to the other."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.wire import codec
-from langgraph_compat.wire.js import versions
+from langgraph_compat.wire import codec, whole
+from langgraph_compat.wire.js import extras, versions
 from langgraph_compat.wire.js.language import MARK, MARK_VERSION, Language
 from langgraph_compat.wire.js.tasks import NULL_TASK
 from langgraph_compat.wire.js.to_js import value_to_js
 from langgraph_compat.wire.js.to_python import value_to_python
-from langgraph_compat.wire.records import RESUME, Checkpoint, Stored, Value, Write
+from langgraph_compat.wire.records import RESUME, Checkpoint, CheckpointRecord, Stored, Value, Write
 
 # Told the channel, and what in it cannot cross unchanged.
 OnChannelLoss: TypeAlias = Callable[[str, str], None]
+
+
+def refuse_to_open(checkpoint: Stored) -> NoReturn:
+    raise RefusedError(
+        f"A checkpoint is stored as {checkpoint.tag!r}, which is encrypted or in a custom format, and cannot "
+        "be translated. Copy the thread without changing its layout."
+    )
+
+
+def opened(record: CheckpointRecord) -> CheckpointRecord:
+    """The record with its values apart and its writes under their own task ids."""
+    checkpoint = whole.split(record.checkpoint)
+    if isinstance(checkpoint, Stored):
+        refuse_to_open(checkpoint)
+    return replace(record, checkpoint=checkpoint, writes=extras.unranked(record.writes))
 
 
 def _value(channel: str, value: Value, to: Language, on_loss: OnChannelLoss) -> Stored | None:
@@ -49,8 +65,7 @@ def translated_checkpoint(
 
 def translated_writes(writes: Iterable[Write], to: Language, on_loss: OnChannelLoss) -> tuple[Write, ...]:
     return tuple(
-        write._replace(value=_value(write.channel, write.value, to, on_loss) or codec.NULL)
-        for write in writes
+        write._replace(value=_value(write.channel, write.value, to, on_loss) or codec.NULL) for write in writes
     )
 
 
@@ -60,7 +75,5 @@ def without_relayed_answer(writes: Iterable[Write], namespace: str) -> tuple[Wri
     JS replaces it on the next resume. Python would not, and would give the old answer to the next question.
     """
     return tuple(
-        write
-        for write in writes
-        if not (namespace and write.task_id == NULL_TASK and write.channel == RESUME)
+        write for write in writes if not (namespace and write.task_id == NULL_TASK and write.channel == RESUME)
     )

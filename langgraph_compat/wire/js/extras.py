@@ -43,9 +43,7 @@ def ranked(writes: tuple[Write, ...], channels: Collection[str]) -> tuple[Write,
     The JS SQLite saver replays writes by task id and not by task path, which shuffles parallel ones. A
     placeholder keeps each moved row's key, so that a task which runs again still cannot write twice.
     """
-    moved = in_apply_order(
-        write for write in writes if write.channel in channels and write.task_id != NULL_TASK
-    )
+    moved = in_apply_order(write for write in writes if write.channel in channels and write.task_id != NULL_TASK)
     by_channel: dict[str, list[str]] = {}
     for write in moved:
         by_channel.setdefault(write.channel, []).append(write.task_id)

@@ -58,8 +58,7 @@ def outline_of(record: CheckpointRecord) -> Outline:
     fired = {
         channel
         for channel in ready
-        if (node := target_of(channel))
-        and checkpoint.versions_seen.get(node, {}).get(channel) != versions.get(channel)
+        if (node := target_of(channel)) and checkpoint.versions_seen.get(node, {}).get(channel) != versions.get(channel)
     }
     # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
     commands = [write for write in record.writes if write.task_id == NULL_TASK]

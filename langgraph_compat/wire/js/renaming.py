@@ -23,7 +23,7 @@ class Thread(Protocol):
         """Those that may have started a subgraph, newest first."""
 
     def paused(self, step: Step, task: Task) -> Iterable[Step]:
-        """The steps with an interrupt that may have risen to `task`: its own, then its subgraphs'."""
+        """The steps with an interrupt that may have risen to `task`: its own and its subgraphs'."""
 
 
 def resolve(
@@ -93,7 +93,7 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
     for write in writes:
         write = write._replace(task_path=write.task_path or step.path_of(write.task_id))
         if (task := matched.get(write.task_id)) is None:
-            if write.task_id != tasks.NULL_TASK and tasks.is_uuid(write.task_id):
+            if step.needs_name(write):
                 result.unknown_tasks.add(write.task_id)
         else:
             if write.channel == INTERRUPT:
@@ -120,9 +120,7 @@ def _interrupt_ids(thread: Thread, step: Step, task: Task, answered: int) -> Ite
                 yield from map(matched[task_id].interrupt_id, range(answered + 2))
 
 
-def _with_interrupt_ids(
-    write: Write, candidates: Iterator[Both[str]], to: Language, result: Renamed
-) -> Write:
+def _with_interrupt_ids(write: Write, candidates: Iterator[Both[str]], to: Language, result: Renamed) -> Write:
     value = codec.load(write.value)
     holders: dict[str, list[dict[str, Any]]] = {}
     for interrupt in value if isinstance(value, list) else [value]:

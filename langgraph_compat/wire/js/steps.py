@@ -7,6 +7,7 @@ import re
 import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 
 from langgraph_compat.wire.js import tasks
 from langgraph_compat.wire.js.hints import Hints
@@ -14,6 +15,7 @@ from langgraph_compat.wire.js.language import Both
 from langgraph_compat.wire.js.outline import BRANCH_PREFIX, START, Outline, target_of
 from langgraph_compat.wire.js.shapes import JOIN_PREFIX
 from langgraph_compat.wire.js.tasks import HANDLER, NULL_TASK, PULL, PUSH, Namer, Task, is_uuid, path_text
+from langgraph_compat.wire.records import INTERRUPT, Write
 
 _PULL_PATH = f"~{PULL}, "
 _CALL_PATH = re.compile(rf"~{PUSH}, (~.*), (\d{{10}}), 0000000001", re.DOTALL)
@@ -57,9 +59,7 @@ class Step:
             if any(channel in outline.ready and target_of(channel) != node for channel in triggers):
                 nodes[node] = outline.ready
         for node, active in nodes.items():
-            written = sorted(
-                c for c in outline.channels if c.startswith(JOIN_PREFIX) and target_of(c) == node
-            )
+            written = sorted(c for c in outline.channels if c.startswith(JOIN_PREFIX) and target_of(c) == node)
             own = START if node == START else BRANCH_PREFIX + node
             ordered = [own, *(channel for channel in declared if target_of(channel) == node)]
             triggers = known.get(node) or tuple(dict.fromkeys([*ordered, *written]))
@@ -99,6 +99,25 @@ class Step:
         self._add_entrypoint(name)
         return self._by_id.get(task_id)
 
+    @property
+    def is_state_graph(self) -> bool:
+        return START in self.outline.channels or any(map(target_of, self.outline.channels))
+
+    def needs_name(self, write: Write) -> bool:
+        """False for the ids that both languages make alike, and for those that no runtime looks up."""
+        return (
+            is_uuid(write.task_id)
+            and write.task_id not in self._shared_ids
+            and not write.task_path.startswith(f"~{INTERRUPT}")
+            and not _EXIT_ID.fullmatch(write.task_id)
+        )
+
+    @cached_property
+    def _shared_ids(self) -> set[str]:
+        """Those of a `Command`, of `update_state` and of a run's input."""
+        seed = uuid.UUID(bytes=self._namer.seed or bytes(16))
+        return {NULL_TASK, *(str(uuid.uuid5(seed, name)) for name in (INTERRUPT, "__input__"))}
+
     def known(self, task_id: str) -> Task | None:
         return self._by_id.get(task_id)
 
@@ -111,9 +130,7 @@ class Step:
             if plain_pull and task_id not in self._by_id and node not in self._adopted:
                 self.adopt(node, task_id)
         missing = {
-            task_id
-            for task_id in writers
-            if task_id not in self._by_id and task_id != NULL_TASK and is_uuid(task_id)
+            task_id for task_id in writers if task_id not in self._by_id and task_id != NULL_TASK and is_uuid(task_id)
         }
         for task_id in missing:
             for candidate in self._at(writers[task_id]):

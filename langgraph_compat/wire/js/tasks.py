@@ -86,16 +86,12 @@ class Namer:
         """The node's own error handler and the graph's default one; at most one of them exists."""
         parts = Both([PUSH, HANDLER, failed.id.python], [PUSH, HANDLER, failed.id.js])
         names = (f"__error_handler__{failed.name}", "__default_error_handler__")
-        return [
-            self._task(failed.namespace, name, (*failed.path[:3], HANDLER, False), parts) for name in names
-        ]
+        return [self._task(failed.namespace, name, (*failed.path[:3], HANDLER, False), parts) for name in names]
 
     def _task(self, outer: Both[str], name: str, path: tuple[Any, ...], parts: Both[list[Any]]) -> Task:
         scope = inside(outer, name)
         python = self.seed + _utf8("".join([scope.python, str(self.step), name, *parts.python]))
-        js = json.dumps(
-            [scope.js, str(self.step), name, *parts.js], separators=(",", ":"), ensure_ascii=False
-        )
+        js = json.dumps([scope.js, str(self.step), name, *parts.js], separators=(",", ":"), ensure_ascii=False)
         digest = hashlib.sha1(self.seed + _utf8(js), usedforsecurity=False).digest()
         ids = Both(_dashed(xxh3_128_hexdigest(python)), str(uuid.UUID(bytes=digest[:16], version=5)))
         return Task(name, path, ids, Both(f"{scope.python}:{ids.python}", f"{scope.js}:{ids.js}"))

@@ -166,9 +166,7 @@ class _Translator:
             if path == (TYPES_MODULE, "Overwrite"):
                 return {shapes.OVERWRITE: self.value(content.get("value"), depth, escaped)}
         is_set = module == "builtins" and name in ("set", "frozenset") and type(content) is list
-        if not (
-            is_set and name == "set" and all(type(item) in (*_UNCHANGED, int, float) for item in content)
-        ):
+        if not (is_set and name == "set" and all(type(item) in (*_UNCHANGED, int, float) for item in content)):
             self.on_loss(f"a Python {module}.{name}" + (" of tuples or objects" if name == "set" else ""))
         if is_set:
             return self._collection("Set", self.value(content, depth, escaped), depth)
@@ -181,7 +179,5 @@ class _Translator:
 
     def _message(self, name: str, fields: dict[str, Any]) -> Any:
         # JS leaves out what is unset, and would keep a null where its own code expects undefined.
-        kwargs = {
-            key: self.value(item, 2) for key, item in fields.items() if item is not None and key != "type"
-        }
+        kwargs = {key: self.value(item, 2) for key, item in fields.items() if item is not None and key != "type"}
         return {"lc": 1, "type": "constructor", "id": [*shapes.MESSAGES_PATH, name], "kwargs": kwargs}

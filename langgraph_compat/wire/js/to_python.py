@@ -103,11 +103,7 @@ class _Translator:
         return text
 
     def _object(self, mapping: dict[str, Any], unescape: bool) -> dict[str, Any]:
-        return {
-            self.value(key): self.value(item, unescape)
-            for key, item in mapping.items()
-            if not is_undefined(item)
-        }
+        return {self.value(key): self.value(item, unescape) for key, item in mapping.items() if not is_undefined(item)}
 
     def _record(self, record: dict[str, Any], unescape: bool) -> Any:
         match record:
@@ -145,6 +141,4 @@ class _Translator:
             for call in fields[key] if type(fields.get(key)) is list else ():
                 if type(call) is dict:
                     call.setdefault("id", None)  # Optional in JS; Python requires the key.
-        return Ext(
-            Code.PYDANTIC_V2, [module, name, {"content": "", **fields, "type": kind}, "model_validate_json"]
-        )
+        return Ext(Code.PYDANTIC_V2, [module, name, {"content": "", **fields, "type": kind}, "model_validate_json"])

@@ -61,7 +61,6 @@ def translated(fields: dict[str, Any], to: Language) -> dict[str, Any]:
         **fields,
         "channel_versions": {channel: convert(version) for channel, version in versions.items()},
         "versions_seen": {
-            node: {channel: convert(version) for channel, version in read.items()}
-            for node, read in seen.items()
+            node: {channel: convert(version) for channel, version in read.items()} for node, read in seen.items()
         },
     }

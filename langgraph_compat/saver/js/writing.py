@@ -1,0 +1,131 @@
+"""Rows under the names that LangGraph.js will look for, whatever order they arrive in.
+
+A JS name can be worked out only once the checkpoint that it descends from is stored, and LangGraph may
+store that checkpoint last. So early rows are committed under their Python names, and renamed in the
+transaction that stores what they waited for. Every function here runs under the thread's write lock.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from langgraph_compat.saver.js.thread import StoredThread
+from langgraph_compat.storage import js_rows
+from langgraph_compat.storage.rows import Needs, write_rows
+from langgraph_compat.wire import whole
+from langgraph_compat.wire.js import commands, extras, renaming
+from langgraph_compat.wire.js.checkpoints import OnChannelLoss, opened
+from langgraph_compat.wire.js.language import Both
+from langgraph_compat.wire.js.losses import task_losses
+from langgraph_compat.wire.js.outline import parents_of
+from langgraph_compat.wire.js.steps import Step, is_call_path
+from langgraph_compat.wire.records import DELTA_COUNTERS, INTERRUPT, Address, Checkpoint, CheckpointRecord, Write
+
+
+class Writer:
+    """Takes records whose values are already JSON. `on_loss` hears of tasks that kept their Python id."""
+
+    def __init__(self, thread: StoredThread, parents: Mapping[str, str], on_loss: OnChannelLoss) -> None:
+        self._thread, self._link = thread, thread.link
+        self._parents = parents
+        self._on_loss = on_loss
+
+    def put(self, record: CheckpointRecord, needs: Needs) -> None:
+        namespace, names = self._thread.locate(record.address.namespace, self._parents)
+        record = replace(record, address=record.address._replace(namespace=namespace))
+        if names is None:
+            self._store(record, None, needs)
+            return
+        waiting = js_rows.unplaced(self._link, self._thread.thread_id)
+        own = waiting.pop(extras.UNPLACED + names.python, None)
+        moved = self._move(names, own) if own else []
+        self._store(record, names, needs)
+        moved += self._move_below(record.address.checkpoint_id, waiting)
+        for placed, placed_names in [*moved, (record, names)]:
+            self._settle(placed.address, placed_names)
+            self._rank_parent(placed, placed_names)
+
+    def put_writes(self, address: Address, writes: tuple[Write, ...], replaces: bool, needs: Needs) -> None:
+        namespace, names = self._thread.locate(address.namespace, self._parents)
+        address = address._replace(namespace=namespace)
+        step = names and self._thread.step(names, address.checkpoint_id)
+        if not (names and step):
+            self._thread.rows.put_writes(address, writes, replaces, needs)
+            return
+        self._thread.rows.put_writes(address, self._renamed(step, writes), replaces, needs)
+        if any(map(commands.is_goto, writes)) and (record := self._thread.rows.get(*address)):
+            self._thread.step_of(record, names)
+            checkpoint = opened(record).checkpoint
+            assert isinstance(checkpoint, Checkpoint)
+            self._store(replace(record, checkpoint=commands.with_gotos(checkpoint, record.writes)), None, Needs())
+            waiting = js_rows.unplaced(self._link, address.thread_id)
+            for placed, placed_names in self._move_below(address.checkpoint_id, waiting):
+                self._settle(placed.address, placed_names)
+                self._rank_parent(placed, placed_names)
+            self._settle(address, names)
+        elif any(write.channel == INTERRUPT and is_call_path(write.task_path) for write in writes):
+            self._settle(address, names)  # Its caller may have reported the same interrupt first.
+
+    def _store(self, record: CheckpointRecord, names: Both[str] | None, needs: Needs) -> None:
+        if names:
+            metadata = renaming.renamed_metadata(self._thread, record.metadata, names, "js")
+            record = replace(record, metadata=metadata)
+        if not self._link.tables.postgres:
+            record = replace(record, checkpoint=whole.join(record.checkpoint, js=True))
+        self._thread.rows.put(record, needs)
+
+    def _move_below(
+        self, checkpoint_id: str, waiting: Mapping[str, Mapping[str, dict[str, object]]]
+    ) -> list[tuple[CheckpointRecord, Both[str]]]:
+        """Move the subgraphs that descend from this checkpoint, outer ones first."""
+        moved = []
+        for namespace in sorted(waiting, key=len):
+            parents = {key: value for found in waiting[namespace].values() for key, value in parents_of(found).items()}
+            if checkpoint_id in parents.values():
+                _, names = self._thread.locate(namespace.removeprefix(extras.UNPLACED), parents)
+                moved += self._move(names, waiting[namespace]) if names else []
+        return moved
+
+    def _move(self, names: Both[str], checkpoint_ids: Mapping[str, object]) -> list[tuple[CheckpointRecord, Both[str]]]:
+        thread_id, moved = self._thread.thread_id, []
+        for checkpoint_id in sorted(checkpoint_ids):
+            old = Address(thread_id, extras.UNPLACED + names.python, checkpoint_id)
+            new = old._replace(namespace=names.js)
+            self._link.insert("writes", write_rows(new, js_rows.writes_at(self._link, old)))
+            if record := self._thread.rows.get(*old):
+                moved.append((replace(record, address=new), names))
+                self._store(*moved[-1], Needs())
+        js_rows.delete_namespace(self._link, thread_id, extras.UNPLACED + names.python)
+        return moved
+
+    def _settle(self, address: Address, names: Both[str]) -> None:
+        """Rename the writes that came before their checkpoint."""
+        if (writes := js_rows.writes_at(self._link, address)) and (
+            step := self._thread.reload(names, address.checkpoint_id)
+        ):
+            self._rewrite(address, writes, self._renamed(step, writes))
+
+    def _rank_parent(self, record: CheckpointRecord, names: Both[str]) -> None:
+        channels = record.metadata.get(DELTA_COUNTERS)
+        if self._link.tables.postgres or not channels or record.parent_id is None:
+            return
+        address = record.address._replace(checkpoint_id=record.parent_id)
+        stored = js_rows.writes_at(self._link, address)
+        writers = {write.task_id for write in stored if write.channel in channels}
+        if len(writers) > 1 and (step := self._thread.step(names, record.parent_id)):
+            self._rewrite(address, stored, extras.ranked(self._renamed(step, extras.unranked(stored)), channels))
+
+    def _rewrite(self, address: Address, old: tuple[Write, ...], new: tuple[Write, ...]) -> None:
+        if old != new:
+            js_rows.replace_writes(self._link, address, new)
+
+    def _renamed(self, step: Step, writes: tuple[Write, ...]) -> tuple[Write, ...]:
+        renamed = renaming.renamed_writes(self._thread, step, writes, "js")
+        # In a StateGraph, a node or Send is unknown only until the Command that started it is stored.
+        hopeless = [
+            write
+            for write in writes
+            if is_call_path(write.task_path) or step.known(write.task_id) or not step.is_state_graph
+        ]
+        for channel, reason in task_losses(step, hopeless, renamed.unknown_tasks):
+            self._on_loss(channel, reason)
+        return renamed.writes

@@ -11,6 +11,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, SerializationError
 from langgraph_compat.saver import message_codec
+from langgraph_compat.saver.surrogates import without_surrogates
 from langgraph_compat.wire import codec, packed, whole
 from langgraph_compat.wire.compact import tree
 from langgraph_compat.wire.compact.tree import Cipher
@@ -68,7 +69,12 @@ class Serializer:
                 return Stored("msgpack", message_codec.pack(value))
             except ormsgpack.MsgpackEncodeError:
                 pass  # LangGraph's serializer has its own fallback and its own error
-        tag, data = self._inner.dumps_typed(value)
+        try:
+            tag, data = self._inner.dumps_typed(value)
+        except TypeError:
+            if (mended := without_surrogates(value)) is value:
+                raise
+            tag, data = self._inner.dumps_typed(mended)
         return Stored(tag, bytes(data))
 
     def sealed(self, plain: Stored) -> Stored:

@@ -49,6 +49,8 @@ class Store:
         self.sleep = self.connector.runner.sleep
         self._found: Found | None = None
         self._has_answered = False
+        # We migrated inside the caller's transaction, whose rollback would take the new tables away.
+        self._provisional = False
 
     def read(self, operation: Callable[[Link], T]) -> T:
         """Run `operation`, again if the connection broke. Its statements may see different moments."""
@@ -126,14 +128,14 @@ class Store:
 
     def _ready(self, write: bool) -> Found:
         found = self._found
-        if found is None or (write and not found.has_task_path):
+        if found is None or self._provisional or (write and not found.has_task_path):
             self._found = found = self._prepare()
         if write and (self.options.read_only or not found.has_task_path):
             raise SchemaError(f"{self.connector.description} is read-only or too old to write to. {_MIGRATE}")
         return found
 
     def _prepare(self) -> Found:
-        found = self._bare(schema.inspect, False)
+        found = self._bare(self._inspect, False)
         may_create = found.has_official_tables or not self.options.must_exist
         if not found.is_current and may_create and not self.options.read_only:
             try:
@@ -149,7 +151,12 @@ class Store:
             )
         return found
 
+    def _inspect(self, link: Link) -> Found:
+        self._provisional &= link.inherited
+        return schema.inspect(link)
+
     def _migrate(self, link: Link) -> Found:
+        self._provisional = self.postgres and link.inherited
         if not self.postgres:
             schema.inspect(link)  # a foreign file is refused before its journal mode is touched
             schema.use_write_ahead_log(link, self.sleep, self.options.busy_timeout)

@@ -28,9 +28,7 @@ keys = st.text() | integers | st.booleans() | st.binary() | st.tuples(integers, 
 values = st.recursive(
     scalars | objects,
     lambda inner: (
-        st.lists(inner, max_size=20)
-        | st.dictionaries(keys, inner, max_size=4)
-        | st.builds(Parcel, st.text(), inner)
+        st.lists(inner, max_size=20) | st.dictionaries(keys, inner, max_size=4) | st.builds(Parcel, st.text(), inner)
     ),
     max_leaves=20,
 )

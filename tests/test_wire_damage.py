@@ -109,9 +109,7 @@ def test_a_document_that_is_no_checkpoint_is_refused(tag, document):
         whole.split(codec.dump(tag, document))
 
 
-@pytest.mark.parametrize(
-    "stored", [Stored("json", b'{"card": "4111 secret'), Stored("msgpack", b"\xa7secret\xff")]
-)
+@pytest.mark.parametrize("stored", [Stored("json", b'{"card": "4111 secret'), Stored("msgpack", b"\xa7secret\xff")])
 def test_an_error_does_not_quote_the_data(stored):
     with pytest.raises(DamagedDataError) as raised:
         codec.load(stored)

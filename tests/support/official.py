@@ -24,7 +24,7 @@ def run_sql(target, statement):
     """Run one statement on its own connection and return its rows as tuples."""
     with connect(target) as connection:
         cursor = connection.execute(statement)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []
 
 
 @contextmanager

@@ -2,13 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
 
-from langgraph_compat.saver.arguments import at_least, identifier
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.saver.arguments import as_json, at_least, identifier, identifiers
 from langgraph_compat.storage import locks
 from langgraph_compat.storage.locks import Lease
 from langgraph_compat.storage.store import Store
+from langgraph_compat.storage.upkeep import catalog, retention, sizes, verification
+from langgraph_compat.storage.upkeep.catalog import ThreadInfo
+from langgraph_compat.storage.upkeep.removal import Removed
+from langgraph_compat.storage.upkeep.sizes import Stats
+from langgraph_compat.storage.upkeep.verification import Finding
 
 
 class Operating:
@@ -57,3 +66,85 @@ class Operating:
             held.leave()
             if held.was_taken:
                 await self._store.acall(held.release)
+
+    def list_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
+        """One page of threads, by id. Pass the last one's id as `after` for the next page."""
+        return self._store.call(partial(self._list_threads, after, limit))
+
+    async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
+        return await self._store.acall(partial(self._list_threads, after, limit))
+
+    def _list_threads(self, after: str | None, limit: int) -> list[ThreadInfo]:
+        at_least(0, limit, "limit", int)
+        start = None if after is None else identifier(after, "thread_id in `after`")
+        return self._store.read(partial(catalog.list_threads, after=start, limit=limit))
+
+    def apply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        """Delete threads that have been idle for `idle_for`, and prune the rest to their `keep_last` checkpoints.
+
+        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
+        """
+        return self._store.call(partial(self._retain, keep_last, idle_for, metadata, thread_ids, dry_run))
+
+    async def aapply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        return await self._store.acall(partial(self._retain, keep_last, idle_for, metadata, thread_ids, dry_run))
+
+    def _retain(
+        self,
+        keep_last: int | None,
+        idle_for: timedelta | None,
+        metadata: Mapping[str, Any] | None,
+        thread_ids: Sequence[str] | None,
+        dry_run: bool,
+    ) -> Removed:
+        if keep_last is not None:
+            at_least(1, keep_last, "keep_last", int)
+        if idle_for is not None and not (isinstance(idle_for, timedelta) and idle_for >= timedelta()):
+            raise InvalidInputError(f"`idle_for` is {idle_for!r}. Give a timedelta that is not negative.")
+        named = None if thread_ids is None else identifiers(thread_ids, "thread_id")
+        policy = retention.Policy(keep_last, idle_for, as_json(metadata or {}), named)
+        return sum(retention.apply(self._store, policy, dry_run=dry_run), Removed())
+
+    def reclaim_space(self) -> int:
+        """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
+        return self._store.call(partial(sizes.reclaim, self._store))
+
+    async def areclaim_space(self) -> int:
+        return await self._store.acall(partial(sizes.reclaim, self._store))
+
+    def stats(self, *, top: int = 10) -> Stats:
+        """Totals, with the `top` largest threads and channels. It scans every table."""
+        at_least(1, top, "top", int)
+        return self._store.call(partial(sizes.stats, self._store, top))
+
+    async def astats(self, *, top: int = 10) -> Stats:
+        at_least(1, top, "top", int)
+        return await self._store.acall(partial(sizes.stats, self._store, top))
+
+    def verify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
+        """Damage and leftovers in these threads, or in all. It changes nothing."""
+        return self._store.call(partial(self._verify, thread_ids))
+
+    async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
+        return await self._store.acall(partial(self._verify, thread_ids))
+
+    def _verify(self, thread_ids: Sequence[str] | None) -> list[Finding]:
+        self._store.refresh()
+        wanted = catalog.all_thread_ids(self._store) if thread_ids is None else identifiers(thread_ids, "thread_id")
+        return [finding for thread_id in wanted for finding in verification.verify_thread(self._store, thread_id)]

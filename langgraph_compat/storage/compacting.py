@@ -3,10 +3,12 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.storage import piece_rows
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import Needs
@@ -65,18 +67,31 @@ def heads_of(values: Iterable[Value]) -> list[Head]:
     return [head for head in heads if isinstance(head, Head)]
 
 
+@contextmanager
+def _naming(thread_id: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedDataError as error:
+        raise DamagedDataError(f"In thread {thread_id!r}: {error}") from None
+
+
 class Expander:
     """Fetches the pieces of some of a thread's values together, then makes each value whole on demand."""
 
     def __init__(self, link: Link, thread_id: str, values: Iterable[Value]) -> None:
-        self.pieces = piece_rows.fetch_trees(link, thread_id, heads_of(values))[0]
+        self._thread_id = thread_id
+        with _naming(thread_id):
+            self.pieces = piece_rows.fetch_trees(link, thread_id, heads_of(values))[0]
         self._opened: dict[PieceId, bytes] = {}
 
     def __call__(self, value: Stored) -> Stored:
         """The serializer's own bytes or, if they are encrypted, a bundle."""
         if value.tag != tree.TAG:
             return value
-        head = tree.read_head(value.data)
+        with _naming(self._thread_id):
+            return self._whole(tree.read_head(value.data))
+
+    def _whole(self, head: Head | Small) -> Stored:
         if isinstance(head, Small):
             return Stored(head.tag, frames.unframe(head.framed))
         return tree.bundle(head, self.pieces) if head.cipher else tree.assemble(head, self.pieces, self._opened)

@@ -77,6 +77,10 @@ def constant(sql: str | int) -> Expression:
     return literal_column(str(sql))
 
 
+def quoted(table: Table) -> str:
+    return str(_DIALECTS[True].identifier_preparer.format_table(table))
+
+
 def json_text(value: Any) -> str:
     return orjson.dumps(value).decode()
 

@@ -59,6 +59,12 @@ def load(value: Value) -> Any:
     return _TAGS.get(value.tag, _UNKNOWN_TAG)[0](value.data)
 
 
+def check(value: Stored) -> None:
+    """Raise if the bytes do not parse. It is several times faster than `load` when they do."""
+    if value.tag != "msgpack" or not packed.parses(value.data):
+        load(value)
+
+
 def dump(tag: str, value: Any) -> Stored:
     return Stored(tag, _TAGS.get(tag, _UNKNOWN_TAG)[1](value))
 

@@ -23,6 +23,20 @@ def unpack(data: bytes) -> Any:
     return _unpack(data, 0)
 
 
+def parses(data: bytes, nesting: int = 0) -> bool:
+    """A quick test that is sure only when it says yes."""
+
+    def hook(code: int, payload: bytes) -> None:
+        if code in _CODES and not (nesting < 4 and parses(payload, nesting + 1)):
+            raise ValueError
+
+    try:
+        msgpack.unpackb(data, ext_hook=hook)
+    except PARSE_ERRORS:
+        return False
+    return True
+
+
 def _unpack(data: bytes, depth: int) -> Any:
     # Extensions are opened afterwards, not in the hook: each nested call would take C stack.
     try:

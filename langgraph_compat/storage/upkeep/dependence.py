@@ -9,7 +9,7 @@ from langgraph_compat.wire.compact import tree
 from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, Address, CheckpointRecord, Stored
 
 # Channels that only schedule nodes. They are often empty, and are never rebuilt from writes.
-_SCHEDULING = ("branch:", "join:", "start:", "__")
+SCHEDULING = ("branch:", "join:", "start:", "__")
 
 
 class Shape(NamedTuple):
@@ -63,7 +63,7 @@ class Dependence:
             return TASKS
         if not shape.is_known:
             return min(shape.counted, default=None)
-        empty = sorted(name for name in shape.versioned - shape.valued if not name.startswith(_SCHEDULING))
+        empty = sorted(name for name in shape.versioned - shape.valued if not name.startswith(SCHEDULING))
         return next((name for name in empty if self._is_rebuilt(address, name)), None)
 
     def _is_rebuilt(self, address: Address, channel: str) -> bool:

@@ -1,11 +1,13 @@
 """Deleting chosen checkpoints, with whatever only they use."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
-from sqlalchemy import delete, null, update
+from sqlalchemy import delete, null, select, update
 
 from langgraph_compat.storage import compacting, piece_rows, sql, transcript_rows
 from langgraph_compat.storage.rows import stored_of
@@ -47,37 +49,35 @@ def _delete_blobs(tables: Tables) -> Any:
     return delete(table).where(sql.in_namespace(table), table.c.channel == sql.text_param("channel"), versions)
 
 
-def _heads(tables: Tables, name: str) -> Any:
+def _tagged(tables: Tables, name: str, tag: str, *columns: str) -> Any:
     table = getattr(tables, name)
-    if name == "checkpoints":
-        columns, tag = [table.c.checkpoint_id, table.c.checkpoint], whole.APART_TAG
-    elif name == "writes":
-        columns, tag = [table.c.checkpoint_id, tables.write_data], tree.TAG
-    else:
-        columns, tag = [table.c.channel, table.c.version, table.c.blob], tree.TAG
     wanted = sql.in_thread(table) & (table.c.type == sql.constant(f"'{tag}'"))
-    return table.select().with_only_columns(table.c.checkpoint_ns, *columns).where(wanted)
+    return select(table.c.checkpoint_ns, *(table.c[column] for column in columns)).where(wanted)
 
 
-def heads_in_use(outline: Outline, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()) -> list[Head]:
-    """The compact values of every row that stays, writes without a checkpoint included."""
+def heads_in_use(
+    outline: Outline, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()
+) -> dict[str, list[Head]]:
+    """By channel, the compact values of every row that stays, writes without a checkpoint included."""
     link, thread_id = outline.link, outline.thread_id
-
-    def staying(name: str) -> list[bytes]:
-        found = link.run(_heads, name, thread=thread_id)
-        return [data for ns, checkpoint_id, data in found if (thread_id, ns, checkpoint_id) not in gone]
-
-    values: list[Any] = [Stored(tree.TAG, data) for data in staying("writes")]
+    heads = defaultdict[str, list[Head]](list)
+    tagged = partial(link.run, _tagged, thread=thread_id)
+    for ns, at, channel, data in tagged("writes", tree.TAG, "checkpoint_id", "channel", link.tables.write_data.name):
+        if (thread_id, ns, at) not in gone:
+            heads[channel] += compacting.heads_of([stored_of(tree.TAG, data)])
     if link.tables.postgres:
-        values += [stored_of(tree.TAG, r[3]) for r in link.run(_heads, "blobs", thread=thread_id) if r[:3] not in freed]
+        for ns, channel, version, data in tagged("blobs", tree.TAG, "channel", "version", "blob"):
+            if (ns, channel, version) not in freed:
+                heads[channel] += compacting.heads_of([stored_of(tree.TAG, data)])
     else:
-        for data in staying("checkpoints"):
-            values += whole.split_apart(data).channel_values.values()
-    return compacting.heads_of(values)
+        for ns, at, data in tagged("checkpoints", whole.APART_TAG, "checkpoint_id", "checkpoint"):
+            for channel, value in () if (thread_id, ns, at) in gone else whole.split_apart(data).channel_values.items():
+                heads[channel] += compacting.heads_of([value])
+    return heads
 
 
-def pieces_under(outline: Outline, heads: list[Head]) -> set[PieceId]:
-    nodes, leaves = piece_rows.fetch_trees(outline.link, outline.thread_id, heads, leaves=False)
+def pieces_under(outline: Outline, *heads: list[Head]) -> set[PieceId]:
+    nodes, leaves = piece_rows.fetch_trees(outline.link, outline.thread_id, chain(*heads), leaves=False)
     return leaves.union(nodes)
 
 
@@ -122,7 +122,7 @@ def remove(outline: Outline, doomed: Collection[Address], *, dry_run: bool = Fal
     )
     blobs = {key: size for key, size in outline.blob_sizes().items() if key in unused}
     pieces = piece_rows.sizes(link, thread_id)
-    for piece_id in pieces_under(outline, heads_in_use(outline, gone, blobs)) if pieces else ():
+    for piece_id in pieces_under(outline, *heads_in_use(outline, gone, blobs).values()) if pieces else ():
         pieces.pop(piece_id, None)
     transcripts = transcript_rows.in_thread(link, thread_id)
     needed = heads_pointed_at(outline, transcripts, staying)

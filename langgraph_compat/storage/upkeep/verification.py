@@ -1,0 +1,214 @@
+"""Finding damage in a thread, from its rows alone."""
+
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from sqlalchemy import select
+from xxhash import xxh3_128_digest
+
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.storage import compacting, piece_rows, sql, transcript_rows
+from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.store import Store, rows
+from langgraph_compat.storage.tables import Tables
+from langgraph_compat.storage.upkeep import removal
+from langgraph_compat.storage.upkeep.dependence import SCHEDULING, Shape, shape_of
+from langgraph_compat.storage.upkeep.outline import Entry, Outline
+from langgraph_compat.wire import codec, whole
+from langgraph_compat.wire.js.language import language_of
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, Stored, values_in
+
+Kind: TypeAlias = Literal[
+    "missing-blob", "missing-piece", "undecodable", "lineage", "delta-chain", "transcript", "mixed-language", "orphan"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: Kind
+    # False for what interrupted or overlapping work leaves behind, which changes no checkpoint's state.
+    is_damage: bool
+    thread_id: str
+    namespace: str | None
+    checkpoint_id: str | None
+    channel: str | None
+    detail: str
+
+
+def _addresses(tables: Tables) -> Any:
+    key = list(tables.checkpoints.primary_key)
+    return select(*key).where(sql.in_thread(tables.checkpoints))
+
+
+def _updates(entry: Entry, channel: str) -> int:
+    """How many writes LangGraph counted for a delta channel since its last snapshot."""
+    match entry.metadata.get(DELTA_COUNTERS):
+        case dict(counters) if isinstance(counted := counters.get(channel), list) and counted:
+            return counted[0] if isinstance(counted[0], int) else 0
+    return 0
+
+
+class _Check:
+    def __init__(self, link: Link, thread_id: str) -> None:
+        self._link = link
+        self._thread_id = thread_id
+        self.findings: list[Finding] = []
+        self._shapes: dict[Address, Shape] = {}
+        self._versions: dict[Address, dict[str, Any]] = {}
+        self._marked: dict[Address, set[str]] = {}
+        self._languages: dict[str | None, Address] = {}
+        self._seen: set[bytes] = set()
+        self._transcripts = transcript_rows.in_thread(link, thread_id)
+
+    def _report(
+        self, kind: Kind, at: Address | None, detail: str, channel: str | None = None, is_damage: bool = True
+    ) -> None:
+        namespace, checkpoint_id = (None, None) if at is None else at[1:]
+        self.findings.append(Finding(kind, is_damage, self._thread_id, namespace, checkpoint_id, channel, detail))
+
+    def run(self) -> None:
+        for address in sorted(map(Address._make, self._link.run(_addresses, thread=self._thread_id))):
+            try:
+                for record in rows(self._link).load([address]):
+                    self._record(compacting.apart(record))
+            except DamagedDataError as error:
+                self._report("undecodable", address, str(error))
+        if {"python", "js"} <= self._languages.keys():
+            detail = f"Python wrote this checkpoint and LangGraph.js wrote {self._languages['js'].checkpoint_id!r}."
+            self._report("mixed-language", self._languages["python"], detail)
+        self._transcript_entries()
+        try:
+            outline = Outline(self._link, self._thread_id)
+            self._links(outline)
+            self._orphans(outline)
+        except DamagedDataError as error:
+            if not self.findings:  # otherwise it is the damage that was just reported with its place
+                self._report("undecodable", None, str(error))
+
+    def _record(self, record: CheckpointRecord) -> None:
+        address = record.address
+        self._languages.setdefault(language_of(record), address)
+        record = replace(record, checkpoint=whole.split(record.checkpoint))
+        for channel, value in values_in(record):
+            if (
+                isinstance(value, Stored)
+                and (digest := xxh3_128_digest(value.tag.encode() + value.data)) not in self._seen
+            ):
+                self._seen.add(digest)
+                self._value(address, channel, value)
+        self._shapes[address] = shape_of(record)
+        if isinstance(checkpoint := record.checkpoint, Checkpoint):
+            self._versions[address] = checkpoint.channel_versions
+            self._marked[address] = {name for name, value in checkpoint.channel_values.items() if value is True}
+
+    def _value(self, address: Address, channel: str, value: Stored) -> None:
+        try:
+            value = compacting.Expander(self._link, self._thread_id, [value])(value)
+        except DamagedDataError as error:
+            return self._report("missing-piece", address, str(error), channel)
+        try:
+            codec.check(value)
+            pointer = codec.transcript_ref(value)
+        except DamagedDataError as error:
+            return self._report("undecodable", address, str(error), channel)
+        if pointer is not None:
+            lasts = [last for t, last in self._transcripts.items() if t[1:3] == (address.namespace, pointer[0])]
+            if pointer[1] > max(lasts, default=0):
+                detail = f"Transcript {pointer[0]!r} does not have the {pointer[1]} entries pointed at."
+                self._report("transcript", address, detail, channel)
+
+    def _transcript_entries(self) -> None:
+        lasts = {transcript[1:3]: last for transcript, last in self._transcripts.items()}
+        for transcript, last in self._transcripts.items():
+            shared = transcript.fork_seq or 0
+            entries = transcript_rows.entries(self._link, transcript, 1, last)
+            inherited = lasts.get((transcript.namespace, transcript.parent_transcript_id or ""), 0)
+            if len(entries) != last - shared or inherited < shared:
+                self._report("transcript", None, f"Transcript {transcript.transcript_id!r} lacks some of its entries.")
+            for entry in entries:
+                try:
+                    codec.check(entry.value)
+                except DamagedDataError as error:
+                    self._report(
+                        "undecodable", None, f"Entry {entry.seq} of transcript {entry.transcript_id!r}: {error}"
+                    )
+
+    def _links(self, outline: Outline) -> None:
+        entries = outline.checkpoints
+        for addresses in outline.by_namespace().values():
+            counted = {
+                name for address in addresses if address in self._shapes for name in self._shapes[address].counted
+            }
+            for address in addresses:
+                parent = entries[address].parent
+                if parent is not None and parent not in entries:
+                    # A run that goes on after its thread was deleted starts the history anew.
+                    detail = f"Its parent, {parent.checkpoint_id!r}, is not stored."
+                    self._report("lineage", address, detail, is_damage=address != addresses[0])
+                elif parent is not None and parent >= address:
+                    detail = f"Its id does not sort after its parent's, {parent.checkpoint_id!r}, so it is hidden."
+                    self._report("lineage", address, detail)
+                if address in self._shapes:
+                    self._delta_chain(outline, address)
+                    if self._link.tables.postgres:
+                        self._blobs(outline, address, counted)
+
+    def _delta_chain(self, outline: Outline, address: Address) -> None:
+        entry, shape = outline.checkpoints[address], self._shapes[address]
+        parent = entry.parent
+        for channel in sorted(shape.counted - shape.valued):
+            if not (updates := _updates(entry, channel)):
+                continue
+            if parent is None or parent not in outline.checkpoints:
+                self._report("delta-chain", address, "The ancestors that hold its writes are gone.", channel)
+            elif updates > _updates(outline.checkpoints[parent], channel) and channel not in outline.writes[parent]:
+                self._report(
+                    "delta-chain", address, "A write that it is built from is missing from its parent.", channel
+                )
+            elif channel in self._marked.get(parent, ()):
+                self._report("missing-blob", parent, "The snapshot that later values are built on is missing.", channel)
+
+    def _blobs(self, outline: Outline, address: Address, counted: set[str]) -> None:
+        """A cleared channel has no blob either. One that the step just before wrote to cannot be cleared."""
+        entry, shape = outline.checkpoints[address], self._shapes[address]
+        if entry.metadata.get("source") == "input" and "__start__" in shape.versioned - shape.valued:
+            self._report("missing-blob", address, "The run's input is missing.", "__start__")
+        if entry.parent not in self._versions or address not in self._versions:
+            return
+        step = outline.checkpoints[entry.parent].metadata.get("step")
+        if (
+            entry.metadata.get("source") != "loop"
+            or not isinstance(step, int)
+            or entry.metadata.get("step") != step + 1
+        ):
+            return
+        before, after = self._versions[entry.parent], self._versions[address]
+        for channel in sorted((shape.versioned - shape.valued - counted).intersection(outline.writes[entry.parent])):
+            if not channel.startswith(SCHEDULING) and before.get(channel) != after[channel]:
+                self._report("missing-blob", address, f"No value is stored for version {after[channel]!r}.", channel)
+
+    def _orphans(self, outline: Outline) -> None:
+        for address, by_channel in outline.writes.items():
+            if by_channel and address not in outline.checkpoints:
+                self._report("orphan", address, "Writes are stored, but not their checkpoint.", is_damage=False)
+        pieces = piece_rows.sizes(self._link, self._thread_id).keys()
+        heads = removal.heads_in_use(outline) if pieces else {}
+        staying = list(outline.checkpoints)
+        unused: dict[str, Sized] = {
+            "blobs": set(outline.blob_sizes()).difference(*(entry.blobs for entry in outline.checkpoints.values())),
+            "pieces": pieces - removal.pieces_under(outline, *heads.values()),
+            "transcripts": self._transcripts.keys() - removal.heads_pointed_at(outline, self._transcripts, staying),
+        }
+        for name, found in unused.items():
+            if found:
+                self._report("orphan", None, f"No checkpoint uses {len(found)} of its {name}.", is_damage=False)
+
+
+def verify_thread(store: Store, thread_id: str) -> list[Finding]:
+    def run(link: Link) -> list[Finding]:
+        check = _Check(link, thread_id)
+        check.run()
+        return check.findings
+
+    return store.snapshot(run)

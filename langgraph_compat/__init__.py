@@ -7,11 +7,12 @@ from langgraph_compat.errors import CompatError
 
 if TYPE_CHECKING:
     from langgraph_compat.saver.saver import SQLSaver
+    from langgraph_compat.sessions.sessions import Sessions
 
-__all__ = ["CompatError", "SQLSaver"]
+__all__ = ["CompatError", "SQLSaver", "Sessions"]
 
 # Imported on first use, so that the command line and the wire format load without LangGraph.
-_HOMES = {"SQLSaver": "saver.saver"}
+_HOMES = {"SQLSaver": "saver.saver", "Sessions": "sessions.sessions"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,3 @@
+from langgraph_compat.cli import main
+
+main()

@@ -1,0 +1,48 @@
+"""Arguments that several commands share."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from langgraph_compat.storage.connections.connector import Options
+from langgraph_compat.storage.store import Store
+
+DB_VARIABLE = "LANGGRAPH_COMPAT_DB"
+
+Database = Annotated[
+    str | None,
+    typer.Argument(metavar="DB", help=f"A Postgres URL or a SQLite path. By default, ${DB_VARIABLE}."),
+]
+Schema = Annotated[str | None, typer.Option("--schema", metavar="NAME", help="The Postgres schema of the tables.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Threads = Annotated[
+    list[str] | None, typer.Option("--thread", "-t", metavar="ID", help="Only this thread. May be repeated.")
+]
+
+
+def database_of(given: str | None) -> str:
+    # Read here and not by typer, which would print the variable's value, password and all, in an error.
+    if (database := os.environ.get(DB_VARIABLE) if given is None else given) is None:
+        raise typer.BadParameter(f"give a Postgres URL or a SQLite path, or set {DB_VARIABLE}.", param_hint="DB")
+    return database
+
+
+def shifted(*given: str | None, names: str) -> list[str]:
+    """The values of `[DB] A B...`. With one too few, DB is the one left out. `names` spells the rest."""
+    values = [value for value in given if value is not None]
+    if len(values) == len(given):
+        return values
+    if len(values) == len(given) - 1 and DB_VARIABLE in os.environ:
+        return [database_of(None), *values]
+    raise typer.BadParameter(f"give DB {names}, or set {DB_VARIABLE} and give {names}.")
+
+
+def reading(database: str | None, schema: str | None) -> Store:
+    """A store that never creates or alters anything. Use it in a `with` block."""
+    return Store(database_of(database), schema, Options(read_only=True))
+
+
+def changing(database: str | None, schema: str | None) -> Store:
+    """A store for a database that must have checkpoint tables already."""
+    return Store(database_of(database), schema, Options(must_exist=True))

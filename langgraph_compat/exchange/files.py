@@ -1,0 +1,176 @@
+"""Reading text files however they were saved, and writing files that appear whole or not at all."""
+
+import codecs
+import gzip
+import io
+import os
+import secrets
+import stat
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, TypeAlias, cast
+
+from langgraph_compat.errors import InvalidInputError
+
+# A path, "-" for the standard stream, or an open binary file, which stays open.
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+
+MAX_LINE = 2**28
+_PIPE = "-"
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {b"SQLi": "a SQLite database", b"PK\x03\x04": "a zip file", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
+_UNDECODABLE = "\udc00\0\udc00"
+codecs.register_error("langgraph-compat-mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
+
+
+def name_of(file: File) -> str:
+    """The file as a message names it."""
+    if isinstance(file, str | os.PathLike):
+        return "standard input" if file == _PIPE else repr(os.fsdecode(file))
+    return "the file"
+
+
+class _Rewound(io.RawIOBase):
+    """A stream whose first bytes have been looked at. A pipe cannot seek, and may give a byte at a time."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.start = stream, b""
+        while len(self.start) < 4 and (more := stream.read(4 - len(self.start))):
+            self.start += more
+        self._unread = self.start
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._stream.read(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _encoding(start: bytes) -> str:
+    for bom, encoding in _BOMS:
+        if start.startswith(bom):
+            return encoding
+    # JSON starts with an ASCII character, so a zero byte beside it means UTF-16.
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def _binary(file: File, stack: ExitStack, mode: str) -> IO[bytes]:
+    if file == _PIPE:
+        return (sys.stdin if mode == "rb" else sys.stdout).buffer
+    if isinstance(file, str | os.PathLike):
+        return stack.enter_context(Path(file).expanduser().open(mode))
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "read" if mode == "rb" else "write"):
+        raise InvalidInputError(f"A {type(file).__name__} is not a binary file. Pass a path, or open it as {mode!r}.")
+    return file
+
+
+def read_lines(file: File) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number. Gzip, UTF-16, a BOM and CRLF make no difference."""
+    name, number = name_of(file), 0
+    try:
+        with ExitStack() as stack:
+            stream = _Rewound(_binary(file, stack, "rb"))
+            if stream.start.startswith(b"\x1f\x8b"):
+                stream = _Rewound(cast(IO[bytes], gzip.GzipFile(fileobj=io.BufferedReader(stream))))
+            if kind := _NOT_TEXT.get(stream.start):
+                raise InvalidInputError(f"Could not read {name}: it is {kind}. Give a JSON file, plain or gzipped.")
+            encoding = _encoding(stream.start)
+            # Bad bytes are marked instead of raised, since the decoder runs ahead of the line that has them.
+            text = io.TextIOWrapper(io.BufferedReader(stream, 2**16), encoding, "langgraph-compat-mark")
+            while line := text.readline(MAX_LINE + 1):
+                number += 1
+                if len(line) > MAX_LINE:
+                    raise at_line(
+                        file, number, f"it has more than {MAX_LINE:,} characters. Check that it is JSON Lines"
+                    )
+                if _UNDECODABLE in line:
+                    problem = f"it is not valid {encoding.removesuffix('-sig').upper()}"
+                    raise at_line(
+                        file, number, f"{problem}. Save the file as UTF-8, or copy it again if it is cut short"
+                    )
+                # Joining files leaves a BOM in the middle, and DOS tools end one with Ctrl-Z.
+                if line := line.strip(" \t\n\ufeff\x1a"):
+                    yield number, line
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise at_line(file, number + 1, "the gzip data is cut short or damaged. Copy the file again") from None
+    except OSError as error:
+        raise InvalidInputError(f"Could not read {name}: {error.strerror or error}. Check the path.") from None
+
+
+def read_text(file: File) -> str:
+    """A whole JSON document, with each line at its own number."""
+    parts: list[str] = []
+    last = 1
+    for number, line in read_lines(file):
+        parts += "\n" * (number - last), line
+        last = number
+    return "".join(parts)
+
+
+def at_line(file: File, number: int, problem: str) -> InvalidInputError:
+    return InvalidInputError(f"Line {number} of {name_of(file)}: {problem.rstrip('.')}.")
+
+
+@contextmanager
+def atomic_output(file: File) -> Iterator[IO[bytes]]:
+    """A file that takes its name only when the block ends without an error. A name ending in .gz is gzipped."""
+    try:
+        with ExitStack() as stack:
+            if file != _PIPE and isinstance(file, str | os.PathLike) and _is_replaceable(Path(file).expanduser()):
+                stream = stack.enter_context(_replacing(Path(file).expanduser().resolve()))
+            else:
+                stream = _binary(file, stack, "wb")
+            stack.callback(stream.flush)
+            if isinstance(file, str | os.PathLike) and os.fsdecode(file).lower().endswith(".gz"):
+                stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 3, stream, mtime=0)))
+            yield stream
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        name = "standard output" if file == _PIPE else name_of(file)
+        raise InvalidInputError(
+            f"Could not write {name}: {error.strerror or error}. Check the folder, its permissions and its free space."
+        ) from None
+
+
+def _is_replaceable(path: Path) -> bool:
+    """False for a device or a named pipe, which is written in place."""
+    if not path.is_file():
+        return not path.exists()
+    with path.open("rb") as existing:
+        if existing.read(16) == b"SQLite format 3\0":
+            raise InvalidInputError(f"{str(path)!r} is a SQLite database, and would be lost. Choose another file.")
+    return True
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    with suppress(OSError):  # Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,1 @@
+"""Whole threads out of one database and into another, as streams of records."""

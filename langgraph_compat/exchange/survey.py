@@ -82,7 +82,7 @@ class Survey:
         key = (namespace.of(self._source), checkpoint_id)
         if key not in self._steps and (outline := self._outlines.get(key[0], {}).get(checkpoint_id)):
             step = self._steps[key] = Step(outline, namespace, self._hints)
-            step.match(outline.writers)
+            step.match(outline.writers, self._source)
         return self._steps.get(key)
 
     def steps(self, namespace: Both[str]) -> Iterator[Step]:

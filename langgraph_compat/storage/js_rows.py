@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete, func, null, or_, select, union_all
+from sqlalchemy import delete, func, or_, select, union
 
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.link import Link
@@ -30,19 +30,17 @@ def _delete_namespace(tables: Tables, name: str) -> Any:
 
 
 def _unplaced(tables: Tables) -> Any:
-    sources = (
-        (tables.checkpoints, sql.as_text(tables, tables.checkpoints.c.metadata)),
-        (tables.writes, null()),
+    row = tables.checkpoints.c
+    return select(row.checkpoint_ns, sql.as_text(tables, row.metadata)).where(
+        sql.in_thread(tables.checkpoints),
+        row.checkpoint_ns.between(sql.text_param("low"), sql.text_param("high")),
+        row.checkpoint_id > sql.text_param("id"),
     )
-    return union_all(
-        *(
-            select(table.c.checkpoint_ns, table.c.checkpoint_id, metadata).where(
-                sql.in_thread(table),
-                table.c.checkpoint_ns.between(sql.text_param("low"), sql.text_param("high")),
-            )
-            for table, metadata in sources
-        )
-    )
+
+
+def _checkpoint_ids(tables: Tables) -> Any:
+    both = (tables.checkpoints, tables.writes)
+    return union(*(select(table.c.checkpoint_id).where(sql.in_namespace(table)) for table in both))
 
 
 def _interrupted(tables: Tables) -> Any:
@@ -74,13 +72,15 @@ def delete_namespace(link: Link, thread_id: str, namespace: str) -> None:
         link.run(_delete_namespace, name, thread=thread_id, ns=namespace)
 
 
-def unplaced(link: Link, thread_id: str) -> dict[str, dict[str, Metadata]]:
-    """The checkpoint ids of each waiting namespace, with their metadata. It is empty for writes alone."""
-    found: dict[str, dict[str, Metadata]] = {}
-    for namespace, checkpoint_id, metadata in link.run(_unplaced, thread=thread_id, **_UNPLACED_RANGE):
-        if namespace.startswith(UNPLACED):
-            found.setdefault(namespace, {}).setdefault(checkpoint_id, {}).update(metadata_of(metadata))
-    return found
+def unplaced(link: Link, thread_id: str, after: str) -> list[tuple[str, Metadata]]:
+    """The namespace and metadata of each waiting checkpoint that is newer than `after`."""
+    rows = link.run(_unplaced, thread=thread_id, id=after, **_UNPLACED_RANGE)
+    return [(namespace, metadata_of(metadata)) for namespace, metadata in rows if namespace.startswith(UNPLACED)]
+
+
+def checkpoint_ids(link: Link, thread_id: str, namespace: str) -> list[str]:
+    """Those that have a row or writes."""
+    return sorted(found for (found,) in link.run(_checkpoint_ids, thread=thread_id, ns=namespace))
 
 
 def interrupted(link: Link, thread_id: str, namespace: str) -> list[Address]:

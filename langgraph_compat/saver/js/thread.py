@@ -63,7 +63,7 @@ class StoredThread:
             if language_of(record) != "js":
                 return
             step = self.step_of(record, namespace)
-            step.match(step.outline.writers)
+            step.match(step.outline.writers, "js")
             yield step
 
     def records(self, namespace: str, before: str | None) -> Iterator[CheckpointRecord]:

@@ -7,6 +7,7 @@ transaction that stores what they waited for. Every function here runs under the
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 from langgraph_compat.saver.js.thread import StoredThread
 from langgraph_compat.storage import js_rows
@@ -19,6 +20,8 @@ from langgraph_compat.wire.js.losses import task_losses
 from langgraph_compat.wire.js.outline import parents_of
 from langgraph_compat.wire.js.steps import Step, is_call_path
 from langgraph_compat.wire.records import DELTA_COUNTERS, INTERRUPT, Address, Checkpoint, CheckpointRecord, Write
+
+Placed: TypeAlias = tuple[CheckpointRecord, Both[str]]
 
 
 class Writer:
@@ -35,14 +38,9 @@ class Writer:
         if names is None:
             self._store(record, None, needs)
             return
-        waiting = js_rows.unplaced(self._link, self._thread.thread_id)
-        own = waiting.pop(extras.UNPLACED + names.python, None)
-        moved = self._move(names, own) if own else []
+        moved = self._move(names) if namespace else []
         self._store(record, names, needs)
-        moved += self._move_below(record.address.checkpoint_id, waiting)
-        for placed, placed_names in [*moved, (record, names)]:
-            self._settle(placed.address, placed_names)
-            self._rank_parent(placed, placed_names)
+        self._settle_all([(record, names), *moved, *self._move_below(record.address.checkpoint_id)])
 
     def put_writes(self, address: Address, writes: tuple[Write, ...], replaces: bool, needs: Needs) -> None:
         namespace, names = self._thread.locate(address.namespace, self._parents)
@@ -57,10 +55,7 @@ class Writer:
             checkpoint = opened(record).checkpoint
             assert isinstance(checkpoint, Checkpoint)
             self._store(replace(record, checkpoint=commands.with_gotos(checkpoint, record.writes)), None, Needs())
-            waiting = js_rows.unplaced(self._link, address.thread_id)
-            for placed, placed_names in self._move_below(address.checkpoint_id, waiting):
-                self._settle(placed.address, placed_names)
-                self._rank_parent(placed, placed_names)
+            self._settle_all(self._move_below(address.checkpoint_id))
             self._settle(address, names)
         elif any(write.channel == INTERRUPT and is_call_path(write.task_path) for write in writes):
             self._settle(address, names)  # Its caller may have reported the same interrupt first.
@@ -73,29 +68,38 @@ class Writer:
             record = replace(record, checkpoint=whole.join(record.checkpoint, js=True))
         self._thread.rows.put(record, needs)
 
-    def _move_below(
-        self, checkpoint_id: str, waiting: Mapping[str, Mapping[str, dict[str, object]]]
-    ) -> list[tuple[CheckpointRecord, Both[str]]]:
+    def _move_below(self, checkpoint_id: str) -> list[Placed]:
         """Move the subgraphs that descend from this checkpoint, outer ones first."""
+        waiting = {
+            namespace.removeprefix(extras.UNPLACED): parents_of(metadata)
+            for namespace, metadata in js_rows.unplaced(self._link, self._thread.thread_id, checkpoint_id)
+            if checkpoint_id in parents_of(metadata).values()
+        }
         moved = []
         for namespace in sorted(waiting, key=len):
-            parents = {key: value for found in waiting[namespace].values() for key, value in parents_of(found).items()}
-            if checkpoint_id in parents.values():
-                _, names = self._thread.locate(namespace.removeprefix(extras.UNPLACED), parents)
-                moved += self._move(names, waiting[namespace]) if names else []
+            if names := self._thread.locate(namespace, waiting[namespace])[1]:
+                moved += self._move(names)
         return moved
 
-    def _move(self, names: Both[str], checkpoint_ids: Mapping[str, object]) -> list[tuple[CheckpointRecord, Both[str]]]:
+    def _move(self, names: Both[str]) -> list[Placed]:
         thread_id, moved = self._thread.thread_id, []
-        for checkpoint_id in sorted(checkpoint_ids):
+        checkpoint_ids = js_rows.checkpoint_ids(self._link, thread_id, extras.UNPLACED + names.python)
+        for checkpoint_id in checkpoint_ids:
             old = Address(thread_id, extras.UNPLACED + names.python, checkpoint_id)
             new = old._replace(namespace=names.js)
             self._link.insert("writes", write_rows(new, js_rows.writes_at(self._link, old)))
             if record := self._thread.rows.get(*old):
                 moved.append((replace(record, address=new), names))
                 self._store(*moved[-1], Needs())
-        js_rows.delete_namespace(self._link, thread_id, extras.UNPLACED + names.python)
+        if checkpoint_ids:
+            js_rows.delete_namespace(self._link, thread_id, extras.UNPLACED + names.python)
         return moved
+
+    def _settle_all(self, placed: list[Placed]) -> None:
+        # Inner ones first: an outer task's interrupt takes its id from theirs.
+        for record, names in reversed(placed):
+            self._settle(record.address, names)
+            self._rank_parent(record, names)
 
     def _settle(self, address: Address, names: Both[str]) -> None:
         """Rename the writes that came before their checkpoint."""

@@ -87,7 +87,7 @@ class Renamed:
 def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: Language) -> Renamed:
     """The writes under the names that `to` uses. Names that are already right stay as they are."""
     writes = tuple(write for write in writes if not extras.is_note(write))
-    matched = step.match({write.task_id: write.task_path for write in writes})
+    matched = step.match({write.task_id: write.task_path for write in writes}, other(to))
     answers = answers_of(writes)
     result, renamed = Renamed(), {}
     for write in writes:
@@ -97,7 +97,7 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
                 result.unknown_tasks.add(write.task_id)
         else:
             if write.channel == INTERRUPT:
-                ids = _interrupt_ids(thread, step, task, answers[write.task_id])
+                ids = _interrupt_ids(thread, step, task, answers[write.task_id], other(to))
                 write = _with_interrupt_ids(write, ids, to, result)
             if to == "js" and task.name in step.uncertain and write.task_id != task.id.js:
                 result.unknown_tasks.add(write.task_id)
@@ -110,11 +110,11 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
     return result
 
 
-def _interrupt_ids(thread: Thread, step: Step, task: Task, answered: int) -> Iterator[Both[str]]:
+def _interrupt_ids(thread: Thread, step: Step, task: Task, answered: int, source: Language) -> Iterator[Both[str]]:
     """The ids that `task` may report: its own, then those that rose from its calls and subgraphs."""
     yield from map(task.interrupt_id, range(answered + 2))
     for paused in thread.paused(step, task):
-        matched = paused.match(paused.outline.writers)
+        matched = paused.match(paused.outline.writers, source)
         for task_id, answered in paused.outline.answers.items():
             if task_id in matched:
                 yield from map(matched[task_id].interrupt_id, range(answered + 2))

@@ -11,7 +11,7 @@ from functools import cached_property
 
 from langgraph_compat.wire.js import tasks
 from langgraph_compat.wire.js.hints import Hints
-from langgraph_compat.wire.js.language import Both
+from langgraph_compat.wire.js.language import Both, Language
 from langgraph_compat.wire.js.outline import BRANCH_PREFIX, START, Outline, target_of
 from langgraph_compat.wire.js.shapes import JOIN_PREFIX
 from langgraph_compat.wire.js.tasks import HANDLER, NULL_TASK, PULL, PUSH, Namer, Task, is_uuid, path_text
@@ -104,13 +104,11 @@ class Step:
         return START in self.outline.channels or any(map(target_of, self.outline.channels))
 
     def needs_name(self, write: Write) -> bool:
+        return self._is_hashed(write.task_id) and not write.task_path.startswith(f"~{INTERRUPT}")
+
+    def _is_hashed(self, task_id: str) -> bool:
         """False for the ids that both languages make alike, and for those that no runtime looks up."""
-        return (
-            is_uuid(write.task_id)
-            and write.task_id not in self._shared_ids
-            and not write.task_path.startswith(f"~{INTERRUPT}")
-            and not _EXIT_ID.fullmatch(write.task_id)
-        )
+        return is_uuid(task_id) and task_id not in self._shared_ids and not _EXIT_ID.fullmatch(task_id)
 
     @cached_property
     def _shared_ids(self) -> set[str]:
@@ -121,23 +119,20 @@ class Step:
     def known(self, task_id: str) -> Task | None:
         return self._by_id.get(task_id)
 
-    def match(self, writers: Mapping[str, str]) -> dict[str, Task]:
+    def match(self, writers: Mapping[str, str], source: Language) -> dict[str, Task]:
         """The task of each id that has one. `writers` gives each id's task path, where one is stored."""
-        for task_id, path in writers.items():
-            node = path.removeprefix(_PULL_PATH)
-            plain_pull = node != path and f", {HANDLER}, " not in node and not _EXIT_ID.fullmatch(task_id)
+        missing = {task_id for task_id in writers if task_id not in self._by_id and self._is_hashed(task_id)}
+        for task_id in sorted(missing) if source == "python" else ():
+            node = writers[task_id].removeprefix(_PULL_PATH)
             # A node has one task, so a second unknown id at its path is not Python's name for it.
-            if plain_pull and task_id not in self._by_id and node not in self._adopted:
+            if node != writers[task_id] and f", {HANDLER}, " not in node and node not in self._adopted:
                 self.adopt(node, task_id)
-        missing = {
-            task_id for task_id in writers if task_id not in self._by_id and task_id != NULL_TASK and is_uuid(task_id)
-        }
         for task_id in missing:
             for candidate in self._at(writers[task_id]):
                 if task_id in candidate.id:
                     self._add(candidate)
         if missing := missing - self._by_id.keys():
-            self._search(missing, calls=sum(not writers[task_id] for task_id in missing))
+            self._search(missing, calls=any(not writers[task_id] for task_id in missing))
         return {task_id: self._by_id[task_id] for task_id in writers if task_id in self._by_id}
 
     def _at(self, task_path: str) -> Iterator[Task]:
@@ -153,31 +148,30 @@ class Step:
         elif task_path:
             yield from (task for task in self._sends if path_text(task.path) == task_path)
 
-    def _search(self, missing: set[str], calls: int) -> None:
-        """Look among error handlers and, for `calls` ids that have no path, among calls."""
+    def _search(self, missing: set[str], calls: bool) -> None:
+        """Look among error handlers, and among `calls` if no path points to them."""
         callers = deque([*self._pulls.values(), *self._sends])
         for handler in [handler for task in callers for handler in self._namer.handlers(task)]:
             if missing.intersection(handler.id):
                 missing.difference_update(handler.id)
                 callers.append(self._add(handler))
-        if not calls or not self._hints.tasks:
-            return
-        names, indexes = tuple(self._hints.tasks), range(calls + _CALLS_WITHOUT_WRITES)
-        missing = {task_id for task_id in missing if not _EXIT_ID.fullmatch(task_id)}
+        if calls and self._hints.tasks:
+            self._search_calls(missing, callers)
+
+    def _search_calls(self, missing: set[str], callers: deque[Task]) -> None:
         # A call that is still running has no writes of its own, but the calls that it made may have.
         guesses: deque[Task] = deque()
-        budget = _SEARCH_BUDGET
-        while missing and (callers or (guesses and budget > 0)):
-            budget -= 0 if callers else len(names) * len(indexes)
-            caller = (callers or guesses).popleft()
-            for task in (self._namer.call(caller, name, index) for index in indexes for name in names):
-                if missing.intersection(task.id):
-                    missing.difference_update(task.id)
-                    callers.append(self._add(task))
-                    if not missing:
-                        return
-                elif len(guesses) < _SEARCH_BUDGET:
-                    guesses.append(task)
+        while missing and (callers or (guesses and len(guesses) < _SEARCH_BUDGET)):
+            caller, index, last_found = (callers or guesses).popleft(), 0, 0
+            while missing and index <= last_found + _CALLS_WITHOUT_WRITES:
+                for task in (self._namer.call(caller, name, index) for name in self._hints.tasks):
+                    if missing.intersection(task.id) or task.id.js in self._by_id:
+                        missing.difference_update(task.id)
+                        callers.append(self._add(task))
+                        last_found = index
+                    else:
+                        guesses.append(task)
+                index += 1
 
     def started_by(self, caller: Task, name: str, task_id: str) -> Task | None:
         """The call or error handler that a namespace names after `caller`."""

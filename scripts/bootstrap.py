@@ -24,7 +24,7 @@ def install(*requirements):
     # A failed `venv` leaves a Python without pip behind.
     if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
         _step("create .venv (on Debian, install python3-venv)", sys.executable, "-m", "venv", VENV)
-    _step("install the packages", PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *requirements)
+    _step("install the packages", PYTHON, "-m", "pip", "install", "--quiet", *requirements)
     stamp.touch()
 
 

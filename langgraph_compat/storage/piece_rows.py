@@ -47,7 +47,7 @@ def any_missing(tables: Tables) -> Expression:
 
 def _sizes(tables: Tables) -> Any:
     table = tables.pieces
-    return select(table.c.piece_id, func.length(table.c.data)).where(sql.in_thread(table))
+    return select(table.c.piece_id, sql.stored_size(tables, table.c.data)).where(sql.in_thread(table))
 
 
 def _delete(tables: Tables) -> Any:

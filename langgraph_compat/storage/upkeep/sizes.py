@@ -52,7 +52,8 @@ class Stats:
 
 
 def _row_size(tables: Tables, table: Table) -> Expression:
-    return reduce(add, (sql.stored_size(tables, c) for c in table.c if isinstance(c.type, LargeBinary | JSONB)))
+    values = (c for c in table.c if isinstance(c.type, LargeBinary | JSONB) and not c.primary_key)
+    return reduce(add, (sql.stored_size(tables, value) for value in values))
 
 
 def _per_thread(tables: Tables, extra: bool, one: bool) -> Any:

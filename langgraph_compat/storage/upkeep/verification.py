@@ -1,5 +1,6 @@
 """Finding damage in a thread, from its rows alone."""
 
+from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -136,6 +137,7 @@ class _Check:
 
     def _links(self, outline: Outline) -> None:
         entries = outline.checkpoints
+        children = Counter(entry.parent for entry in entries.values())
         for addresses in outline.by_namespace().values():
             counted = {
                 name for address in addresses if address in self._shapes for name in self._shapes[address].counted
@@ -152,7 +154,7 @@ class _Check:
                 if address in self._shapes:
                     self._delta_chain(outline, address)
                     if self._link.tables.postgres:
-                        self._blobs(outline, address, counted)
+                        self._blobs(outline, address, counted, is_fork=children[parent] > 1)
 
     def _delta_chain(self, outline: Outline, address: Address) -> None:
         entry, shape = outline.checkpoints[address], self._shapes[address]
@@ -169,12 +171,13 @@ class _Check:
             elif channel in self._marked.get(parent, ()):
                 self._report("missing-blob", parent, "The snapshot that later values are built on is missing.", channel)
 
-    def _blobs(self, outline: Outline, address: Address, counted: set[str]) -> None:
+    def _blobs(self, outline: Outline, address: Address, counted: set[str], is_fork: bool) -> None:
         """A cleared channel has no blob either. One that the step just before wrote to cannot be cleared."""
         entry, shape = outline.checkpoints[address], self._shapes[address]
         if entry.metadata.get("source") == "input" and "__start__" in shape.versioned - shape.valued:
             self._report("missing-blob", address, "The run's input is missing.", "__start__")
-        if entry.parent not in self._versions or address not in self._versions:
+        # A fork's parent also holds the writes of the other branches.
+        if is_fork or entry.parent not in self._versions or address not in self._versions:
             return
         step = outline.checkpoints[entry.parent].metadata.get("step")
         if (

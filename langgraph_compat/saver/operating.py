@@ -28,7 +28,7 @@ class Operating:
         thread_id = identifier(thread_id, "thread_id")
         at_least(0, timeout or 0, "timeout")
         at_least(0.1, lease, "lease")
-        held = locks.current_holder(self._store, thread_id) is not None
+        held = locks.is_held_by_caller(self._store, thread_id)
         return None if held else Lease(self._store, thread_id, timeout, lease)
 
     @contextmanager
@@ -65,7 +65,7 @@ class Operating:
         finally:
             held.leave()
             if held.was_taken:
-                await self._store.acall(held.release)
+                await asyncio.shield(self._store.acall(held.release))  # a cancel scope cancels every await
 
     def list_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
         """One page of threads, by id. Pass the last one's id as `after` for the next page."""

@@ -18,6 +18,9 @@ _REFUSED_LOGIN = (
     "no such",
     "denied",
 )
+# What follows these in a driver's message can be a stored value.
+_SQLITE_QUOTE = " with text "
+_QUOTES = ("\nDETAIL:", "\nCONTEXT:", _SQLITE_QUOTE)
 _READ_ONLY = "The database is read-only. Connect to the primary, or make the file and its folder writable."
 _DISK_FULL = "Free some disk space and repeat the call; stored threads are whole."
 _NO_TABLE = "A table is missing. Run `langgraph-compat migrate`, or check `schema=`."
@@ -47,7 +50,9 @@ def driver_error(error: BaseException) -> BaseException | None:
         return None
     if isinstance(error, exc.DBAPIError):
         return error.orig
-    from_driver = type(error).__module__.partition(".")[0] in _DRIVERS
+    # SQLAlchemy 2.1 re-raises asyncpg's errors at connection time as classes of its dialect.
+    module = type(error).__module__.removeprefix("sqlalchemy.dialects.postgresql.")
+    from_driver = module.partition(".")[0] in _DRIVERS
     # asyncpg lets socket errors through, and aiosqlite reports a closed connection as a ValueError.
     closed = isinstance(error, ValueError) and str(error) in ("no active connection", "Connection closed")
     return error if from_driver or closed or isinstance(error, ConnectionError | exc.TimeoutError) else None
@@ -90,7 +95,7 @@ def spoils_connection(error: BaseException) -> bool:
 
 def _explained(error: BaseException, database: str, secrets: tuple[str, ...]) -> DatabaseError:
     # Only the first line: the server's detail and context can quote stored values.
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].partition(_SQLITE_QUOTE)[0]
     for secret in secrets:
         reason = reason.replace(secret, "***")
     if "same thread" in reason:
@@ -112,5 +117,6 @@ def explaining(database: str, secrets: tuple[str, ...] = ()) -> Iterator[None]:
     except Exception as error:
         if (cause := driver_error(error)) is None:
             raise
-        leaks = any(secret in str(cause) for secret in secrets)
+        # Tracebacks get logged, so a cause that may hold a password or a value is left out of them.
+        leaks = any(words in str(cause) for words in (*secrets, *_QUOTES))
         raise _explained(cause, database, secrets) from (None if leaks else cause)

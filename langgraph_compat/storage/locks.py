@@ -5,15 +5,16 @@ dies. Each write made under one checks the holder's token in its own transaction
 """
 
 import logging
+import os
 import random
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import Double, bindparam, cast, delete, extract, func, update
+from sqlalchemy import Double, bindparam, cast, delete, extract, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from langgraph_compat.errors import CompatError, LockTimeoutError
@@ -24,15 +25,30 @@ from langgraph_compat.storage.sql import Expression
 from langgraph_compat.storage.store import Store, rows
 from langgraph_compat.storage.tables import Tables
 
+T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
 # LangGraph copies the context into the threads and tasks that save for a run.
-_held: ContextVar[Mapping[tuple[Store, str], str]] = ContextVar("langgraph_compat_locks")
+_held: ContextVar[Mapping[tuple[Store, str], "Lease"]] = ContextVar("langgraph_compat_locks")
+# This process's leases, for writers that the context does not reach, as under a web framework's dependency.
+_entered: dict[tuple[Store, str], "Lease"] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_entered.clear)
 
 
 def current_holder(store: Store, thread_id: str) -> str | None:
-    """The token under which the calling context holds a thread's lock, if it took one."""
-    return _held.get({}).get((store, thread_id))
+    """The token that a write must still hold, if it is made under a thread's lock."""
+    if lease := _held.get({}).get((store, thread_id)):
+        return lease.token
+    # Only when in doubt: a writer that has nothing to do with the lock must not fail because it was released.
+    lease = _entered.get((store, thread_id))
+    return lease.token if lease and lease.may_be_lost() else None
+
+
+def is_held_by_caller(store: Store, thread_id: str) -> bool:
+    """A task that outlives the `with` block, or a forked child, has the context but not the lock."""
+    lease = _held.get({}).get((store, thread_id))
+    return lease is not None and lease.is_active()
 
 
 def _now(tables: Tables) -> Expression:
@@ -47,16 +63,23 @@ def _expiry(tables: Tables) -> Expression:
 
 
 def _take(tables: Tables) -> Any:
-    table, token = tables.locks, sql.text_param("holder")
-    insert: Any = (postgresql.insert if tables.postgres else sqlite.insert)(table)
-    claim = {"holder": token, "expires_at": _expiry(tables)}
-    return insert.values(thread_id=sql.text_param("thread"), **claim).on_conflict_do_update(
-        index_elements=[table.c.thread_id], set_=claim, where=table.c.expires_at < _now(tables)
-    )
+    insert: Any = (postgresql.insert if tables.postgres else sqlite.insert)(tables.locks)
+    claim = {"thread_id": sql.text_param("thread"), "holder": sql.text_param("token"), "expires_at": _expiry(tables)}
+    return insert.values(claim).on_conflict_do_nothing()
+
+
+def _take_over(tables: Tables) -> Any:
+    """Skips a row that is locked, so that a holder stuck in a write cannot hold up a waiter past its timeout."""
+    table, token = tables.locks, sql.text_param("token")
+    old = table.alias("old")
+    is_free = (old.c.expires_at < _now(tables)) | (old.c.holder == token)
+    free = select(old.c.thread_id).where(sql.in_thread(old), is_free).with_for_update(skip_locked=True)
+    return update(table).where(sql.in_thread(table), free.exists()).values(holder=token, expires_at=_expiry(tables))
 
 
 def _renew(tables: Tables) -> Any:
-    return update(tables.locks).where(is_holder(tables)).values(expires_at=_expiry(tables))
+    is_ours = sql.in_thread(tables.locks) & (tables.locks.c.holder == sql.text_param("token"))
+    return update(tables.locks).where(is_ours).values(expires_at=_expiry(tables))
 
 
 def _release(tables: Tables) -> Any:
@@ -71,23 +94,40 @@ class Lease:
         self._thread_id = thread_id
         self._timeout = timeout
         self._lease = lease
-        self._token = secrets.token_hex(16)
+        self.token = secrets.token_hex(16)
         self._started = time.monotonic()
         self._pause = 0.005
         self._done = threading.Event()
+        self._pid = os.getpid()
+        self._safe_until = 0.0
         self.was_taken = False
 
-    def _claim(self, statement: sql.Statement) -> bool:
-        def claim(link: Link) -> bool:
-            link.run(statement, thread=self._thread_id, holder=self._token, lease=self._lease)
-            return rows(link).holds_lock(self._thread_id, self._token)
+    def is_active(self) -> bool:
+        return not self._done.is_set() and self._pid == os.getpid()
 
-        return self._store.write(claim)
+    def may_be_lost(self) -> bool:
+        return time.monotonic() > self._safe_until
+
+    def _write(self, operation: Callable[[Link], T]) -> T:
+        # On Postgres, a process that froze inside a transaction would keep the row locked. On SQLite, a
+        # lent connection may open a transaction by itself, which only ours would commit.
+        return self._store.write(operation, atomic=not self._store.postgres)
+
+    def _claim(self, *statements: sql.Statement) -> bool:
+        def claim(link: Link) -> bool:
+            started = time.monotonic()
+            for statement in statements:
+                link.run(statement, thread=self._thread_id, token=self.token, lease=self._lease)
+            is_ours = rows(link).holds_lock(self._thread_id, self.token)
+            self._safe_until = started + self._lease if is_ours else 0.0
+            return is_ours
+
+        return self._write(claim)
 
     def attempt(self) -> float | None:
         """Try to take the lock. None on success, else how long to wait before the next try."""
         self._store.require_extra_tables("A thread lock")
-        if self._claim(_take):
+        if self._claim(_take, _take_over):
             self.was_taken = True
             if self._done.is_set():  # the caller was cancelled meanwhile
                 self.release()
@@ -103,15 +143,18 @@ class Lease:
 
     def enter(self) -> None:
         """Called in the holder's own context, once the lock is taken."""
-        _held.set({**_held.get({}), (self._store, self._thread_id): self._token})
+        _held.set({**_held.get({}), (self._store, self._thread_id): self})
+        _entered.setdefault((self._store, self._thread_id), self)
         threading.Thread(target=self._keep_alive, name="langgraph-compat-lease", daemon=True).start()
 
     def leave(self) -> None:
         self._done.set()
-        _held.set({key: token for key, token in _held.get({}).items() if token != self._token})
+        _held.set({key: lease for key, lease in _held.get({}).items() if lease is not self})
+        if _entered.get((self._store, self._thread_id)) is self:
+            del _entered[self._store, self._thread_id]
 
     def _keep_alive(self) -> None:
-        while not self._done.wait(self._lease / 4):
+        while not self._done.wait(min(self._lease / 4, threading.TIMEOUT_MAX)):
             try:
                 if not self._store.call(lambda: self._claim(_renew)) and not self._done.is_set():
                     logger.warning("The lock on thread %r passed to another holder", self._thread_id)
@@ -120,8 +163,10 @@ class Lease:
                 logger.warning("Could not renew the lock on thread %r: %s", self._thread_id, error)
 
     def release(self) -> None:
+        if self._pid != os.getpid():
+            return  # a forked child is leaving its parent's `with` block
         try:
-            self._store.write(lambda link: link.run(_release, thread=self._thread_id, holder=self._token), atomic=False)
+            self._write(lambda link: link.run(_release, thread=self._thread_id, holder=self.token))
         except CompatError as error:
             # The work under the lock is done and stored, and the lease runs out by itself.
             logger.warning("Could not release the lock on thread %r: %s", self._thread_id, error)

@@ -24,6 +24,8 @@ logger = logging.getLogger("langgraph_compat")
 
 # A database that has never answered is more often a wrong address than a restart.
 _FIRST_CONTACT_RETRY = 2.0
+# Seconds after which Postgres ends the write transaction of a frozen or vanished client, and frees its locks.
+IDLE_WRITER_TIMEOUT = 60.0
 _MIGRATE = "Run `langgraph-compat migrate` once with a role that may create tables."
 
 
@@ -77,6 +79,8 @@ class Store:
             if not atomic:
                 return operation(link)
             with link.transaction(write=write):
+                if write and self.postgres and not link.inherited:
+                    link.execute(f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_WRITER_TIMEOUT * 1000:.0f}")
                 return operation(link)
 
     @contextmanager
@@ -170,6 +174,8 @@ class Store:
                     return attempt()
                 except Exception as error:
                     cause = failures.driver_error(error)
+                    if pause == 0 and self._has_answered:
+                        started = time.monotonic()  # noticing a dead host can take longer than all the retries may
                     if cause is None or not self._may_pass(cause, time.monotonic() - started + pause):
                         raise
                     level = logging.INFO if pause == 0 else logging.WARNING

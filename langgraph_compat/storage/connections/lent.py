@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from sqlalchemy import Engine, Pool, SingletonThreadPool, StaticPool
 
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.storage import failures
 from langgraph_compat.storage.connections.connector import Connector, Options
 from langgraph_compat.storage.connections.drivers import LINKS, entered
@@ -39,6 +39,13 @@ def _turns_of(connection: object) -> _Turns:
     return _turns.setdefault(id(connection), _Turns())
 
 
+def _inherited(what: str) -> RefusedError:
+    return RefusedError(
+        f"{what[0].upper()}{what[1:]} was opened before fork(), and sharing it between processes mixes up or loses "
+        "their data. Open it in each process, or pass a URL or a path to SQLSaver, which is safe to fork."
+    )
+
+
 class LentConnection(Connector):
     has_own_connections = False
 
@@ -50,11 +57,23 @@ class LentConnection(Connector):
         self.postgres = driver.startswith("psycopg")
         self.runner = LoopRunner(private=False) if self._is_async else ThreadRunner(1)
         self.description = f"the {'Postgres' if self.postgres else 'SQLite'} connection"
+        # A SQLite connection holds no file lock until it is used.
+        self._pid = os.getpid() if self.postgres else None
 
     @contextmanager
     def link(self, write: bool) -> Iterator[Link]:
+        pid = os.getpid()
+        if self._pid not in (pid, None) and not self._is_in_memory():
+            raise _inherited(self.description)
+        self._pid = pid
         with self._turns.take(self._is_async), LINKS[self._driver](self._connection, write) as link:
             yield link
+
+    def _is_in_memory(self) -> bool:
+        if self._driver != "pysqlite":
+            return False
+        with LINKS["pysqlite"](self._connection, False) as link:
+            return not any(path for *_, path in link.execute("PRAGMA database_list"))
 
 
 class LentPsycopgPool(Connector):
@@ -67,9 +86,13 @@ class LentPsycopgPool(Connector):
         self._pool = pool
         self._is_async = is_async
         self.runner = LoopRunner(private=False) if is_async else ThreadRunner(options.pool_size)
+        self._pid = None if pool.closed else os.getpid()
 
     @contextmanager
     def link(self, write: bool) -> Iterator[Link]:
+        if self._pid not in (os.getpid(), None):
+            raise _inherited(self.description)
+        self._pid = os.getpid()
         borrowed = entered(self._pool.connection()) if self._is_async else self._pool.connection()
         with borrowed as connection, LINKS["psycopg"](connection, write) as link:
             yield link
@@ -78,7 +101,10 @@ class LentPsycopgPool(Connector):
 @contextmanager
 def pooled_link(pool: Pool, driver: str, write: bool) -> Iterator[Link]:
     """A link from a SQLAlchemy pool, which forgets the connection if it can no longer be trusted."""
-    borrowed = pool.connect()
+    try:
+        borrowed = pool.connect()
+    except OSError as error:  # how asyncpg reports a timeout, a failed lookup, or several refusing addresses
+        raise ConnectionError(str(error) or "the connection timed out") from error
     try:
         with LINKS[driver](borrowed.driver_connection, write) as link:
             yield link

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from langgraph_compat.storage.connections.runners import ThreadRunner
 from langgraph_compat.storage.link import Link
 
 MEMORY = ":memory:"
+# A shorter wait for the connection is not worth two more statements.
+_NOTICEABLE_WAIT = 0.05
 
 
 class _Slot:
@@ -64,6 +67,10 @@ def _close_all(*slots: _Slot) -> None:
         slot.close()
 
 
+def _set_busy_timeout(connection: sqlite3.Connection, seconds: float) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {min(max(seconds, 0) * 1000, 2**31 - 1):.0f}").close()
+
+
 class OwnSqlite(Connector):
     postgres = False
 
@@ -73,7 +80,7 @@ class OwnSqlite(Connector):
         self._writer = _Slot()
         # A second connection lets reads go on while a write waits for another process.
         self._reader = _Slot() if isinstance(self._path, Path) else self._writer
-        if isinstance(self._path, Path):
+        if isinstance(self._path, Path) or not any(word in path for word in (MEMORY, "mode=memory", "vfs=memdb")):
             with _forking:
                 _file_slots.update((self._writer, self._reader))
         weakref.finalize(self, _close_all, self._reader, self._writer)
@@ -96,10 +103,9 @@ class OwnSqlite(Connector):
         return f"{path.as_uri()}?mode=ro" if self._options.read_only and has_log else path.as_uri()
 
     def _open(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(
-            self._uri(), self._options.busy_timeout, isolation_level=None, check_same_thread=False, uri=True
-        )
+        connection = sqlite3.connect(self._uri(), isolation_level=None, check_same_thread=False, uri=True)
         try:
+            _set_busy_timeout(connection, self._options.busy_timeout)
             connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
         except BaseException:
             connection.close()
@@ -109,15 +115,22 @@ class OwnSqlite(Connector):
     @contextmanager
     def link(self, write: bool) -> Iterator[Link]:
         slot = self._writer if write else self._reader
+        asked = time.monotonic()
         with slot.lock:
+            waited = time.monotonic() - asked
             if slot.connection is None:
                 slot.connection = self._open()
             slot.users += 1
             try:
+                if waited > _NOTICEABLE_WAIT:
+                    # Otherwise each call in a queue would add its own full wait to that of the others.
+                    _set_busy_timeout(slot.connection, self._options.busy_timeout - waited)
                 with sqlite_link(slot.connection, write) as link:
                     yield link
             finally:
                 slot.users -= 1
+                if waited > _NOTICEABLE_WAIT:
+                    _set_busy_timeout(slot.connection, self._options.busy_timeout)
 
     def close(self) -> None:
         _close_all(self._reader, self._writer)

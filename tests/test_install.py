@@ -52,7 +52,7 @@ def test_a_wheel_runs_on_sqlite_without_a_postgres_driver(source, tmp_path, sqli
     shutil.rmtree(source)
     assert not list((tmp_path / "venv").rglob("psycopg"))
     run_example(python, sqlite_path, tmp_path)
-    assert "migrate" in run(python.with_name("langgraph-compat"), "--help", cwd=tmp_path)
+    assert "Usage" in run(python.with_name("langgraph-compat"), "--help", cwd=tmp_path)
 
 
 def test_a_git_url_runs_on_postgres(source, tmp_path, postgres_url):

@@ -17,10 +17,12 @@ from langgraph_compat.errors import SchemaError
 from langgraph_compat.storage import revisions
 from langgraph_compat.storage.schema import REVISIONS
 from langgraph_compat.storage.tables import VERSION_TABLE, tables_for
-from tests.support import KINDS, connect, is_postgres, official_saver, run_sql
+from tests.support import KINDS, ROOT, connect, is_postgres, official_saver, run_sql
 from tests.support.exercise import exercise
-from tests.support.goldens import SCHEMA_RELEASES, restore, rows_of, schema_of
+from tests.support.goldens import SCHEMA_RELEASES, load, restore, rows_of, schema_of
 from tests.support.savers import config, put, values_at
+
+JS_RELEASES = {folder.name: folder for folder in sorted((ROOT / "fixtures" / "js").glob("langgraph-js-*"))}
 
 
 def shape(database):
@@ -78,9 +80,12 @@ def test_the_official_setup_changes_nothing_after_ours(database):
     assert schema_of(database) == before
 
 
-@pytest.mark.parametrize("release", SCHEMA_RELEASES)
+@pytest.mark.parametrize("release", [*SCHEMA_RELEASES, *JS_RELEASES])
 def test_a_database_of_any_official_release_is_adopted(release, kind, make_database):
-    database = restore(release, make_database(kind))
+    if release in JS_RELEASES:
+        database = load(make_database(kind), json.loads((JS_RELEASES[release] / f"{kind}.json").read_bytes()))
+    else:
+        database = restore(release, make_database(kind))
     before = rows_of(database)
     assert shape(set_up(database)) == shape(set_up(make_database(kind)))
     if kind == "postgres":
@@ -90,6 +95,18 @@ def test_a_database_of_any_official_release_is_adopted(release, kind, make_datab
     with official_saver(database) as official, SQLSaver(database) as saver:
         put(saver, {"n": [1]})
         assert values_at(official) == {"n": [1]}
+
+
+def test_large_old_tables_are_not_indexed_under_a_lock(postgres_url):
+    restore("savers-2.0.4", postgres_url)
+    filler = "SELECT 'old', '', 'log', n, 'bytes', repeat('x', 1900)::bytea FROM generate_series(1, 35000) AS n"
+    run_sql(postgres_url, f"INSERT INTO checkpoint_blobs {filler}")
+    with SQLSaver(postgres_url) as saver:
+        exercise(saver)
+    # The ledger claims no index that is absent, so the official `setup()` still builds them, concurrently.
+    assert "CREATE INDEX" not in str(schema_of(postgres_url))
+    assert str(schema_of(set_up_officially(postgres_url))).count("CREATE INDEX") == 3
+    assert ledger(postgres_url) == list(range(len(MIGRATIONS)))
 
 
 STARTER = """

@@ -25,13 +25,17 @@ def goldens(release, kind):
 def restore(release, target):
     """Give an empty database the release's own tables and all its threads. Returns `target`."""
     kind = "postgres" if is_postgres(target) else "sqlite"
-    schema = read_golden(release, kind, "schema")
+    return load(target, read_golden(release, kind, "schema"), *goldens(release, kind).values())
+
+
+def load(target, schema, *threads):
+    """Create the tables of the golden `schema`, then insert its rows and those of `threads`."""
     with connect(target) as connection:
         connection.execute("BEGIN")
         for statements in schema["schema"].values():
             for statement in statements:
                 connection.execute(statement)
-        for golden in [schema, *goldens(release, kind).values()]:
+        for golden in [schema, *threads]:
             for table, rows in golden["rows"].items():
                 load_rows(connection, table, rows)
         connection.execute("COMMIT")

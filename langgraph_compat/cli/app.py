@@ -2,29 +2,43 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from langgraph_compat.cli import output
+from langgraph_compat.cli import formats, history, migrating, moving, output, showing
 from langgraph_compat.errors import CompatError
+
+# typer does not export this base class, and its releases take it from different packages.
+_UsageError: Any = typer.BadParameter.__base__
 
 # A traceback with local variables would show connection strings and stored text.
 app = typer.Typer(
     name="langgraph-compat",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 # Each panel of `--help`, with its commands.
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Look": {},
-    "Move": {},
-    "Maintain": {},
+_COMMANDS: dict[str, dict[str, Any]] = {
+    "Look": {
+        "threads": history.threads,
+        "history": history.history,
+        "show": showing.show,
+        "diff": showing.diff,
+        "summary": formats.summary,
+    },
+    "Move": {
+        "copy": moving.copy,
+        "export": moving.export,
+        "import": moving.import_,
+    },
+    "Maintain": {
+        "migrate": migrating.migrate,
+    },
 }
 for _panel, _commands in _COMMANDS.items():
     for _name, _command in _commands.items():
@@ -51,15 +65,21 @@ def _about(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always exits: with 0, with 1 for a failure or a refusal, or with 2 for wrong usage."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        try:
-            app(arguments, prog_name="langgraph-compat")
-        finally:
-            sys.stdout.flush()
+        # Not standalone, so that a usage error, which quotes arguments, is printed as safely as any other.
+        status = app(given or ["--help"], prog_name="langgraph-compat", standalone_mode=False)
+        sys.stdout.flush()
     except CompatError as error:
         output.note(f"Error: {error}", "red")
-        sys.exit(1)
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would otherwise complain when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        status = 1
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "langgraph-compat"
+        output.note(f"Error: {error.format_message()}\nRun `{command} --help` for usage.", "red")
+        status = 2
+    except (BrokenPipeError, typer.Abort) as error:
+        if isinstance(error, BrokenPipeError):
+            # The reader has left, as `head` does. Python would otherwise complain when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status or 0)

@@ -14,6 +14,7 @@ Database = Annotated[
     str | None,
     typer.Argument(metavar="DB", help=f"A Postgres URL or a SQLite path. By default, ${DB_VARIABLE}."),
 ]
+Thread = Annotated[str | None, typer.Argument(metavar="THREAD", help="The thread's id.")]
 Schema = Annotated[str | None, typer.Option("--schema", metavar="NAME", help="The Postgres schema of the tables.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[

@@ -11,9 +11,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from langgraph_compat.exchange.files import without_controls
+
 # Control characters, those that reorder text or break a line, and surrogates, which cannot be encoded.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# An address given in the wrong place is quoted as a thread id, a file name or an extra argument.
+_PASSWORD = re.compile(r"(?P<start>://[^\s:/@]*:)\S*(?=@)|(?P<key>password ?= ?)('[^']*'|\S+)")
 
 
 def safe(text: object) -> str:
@@ -42,7 +45,7 @@ def say(line: str | Text = "", style: str = "") -> None:
 
 def note(message: str, style: str = "") -> None:
     """A warning or a remark, on standard error. It may have several lines."""
-    for line in message.split("\n"):
+    for line in _PASSWORD.sub(r"\g<start>\g<key>***", message).split("\n"):
         _print(styled((line, style)), True)
 
 
@@ -50,7 +53,7 @@ def print_json(data: Any) -> None:
     """`data` must be plain JSON already: `exchange.tagged.to_json` makes stored values so."""
     is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
     text = json.dumps(data, indent=2, ensure_ascii=not is_unicode, allow_nan=False)
-    sys.stdout.write(_UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
+    sys.stdout.write(without_controls(text) + "\n")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[str] = ()) -> None:
@@ -74,9 +77,11 @@ def counted(number: int, noun: str) -> str:
 
 
 @contextmanager
-def progress(description: str, total: Callable[[], int] | None = None) -> Iterator[Callable[[int], None]]:
+def progress(
+    description: str, total: Callable[[], int] | None = None, *, hide: bool = False
+) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal; only then is `total` called. Gives `advance(amount)`."""
-    if not sys.stderr.isatty():
+    if hide or not sys.stderr.isatty():
         yield lambda _: None
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn

@@ -4,11 +4,12 @@ import codecs
 import gzip
 import io
 import os
+import re
 import secrets
 import stat
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, cast
@@ -27,6 +28,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _NOT_TEXT = {b"SQLi": "a SQLite database", b"PK\x03\x04": "a zip file", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
+_CONTROLS = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNDECODABLE = "\udc00\0\udc00"
 codecs.register_error("langgraph-compat-mark", lambda error: (_UNDECODABLE, cast(UnicodeDecodeError, error).end))
 
@@ -77,7 +79,7 @@ def _binary(file: File, stack: ExitStack, mode: str) -> IO[bytes]:
     return file
 
 
-def read_lines(file: File) -> Iterator[tuple[int, str]]:
+def read_lines(file: File) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. Gzip, UTF-16, a BOM and CRLF make no difference."""
     name, number = name_of(file), 0
     try:
@@ -112,12 +114,23 @@ def read_lines(file: File) -> Iterator[tuple[int, str]]:
 
 def read_text(file: File) -> str:
     """A whole JSON document, with each line at its own number."""
+    return text_of(read_lines(file))
+
+
+def text_of(lines: Iterator[tuple[int, str]]) -> str:
     parts: list[str] = []
     last = 1
-    for number, line in read_lines(file):
+    for number, line in lines:
         parts += "\n" * (number - last), line
         last = number
     return "".join(parts)
+
+
+def without_controls(json_text: str) -> str:
+    """The same JSON, with escapes for what JSON allows raw but a terminal or a line splitter acts on."""
+    if json_text.isascii() and "\x7f" not in json_text:
+        return json_text
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_text)
 
 
 def at_line(file: File, number: int, problem: str) -> InvalidInputError:

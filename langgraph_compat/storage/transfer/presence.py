@@ -1,10 +1,9 @@
 """Which threads a database has. Writes or a transcript without a checkpoint count as a thread too."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
-from sqlalchemy import LargeBinary, Table, cast, func, or_, select, union
+from sqlalchemy import LargeBinary, Table, cast, func, or_, select
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.storage import sql
@@ -12,48 +11,43 @@ from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.sql import constant
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.tables import Tables
+from langgraph_compat.storage.upkeep import catalog
 from langgraph_compat.wire import whole
 from langgraph_compat.wire.compact import tree
-
-_IDS_AT_ONCE = 1000
-
-
-def _holding(tables: Tables, has_extra_tables: bool) -> list[Table]:
-    return [tables.checkpoints, tables.writes, *([tables.transcripts] if has_extra_tables else [])]
-
-
-def _ids(tables: Tables, has_extra_tables: bool, resumes: bool) -> Any:
-    def first(ids: sql.Expression) -> Any:
-        later = select(ids).where(ids > sql.text_param("after")) if resumes else select(ids)
-        return later.distinct().order_by(ids).limit(constant(_IDS_AT_ONCE))
-
-    each = [select(first(table.c.thread_id).subquery()) for table in _holding(tables, has_extra_tables)]
-    return first(union(*each).subquery().c.thread_id)
-
-
-def _next_ids(after: str | None, link: Link) -> list[str]:
-    return [row[0] for row in link.run(_ids, link.has_extra_tables, after is not None, after=after)]
 
 
 def thread_ids(store: Store, wanted: Iterable[str] | None = None) -> Iterator[str]:
     """Every thread's id, or the `wanted` ones once all of them are known to exist."""
     if wanted is not None:
-        chosen = list(dict.fromkeys([wanted] if isinstance(wanted, str) else map(str, wanted)))
+        chosen = distinct_ids(wanted)
         for thread_id in chosen:
-            if not store.call(partial(store.read, partial(has_thread, thread_id=thread_id))):
-                raise no_thread(store, thread_id)
+            require(store, thread_id)
         yield from chosen
         return
-    after = None
-    while page := store.call(partial(store.read, partial(_next_ids, after))):
-        yield from page
-        after = page[-1]
+    listed = catalog.all_thread_ids(store)
+    while (found := store.call(lambda: next(listed, None))) is not None:
+        yield found
 
 
-def no_thread(store: Store, thread_id: str) -> InvalidInputError:
-    return InvalidInputError(
-        f"{store.connector.description} has no thread {thread_id!r}. `langgraph-compat threads` lists the ids."
-    )
+def distinct_ids(given: Iterable[str]) -> dict[str, None]:
+    return dict.fromkeys([given] if isinstance(given, str) else map(str, given))
+
+
+def require(store: Store, thread_id: str) -> None:
+    if not store.call(lambda: store.read(lambda link: has_thread(link, thread_id))):
+        raise InvalidInputError(
+            f"{store.connector.description} has no thread {thread_id!r}. `langgraph-compat threads` lists the ids."
+        )
+
+
+def _count(tables: Tables, of_all: bool) -> Any:
+    counted = select(func.count()).select_from(tables.checkpoints)
+    return counted if of_all else counted.where(sql.one_of(tables, tables.checkpoints.c.thread_id, "threads"))
+
+
+def count_checkpoints(store: Store, wanted: Iterable[str] | None) -> int:
+    listed = None if wanted is None else sql.json_text(list(thread_ids(store, wanted)))
+    return int(store.call(lambda: store.read(lambda link: link.run(_count, wanted is None, threads=listed)))[0][0])
 
 
 def _any_row(table: Table, *tests: sql.Expression) -> sql.Expression:
@@ -61,15 +55,15 @@ def _any_row(table: Table, *tests: sql.Expression) -> sql.Expression:
 
 
 def _has_thread(tables: Tables, has_extra_tables: bool) -> Any:
-    return select(or_(*map(_any_row, _holding(tables, has_extra_tables))))
+    holding = [tables.checkpoints, tables.writes, *([tables.transcripts] if has_extra_tables else [])]
+    return select(or_(*map(_any_row, holding)))
 
 
 def has_thread(link: Link, thread_id: str) -> bool:
-    try:
-        storable = "\0" not in thread_id.encode().decode()
-    except UnicodeError:
-        storable = False
-    return storable and bool(link.run(_has_thread, link.has_extra_tables, thread=thread_id)[0][0])
+    is_storable = thread_id == thread_id.encode(errors="replace").decode()
+    if not is_storable or (link.tables.postgres and "\0" in thread_id):
+        return False
+    return bool(link.run(_has_thread, link.has_extra_tables, thread=thread_id)[0][0])
 
 
 def _is_compact(tables: Tables) -> Any:

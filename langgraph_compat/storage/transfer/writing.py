@@ -42,19 +42,20 @@ def write_thread(
     thread_id: str,
     items: Iterable[ThreadItem],
     *,
-    compact: bool | None = None,
+    compact: bool = False,
+    convert: bool = False,
     replace: bool = False,
     accept_loss: bool = False,
 ) -> Landing:
     """Store a thread in one transaction. `items` is read once, after other writers have been shut out.
 
-    Each record keeps its language. A thread with the same content is left alone, unless it is not as
-    `compact` asks. One with other content is refused, unless `replace` is set.
+    Each record keeps its language. A thread with the same content is left alone, unless `convert` is set and
+    it is not as `compact` asks. One with other content is refused, unless `replace` is set.
     """
     landing, losses = Landing(thread_id), Losses(thread_id)
     with (
         access.transaction(store, write=True) as link,
-        closing(Shaper(store.postgres, bool(compact), losses.add)) as shaper,
+        closing(Shaper(store.postgres, compact, losses.add)) as shaper,
     ):
         threads.take(store, link, thread_id)
         shaped = _counted(map(shaper.shaped, items), landing)
@@ -63,7 +64,7 @@ def write_thread(
             landing.outcome = "replaced"
             if not replace:
                 held = _content(read_thread(link, thread_id))
-                if compact is None or compact == presence.is_compact(link, thread_id):
+                if not convert or compact == presence.is_compact(link, thread_id):
                     landing.outcome = "unchanged"
         if landing.outcome == "unchanged":
             is_same = held == _content(shaped)

@@ -1,0 +1,145 @@
+"""Exporting threads to an archive, and importing them from one."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from langgraph_compat.errors import InvalidInputError, RefusedError
+from langgraph_compat.exchange import files
+from langgraph_compat.exchange.archive_lines import Line, line_of, value_json
+from langgraph_compat.exchange.archive_reader import FORMAT, VERSION, ArchiveReader
+from langgraph_compat.exchange.moving import Mover, Progress, Read, TransferReport
+from langgraph_compat.storage.transfer import access, presence
+from langgraph_compat.storage.transfer.reading import read_thread
+from langgraph_compat.wire import codec, jsontext
+from langgraph_compat.wire.records import CheckpointRecord, Layout, LooseWrites, Stored, ThreadItem, Value
+
+_SPOOL_IN_MEMORY = 2**22
+
+
+@dataclass
+class ExportReport:
+    threads: int = 0
+    checkpoints: int = 0
+    writes: int = 0
+
+
+def export_archive(
+    database: Any, file: files.File, *, threads: Iterable[str] | None = None, progress: Progress | None = None
+) -> ExportReport:
+    """Write threads to an archive, each as it stood at one moment. A path appears whole or not at all.
+
+    Args:
+        database: A `SQLSaver`, or anything that it takes as a database. It is only read.
+        file: A path, gzipped if it ends in .gz, "-" for standard output, or a binary file.
+        threads: The ids to export. By default, all.
+        progress: Called with the number of further checkpoints done.
+    """
+    with access.store_for(database, write=False) as store, files.atomic_output(file) as stream:
+        writer = _Writer(stream, progress)
+        listed = presence.thread_ids(store, threads)
+        thread_id = next(listed, None)  # a wrong address or id fails before a pipe gets its first line
+        writer.put({"type": "header", "format": FORMAT, "version": VERSION})
+        while thread_id is not None:
+            with access.transaction(store, write=False) as link:
+                writer.thread(thread_id, read_thread(link, thread_id))
+            thread_id = next(listed, None)
+        writer.put({"type": "end", "threads": writer.report.threads})
+    return writer.report
+
+
+class _Writer:
+    def __init__(self, stream: IO[bytes], progress: Progress | None) -> None:
+        self._stream, self._progress = stream, progress
+        self._last: dict[str, tuple[Stored, Line]] = {}
+        self.report = ExportReport()
+
+    def put(self, line: Line) -> None:
+        text = files.without_controls(jsontext.render(line).decode()).encode()
+        if len(text) >= files.MAX_LINE:
+            raise RefusedError(
+                f"A record of thread {line['thread_id']!r} takes {len(text):,} bytes, and an archive's line holds "
+                f"{files.MAX_LINE:,}. Use `copy` for this thread."
+            )
+        self._stream.write(text + b"\n")
+
+    def thread(self, thread_id: str, items: Iterable[ThreadItem]) -> None:
+        count = 0
+        for item in items:
+            self.put(line_of(item, self._channel_json))
+            count += 1
+            if isinstance(item, CheckpointRecord | LooseWrites):
+                self.report.writes += len(item.writes)
+            if isinstance(item, CheckpointRecord):
+                self.report.checkpoints += 1
+                if self._progress is not None:
+                    self._progress(1)
+        self._last.clear()
+        if count:
+            self.put({"type": "thread_end", "thread_id": thread_id, "lines": count})
+            self.report.threads += 1
+
+    def _channel_json(self, channel: str, value: Value) -> Line:
+        """Most channels are as they were in the checkpoint before."""
+        stored = codec.as_stored(value)
+        if (last := self._last.get(channel)) is None or last[0] != stored:
+            last = self._last[channel] = stored, value_json(stored)
+        return last[1]
+
+
+def import_archive(
+    database: Any,
+    file: files.File,
+    *,
+    threads: Iterable[str] | None = None,
+    layout: Layout | None = None,
+    replace: bool = False,
+    accept_loss: bool = False,
+    hints: Any = None,
+    progress: Progress | None = None,
+) -> TransferReport:
+    """Store an archive's threads, each whole or not at all. Repeating an import is harmless.
+
+    `file` is a path, "-" for standard input, or a binary file. The other arguments are as for `copy_threads`.
+    At a bad line it raises `InvalidInputError`, and the threads before that line stay stored.
+    """
+    with access.store_for(database, write=True) as store, closing(files.read_lines(file)) as lines:
+        mover = Mover(store, layout=layout, replace=replace, accept_loss=accept_loss, hints=hints, progress=progress)
+        import_with(mover, ArchiveReader(file, lines), threads)
+        return mover.finish()
+
+
+def import_with(mover: Mover, reader: ArchiveReader, threads: Iterable[str] | None) -> None:
+    wanted = None if threads is None else presence.distinct_ids(threads)
+    missing = dict.fromkeys(wanted or ())
+    for thread_id, items in reader.threads():
+        if wanted is None or thread_id in wanted:
+            missing.pop(thread_id, None)
+            with _repeatable(items, mover.layout is not None) as read:
+                mover.move(thread_id, read)
+    if missing:
+        raise InvalidInputError(f"The archive has no thread {next(iter(missing))!r}. Check the id.")
+
+
+@contextmanager
+def _repeatable(items: Iterator[ThreadItem], is_needed: bool) -> Iterator[Read]:
+    """A translation reads a thread more than once, and a pipe gives it only once."""
+    if not is_needed:
+        # No `yield from`, which would close `items` with this reader and hide the rest of a refused thread.
+        yield lambda: (item for item in items)
+        return
+    # Only records that this process has just built are unpickled, from a file that has no name.
+    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
+        count = 0
+        for item in items:
+            pickle.dump(item, spool)
+            count += 1
+
+        def read() -> Iterator[ThreadItem]:
+            spool.seek(0)
+            return (pickle.load(spool) for _ in range(count))
+
+        yield read

@@ -69,6 +69,21 @@ def test_any_bytes_come_back_from_their_pieces(value, cut_short):
     assert max(map(len, leaves.values()), default=0) <= cutting.LARGEST_GROUP + cutting.LARGEST_ITEM + 64
 
 
+@settings(max_examples=80)
+@given(
+    st.lists(st.sampled_from([1, *ITEMS[:9], prose(1, 4000), [ITEMS[:30]]]), max_size=30),
+    st.integers(0, 30),
+    st.booleans(),
+)
+def test_reusing_an_earlier_version_changes_no_cut(items, length, as_dict):
+    old, new = (
+        Stored(*JsonPlusSerializer().dumps_typed(dict(enumerate(part)) if as_dict else part))
+        for part in (items[:length], items)
+    )
+    earlier = {piece_id: tree.Leaf(None, plain) for piece_id, plain in tree.build(old).leaves.items()}
+    assert tree.build(new, earlier=earlier) == tree.build(new)
+
+
 def test_it_can_be_switched_on_and_off_over_an_official_thread(database):
     with official_saver(database) as official:
         before = states(log_graph(official), talk(log_graph(official), 3))
@@ -161,12 +176,12 @@ def test_encryption_leaves_no_plaintext_and_no_hash_that_can_be_guessed(database
 
 
 def test_the_cache_keeps_to_its_bound(monkeypatch):
-    monkeypatch.setattr(compacting, "CACHE_BYTES", 20_000)
+    monkeypatch.setattr(compacting, "CACHE_BYTES", 500_000)
     with SQLSaver(":memory:", layout="compact") as saver:
         for number in range(10):
             put(saver, {"value": os.urandom(100_000)}, config(number))
         kept = [number for number in range(10) if saver._store.known_trees.get(str(number), "value")]
-        assert kept in ([9], [8, 9], [7, 8, 9])
+        assert kept == [8, 9]
 
 
 def test_the_golden_database_of_format_1_still_reads(database, kind):

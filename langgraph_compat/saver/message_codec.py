@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde import jsonplus
+from pydantic import BaseModel
 
 from langgraph_compat.wire.values import Code
 
@@ -56,98 +57,102 @@ def _is_usage(usage: Any) -> bool:
     return all(type(usage[key]) is int for key in _TOKENS)
 
 
-def _is_plain_ai(fields: Fields) -> bool:
+def _has_plain_calls(fields: Fields) -> bool:
+    """Pydantic rebuilds these typed dicts, in both directions, unless they have exactly their declared keys."""
     calls, usage = fields["tool_calls"], fields["usage_metadata"]
-    # With no parsed calls, the class would parse them out of the provider's raw ones.
     return (
-        type(calls) is list
-        and (all(map(_is_tool_call, calls)) if calls else "tool_calls" not in fields["additional_kwargs"])
+        (calls == [] or (type(calls) is list and all(map(_is_tool_call, calls))))
         and fields["invalid_tool_calls"] == []
         and (usage is None or _is_usage(usage))
     )
 
 
-def _is_plain_tool(fields: Fields) -> bool:
-    return type(fields["tool_call_id"]) is str and fields["status"] in ("success", "error")
-
-
 class _Kind(NamedTuple):
     cls: type[Any]
+    module: str
+    name: str
     label: str
-    names: tuple[str, ...]
+    fields: tuple[str, ...]
     validators: set[str]
-    is_plain: Callable[[Fields], bool] | None = None
+
+
+def _kind(cls: type[Any], label: str, own_fields: tuple[str, ...] = (), *validators: str) -> _Kind:
+    return _Kind(cls, cls.__module__, cls.__name__, label, _COMMON + own_fields, set(validators))
 
 
 _KINDS = (
-    _Kind(HumanMessage, "human", _COMMON, set()),
-    _Kind(SystemMessage, "system", _COMMON, set()),
-    _Kind(
-        AIMessage,
-        "ai",
-        (*_COMMON, "tool_calls", "invalid_tool_calls", "usage_metadata"),
-        {"_backwards_compat_tool_calls"},
-        _is_plain_ai,
-    ),
-    _Kind(ToolMessage, "tool", (*_COMMON, "tool_call_id", "artifact", "status"), {"coerce_args"}, _is_plain_tool),
+    _kind(HumanMessage, "human"),
+    _kind(SystemMessage, "system"),
+    _kind(AIMessage, "ai", ("tool_calls", "invalid_tool_calls", "usage_metadata"), "_backwards_compat_tool_calls"),
+    _kind(ToolMessage, "tool", ("tool_call_id", "artifact", "status"), "coerce_args"),
 )
 _BY_CLASS = {kind.cls: kind for kind in _KINDS}
-_BY_PATH = {(kind.cls.__module__, kind.cls.__name__): kind for kind in _KINDS}
+_BY_NAME = {kind.name: kind for kind in _KINDS}
 _MESSAGE_MODULES = b"langchain_core.messages."
 
 
-def _needs_no_validation(kind: _Kind, fields: Fields) -> bool:
-    _, label, names, _, is_plain = kind
-    if tuple(fields) != names:
-        return False
-    content, name = fields["content"], fields["name"]
-    return (
-        (type(content) is str or (type(content) is list and all(type(part) in (str, dict) for part in content)))
-        and type(fields["id"]) is str
-        and fields["type"] == label
-        and (name is None or type(name) is str)
-        and type(fields["additional_kwargs"]) is dict
-        and type(fields["response_metadata"]) is dict
-        and (is_plain is None or is_plain(fields))
-    )
-
-
-def _default(obj: Any) -> Any:
-    cls = type(obj)
-    kind = _BY_CLASS.get(cls)
-    if kind is not None and not obj.__pydantic_extra__ and _needs_no_validation(kind, obj.__dict__):
-        try:
-            # With no `default`, a nested object raises: pydantic dumps those in a way of its own.
-            payload = ormsgpack.packb((cls.__module__, cls.__name__, obj.__dict__, _METHOD), option=jsonplus._option)
-            return ormsgpack.Ext(_PYDANTIC, payload)
-        except ormsgpack.MsgpackEncodeError:
-            pass
-    return jsonplus._msgpack_default(obj)
-
-
 def pack(value: Any) -> bytes:
-    return ormsgpack.packb(value, default=_default, option=jsonplus._option)
+    packb, ext, option, fallback = ormsgpack.packb, ormsgpack.Ext, jsonplus._option, jsonplus._msgpack_default
+
+    def default(obj: Any) -> Any:
+        if (kind := _BY_CLASS.get(type(obj))) is not None:
+            cls, module, name, _, names, _ = kind
+            fields = obj.__dict__
+            if (
+                tuple(fields) == names
+                and not obj.__pydantic_extra__
+                and (cls is not AIMessage or _has_plain_calls(fields))
+            ):
+                try:
+                    # With no `default`, a nested object raises: pydantic dumps those in a way of its own.
+                    return ext(_PYDANTIC, packb((module, name, fields, _METHOD), option=option))
+                except ormsgpack.MsgpackEncodeError:
+                    pass
+        return fallback(obj)
+
+    return packb(value, default=default, option=option)
 
 
 def ext_hook(fallback: ExtHook) -> ExtHook:
-    unpack, new, assign = ormsgpack.unpackb, object.__new__, object.__setattr__
+    unpack, new = ormsgpack.unpackb, object.__new__
+    # Pydantic's own slots, set as `model_construct` sets them.
+    set_fields, set_given, set_extra, set_private = (
+        vars(BaseModel)[slot].__set__
+        for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+    )
 
     def hook(code: int, data: bytes) -> Any:
         if code != _PYDANTIC or not data.startswith(_MESSAGE_MODULES, 2):
             return fallback(code, data)
         try:
             module, name, fields, _ = unpack(data)  # raises on a nested object or a key that is not text
-            kind = _BY_PATH[module, name]
-            plain = type(fields) is dict and _needs_no_validation(kind, fields)
+            cls, home, _, label, names, _ = _BY_NAME[name]
+            content, speaker = fields["content"], fields["name"]
+            # The fields are the class's own, with values that its validators would leave as they are.
+            plain = (
+                module == home
+                and tuple(fields) == names
+                and fields["type"] == label
+                and (type(content) is str or (type(content) is list and all(type(c) in (str, dict) for c in content)))
+                and type(fields["id"]) is str
+                and (speaker is None or type(speaker) is str)
+                and type(fields["additional_kwargs"]) is type(fields["response_metadata"]) is dict
+            )
+            if cls is AIMessage:
+                # With no parsed calls, the class would parse them out of the provider's raw ones.
+                parsed = fields["tool_calls"] or "tool_calls" not in fields["additional_kwargs"]
+                plain = plain and parsed and _has_plain_calls(fields)
+            elif cls is ToolMessage:
+                plain = plain and type(fields["tool_call_id"]) is str and fields["status"] in ("success", "error")
         except (ValueError, TypeError, KeyError):
             plain = False
         if not plain:
             return fallback(code, data)
-        message = new(kind.cls)
-        assign(message, "__dict__", fields)
-        assign(message, "__pydantic_fields_set__", set(fields))
-        assign(message, "__pydantic_extra__", {})
-        assign(message, "__pydantic_private__", None)
+        message = new(cls)
+        set_fields(message, fields)
+        set_given(message, set(fields))
+        set_extra(message, {})
+        set_private(message, None)
         return message
 
     return hook
@@ -178,7 +183,7 @@ def _agrees() -> bool:
             *hooks.field_serializers,
             *hooks.model_serializers,
         }
-        if tuple(kind.cls.model_fields) != kind.names or declared != kind.validators:
+        if tuple(kind.cls.model_fields) != kind.fields or declared != kind.validators:
             return False
     # The module's own hook is the strictest, so agreeing with it shows that no allowlist blocks these classes.
     reference = jsonplus._msgpack_ext_hook

@@ -14,20 +14,22 @@ from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import Needs
 from langgraph_compat.wire import whole
 from langgraph_compat.wire.compact import frames, tree
-from langgraph_compat.wire.compact.tree import Cipher, Head, PieceId, Small
+from langgraph_compat.wire.compact.tree import Cipher, Head, Leaf, PieceId, Small
 from langgraph_compat.wire.records import CheckpointRecord, Stored, Value, values_in, with_values
 
-CACHE_BYTES = 16 * 2**20
-_BYTES_PER_ID, _BYTES_PER_TREE = 128, 1024
+CACHE_BYTES = 32 * 2**20
+_BYTES_PER_ID, _BYTES_PER_TREE = 320, 1024
 
 
 class KnownTree(NamedTuple):
     head: Head
     ids: frozenset[PieceId]
+    # In the value's order. Empty if only the tree's nodes were read.
+    leaves: dict[PieceId, Leaf]
 
 
 class KnownTrees:
-    """The pieces of each channel's last value. Only a hint: each write checks that they are still stored."""
+    """The pieces of each channel's last value. Only a hint: reads and writes check it against the database."""
 
     def __init__(self) -> None:
         self._reset()
@@ -40,7 +42,10 @@ class KnownTrees:
 
     @staticmethod
     def _cost(known: KnownTree | None) -> int:
-        return 0 if known is None else _BYTES_PER_TREE + _BYTES_PER_ID * len(known.ids)
+        if known is None:
+            return 0
+        # Each leaf is held plain and as stored, which is never much larger.
+        return _BYTES_PER_TREE + _BYTES_PER_ID * len(known.ids) + (2 * known.head.size if known.leaves else 0)
 
     def get(self, thread_id: str, channel: str) -> KnownTree | None:
         return self._trees.get((thread_id, channel))
@@ -82,7 +87,7 @@ class Expander:
         self._thread_id = thread_id
         with _naming(thread_id):
             self.pieces = piece_rows.fetch_trees(link, thread_id, heads_of(values))[0]
-        self._opened: dict[PieceId, bytes] = {}
+        self.opened: dict[PieceId, Leaf] = {}
 
     def __call__(self, value: Stored) -> Stored:
         """The serializer's own bytes or, if they are encrypted, a bundle."""
@@ -94,7 +99,7 @@ class Expander:
     def _whole(self, head: Head | Small) -> Stored:
         if isinstance(head, Small):
             return Stored(head.tag, frames.unframe(head.framed))
-        return tree.bundle(head, self.pieces) if head.cipher else tree.assemble(head, self.pieces, self._opened)
+        return tree.bundle(head, self.pieces) if head.cipher else tree.assemble(head, self.pieces, self.opened)
 
 
 def expand(link: Link, records: list[CheckpointRecord], known: KnownTrees | None = None) -> list[CheckpointRecord]:
@@ -108,22 +113,37 @@ def expand(link: Link, records: list[CheckpointRecord], known: KnownTrees | None
     if not by_thread:
         return records
     expanders = {thread: Expander(link, thread, (v for _, v in found)) for thread, found in by_thread.items()}
-    if known is not None:
-        for thread, found in by_thread.items():
-            _learn(known, thread, found, expanders[thread].pieces)
+    for thread, found in by_thread.items():
+        for channel, _ in found:
+            if known is not None and (old := known.get(thread, channel)):
+                expanders[thread].opened |= old.leaves
 
     def expanded(record: CheckpointRecord) -> CheckpointRecord:
         expander = expanders.get(record.address.thread_id)
         return record if expander is None else with_values(record, lambda _, value: expander(value))
 
-    return list(map(expanded, records))
+    records = list(map(expanded, records))
+    if known is not None:
+        for thread, found in by_thread.items():
+            _learn(known, thread, found, expanders[thread].pieces, expanders[thread].opened)
+    return records
 
 
-def _learn(known: KnownTrees, thread_id: str, values: list[tuple[str, Stored]], nodes: dict[PieceId, bytes]) -> None:
+def _learn(
+    known: KnownTrees,
+    thread_id: str,
+    values: list[tuple[str, Stored]],
+    nodes: dict[PieceId, bytes],
+    opened: dict[PieceId, Leaf],
+) -> None:
     # Backwards, so that a channel's value wins over the writes to it.
     for channel, value in reversed(values):
         for head in heads_of([value]):
-            known.set(thread_id, channel, KnownTree(head, frozenset().union(*tree.levels(head, nodes))))
+            if (old := known.get(thread_id, channel)) is None or old.head != head:
+                levels = tree.levels(head, nodes)
+                leaves = {piece_id: opened[piece_id] for piece_id in levels[-1] if piece_id in opened}
+                old = KnownTree(head, frozenset().union(*levels), leaves)
+            known.set(thread_id, channel, old)
 
 
 def learn(link: Link, record: CheckpointRecord, known: KnownTrees) -> None:
@@ -131,7 +151,7 @@ def learn(link: Link, record: CheckpointRecord, known: KnownTrees) -> None:
     thread_id = record.address.thread_id
     values = [(channel, value) for channel, value in values_in(apart(record)) if tree.is_compact(value)]
     nodes, _ = piece_rows.fetch_trees(link, thread_id, heads_of(value for _, value in values), leaves=False)
-    _learn(known, thread_id, values, nodes)
+    _learn(known, thread_id, values, nodes, {})
 
 
 class Compactor:
@@ -158,19 +178,23 @@ class Compactor:
             base = None
         if cipher is not None:
             key = os.urandom(tree.KEY_SIZE) if base is None else tree.hashing_key(base.head, cipher)
-        head, leaves, nodes = tree.build(value, cipher, key)
-        new = self._missing(channel, head, frozenset(leaves).union(nodes), base)
-        self._needs.new_pieces |= {i: nodes[i] if i in nodes else tree.stored_leaf(leaves[i], cipher) for i in new}
+        earlier = {} if base is None else base.leaves
+        head, plain, nodes = tree.build(value, cipher, key, earlier)
+        ids = frozenset(plain).union(nodes)
+        new = {i: nodes.get(i) or tree.stored_leaf(plain[i], cipher) for i in self._missing(ids, base)}
+        self._needs.new_pieces |= new
+        leaves = {i: earlier.get(i) or Leaf(new.get(i), data) for i, data in plain.items()}
+        self.trees[channel] = KnownTree(head, ids, leaves)
         return tree.write_head(head)
 
     def _unbundled(self, channel: str, value: Stored) -> Stored:
         head, pieces = tree.unbundle(value.data)
-        new = self._missing(channel, head, frozenset(pieces), self._base(channel))
+        new = self._missing(frozenset(pieces), self._base(channel))
+        self.trees[channel] = KnownTree(head, frozenset(pieces), {})
         self._needs.new_pieces |= {piece_id: pieces[piece_id] for piece_id in new}
         return tree.write_head(head)
 
-    def _missing(self, channel: str, head: Head, ids: frozenset[PieceId], base: KnownTree | None) -> frozenset[PieceId]:
-        self.trees[channel] = KnownTree(head, ids)
+    def _missing(self, ids: frozenset[PieceId], base: KnownTree | None) -> frozenset[PieceId]:
         if base is None or ids.isdisjoint(base.ids):
             return ids
         # Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it.

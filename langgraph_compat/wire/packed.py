@@ -110,7 +110,7 @@ def _extension(code: int, data: bytes, packer: Any) -> bytes:
     return bytes(packer.pack(msgpack.ExtType._make((code, data))))
 
 
-def cursor(data: bytes) -> Any:
+def cursor(data: bytes | memoryview) -> Any:
     """A reader that steps over `data` item by item, for callers that need offsets."""
     reader = msgpack.Unpacker(max_buffer_size=max(len(data), 1))
     reader.feed(data)

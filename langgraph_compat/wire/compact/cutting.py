@@ -3,7 +3,7 @@
 Readers never depend on where the cuts are, so these rules can change without a new format version.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
 from xxhash import xxh3_64_intdigest
@@ -26,11 +26,14 @@ _BITS = bytes(sha256(bytes([byte])).digest()[0] & 1 for byte in range(256))
 _ANCHOR = bytes([1, 1, 0, 1, 0, 0, 1, 0, 0, 0, 0])
 
 
-def cut(value: Stored, seed: int = 0) -> tuple[bytes, list[bytes]]:
-    """A short prefix, and the pieces that follow it. The prefix holds a length that each append changes."""
+def cut(value: Stored, seed: int = 0, earlier: Sequence[bytes] = ()) -> tuple[bytes, list[bytes]]:
+    """A short prefix, and the pieces that follow it. The prefix holds a length that each append changes.
+
+    `earlier` is how another version was cut. Those that still lead the value are reused, the same objects.
+    """
     if value.tag == "msgpack":
         try:
-            header, *pieces = _cut_item(value.data, seed, 0)
+            header, *pieces = _cut_item(value.data, seed, 0, earlier)
             if len(header) + sum(map(len, pieces)) == len(value.data):
                 return header, [piece for piece in pieces if piece]
         except packed.PARSE_ERRORS:
@@ -38,12 +41,12 @@ def cut(value: Stored, seed: int = 0) -> tuple[bytes, list[bytes]]:
     return b"", list(_cut_bytes(value.data))
 
 
-def _cut_item(data: bytes, seed: int, nesting: int) -> list[bytes]:
+def _cut_item(data: bytes, seed: int, nesting: int, earlier: Sequence[bytes] = ()) -> list[bytes]:
     """The item's header, then the pieces of its content."""
     first = data[0]
     if nesting < _MAX_NESTING:
         if 0x80 <= first <= 0x9F or 0xDC <= first <= 0xDF:
-            return _cut_container(data, first <= 0x8F or first >= 0xDE, seed, nesting)
+            return _cut_container(data, first <= 0x8F or first >= 0xDE, seed, nesting, earlier)
         if (offset := EXT_CODE_OFFSET.get(first)) and data[offset] in set(Code) and len(data) > offset + 1:
             header, *pieces = _cut_item(data[offset + 1 :], seed, nesting + 1)
             return [data[: offset + 1] + header, *pieces]
@@ -51,21 +54,32 @@ def _cut_item(data: bytes, seed: int, nesting: int) -> list[bytes]:
     return [data[:header_size], *_cut_bytes(data[header_size:])]
 
 
-def _cut_container(data: bytes, is_map: bool, seed: int, nesting: int) -> list[bytes]:
+def _cut_container(data: bytes, is_map: bool, seed: int, nesting: int, earlier: Sequence[bytes]) -> list[bytes]:
     reader = packed.cursor(data)
     count = reader.read_map_header() if is_map else reader.read_array_header()
-    skip, tell, view = reader.skip, reader.tell, memoryview(data)
-    group = end = tell()
+    view = memoryview(data)
+    group = end = reader.tell()
     pieces = [data[:group]]
     if count > 1024 and len(data) < count * _SMALLEST_AVERAGE_ITEM:
         return [*pieces, *_cut_bytes(data[group:])]
+    if shared := _shared_start(data, group, earlier):
+        # Cutting resumes only where both a piece and an item end.
+        skip, tell = reader.skip, reader.tell
+        ends = [skip() or tell() for _ in range(count * (1 + is_map))][is_map :: 1 + is_map]
+        done = next((done for done in range(len(ends), 0, -1) if ends[done - 1] in shared), 0)
+        if done:
+            group = end = ends[done - 1]
+            pieces += earlier[: shared[end]]
+            count -= done
+    reader = packed.cursor(view[end:])
+    skip, tell, offset = reader.skip, reader.tell, end
     for _ in range(count):
         start = value_start = end
         if is_map:
             skip()
-            value_start = tell()
+            value_start = offset + tell()
         skip()
-        end = tell()
+        end = offset + tell()
         if end - value_start > LARGEST_ITEM:
             header, *inner = _cut_item(data[value_start:end], seed, nesting + 1)
             pieces += data[group:value_start] + header, *inner
@@ -74,6 +88,17 @@ def _cut_container(data: bytes, is_map: bool, seed: int, nesting: int) -> list[b
             pieces.append(data[group:end])
             group = end
     return [*pieces, data[group:end]]
+
+
+def _shared_start(data: bytes, start: int, earlier: Sequence[bytes]) -> dict[int, int]:
+    """For each earlier piece that still leads the data: where it ends, and how many pieces that makes."""
+    shared = {}
+    # The last piece ended only because the value did.
+    for count, piece in enumerate(earlier[:-1], start=1):
+        if not data.startswith(piece, start):
+            break
+        shared[start := start + len(piece)] = count
+    return shared
 
 
 def _cut_bytes(data: bytes) -> Iterator[bytes]:

@@ -3,6 +3,8 @@
 import hmac
 from collections.abc import Callable, Mapping
 from hashlib import blake2b, sha256
+from itertools import islice, takewhile
+from operator import is_
 from typing import NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import msgpack
@@ -58,6 +60,13 @@ class Tree(NamedTuple):
     nodes: dict[PieceId, bytes]
 
 
+class Leaf(NamedTuple):
+    """A leaf that has been checked. Reading the same stored bytes again needs no second check."""
+
+    stored: bytes | None
+    plain: bytes
+
+
 def is_compact(value: Value) -> TypeGuard[Stored]:
     return type(value) is Stored and value.tag == TAG
 
@@ -99,11 +108,18 @@ def read_head(data: bytes) -> Head | Small:
     raise _damaged("A compact value's head does not parse")
 
 
-def build(value: Stored, cipher: Cipher | None = None, key: bytes | None = None) -> Tree:
-    """Cut a value. With a cipher, `key` keys both the pieces' names and the places of the cuts."""
+def build(
+    value: Stored, cipher: Cipher | None = None, key: bytes | None = None, earlier: Mapping[PieceId, Leaf] = {}
+) -> Tree:
+    """Cut a value. With a cipher, `key` keys both the pieces' names and the places of the cuts.
+
+    `earlier` has another version's leaves in order, under the same key. It only saves time.
+    """
     name = _leaf_namer(key)
-    prefix, plain = cut(value, 0 if key is None else int.from_bytes(name(b"cuts")[:8]))
-    ids = list(map(name, plain))
+    old = [leaf.plain for leaf in earlier.values()]
+    prefix, plain = cut(value, 0 if key is None else int.from_bytes(name(b"cuts")[:8]), old)
+    ids = list(islice(earlier, sum(takewhile(bool, map(is_, plain, old)))))
+    ids += map(name, plain[len(ids) :])
     leaves, height = dict(zip(ids, plain, strict=True)), 0
     nodes: dict[PieceId, bytes] = {}
     while len(ids) > _HEAD_WIDTH and height < MAX_HEIGHT:
@@ -161,7 +177,7 @@ def hashing_key(head: Head, cipher: Cipher) -> bytes:
 
 
 def assemble(
-    head: Head, pieces: Mapping[PieceId, bytes], opened: dict[PieceId, bytes], cipher: Cipher | None = None
+    head: Head, pieces: Mapping[PieceId, bytes], opened: dict[PieceId, Leaf], cipher: Cipher | None = None
 ) -> Stored:
     """The whole value, or an error. `opened` collects checked leaves, for values that share them."""
     key, prefix = None, head.prefix
@@ -170,12 +186,13 @@ def assemble(
         key, prefix = secret[:KEY_SIZE], secret[KEY_SIZE:]
     name, parts, size = _leaf_namer(key), [prefix], len(prefix)
     for piece_id in levels(head, pieces)[-1]:
-        if (plain := opened.get(piece_id)) is None:
+        data, plain = opened.get(piece_id) or (None, b"")
+        if data is None or data != pieces.get(piece_id):
             data = _piece(pieces, piece_id)
             plain = unframe(data if cipher is None or head.cipher is None else cipher.decrypt(head.cipher, data))
             if name(plain) != piece_id:
                 raise _damaged(f"The compact piece {piece_id.hex()} is damaged")
-            opened[piece_id] = plain
+            opened[piece_id] = Leaf(data, plain)
         parts.append(plain)
         size += len(plain)
     if size != head.size:

@@ -7,7 +7,6 @@ from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.exchange.moving import Mover, Progress, TransferReport
-from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
@@ -50,13 +49,9 @@ def copy_with(mover: Mover, source: Store, threads: Iterable[str] | None) -> Non
     if source is mover.store:
         raise InvalidInputError("Source and target are one saver. To convert in place, pass its URL or path twice.")
     for thread_id in presence.thread_ids(source, threads):
-        exists, is_compact = source.call(partial(source.read, partial(_look, thread_id)))
-        if exists:
+        is_compact = source.call(partial(source.read, partial(presence.is_compact, thread_id=thread_id)))
+        if is_compact is not None:  # else deleted since it was listed
             _copy_thread(mover, source, thread_id, is_compact)
-
-
-def _look(thread_id: str, link: Link) -> tuple[bool, bool]:
-    return presence.has_thread(link, thread_id), presence.is_compact(link, thread_id)
 
 
 def _copy_thread(mover: Mover, source: Store, thread_id: str, is_compact: bool) -> None:

@@ -17,6 +17,7 @@ from langgraph_compat.wire.values import MAX_DEPTH, Code, Ext, Pairs, RawExt, to
 
 _SAFE_INTEGER = 2**53 - 1
 _INTEGER = re.compile(r"-?[0-9]{1,4300}")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _DATE = re.compile(r"([0-9]{4})-([0-9]{2})-([0-9]{2})")
 _FLOATS = {"NaN": math.nan, "-NaN": -math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _MESSAGE_CLASSES = {kind: [module, name] for name, (module, kind) in MESSAGES.items()}
@@ -65,7 +66,8 @@ def to_json(value: Any, depth: int = 0) -> Any:
         return value if abs(value) <= _SAFE_INTEGER else {"$int": str(value)}
     if kind is float:
         if math.isfinite(value):
-            return value
+            # Most JSON parsers cannot tell 1.0 from 1.
+            return {"$float": repr(value)} if value.is_integer() else value
         return {"$float": ("-" if math.copysign(1, value) < 0 else "") + ("NaN" if math.isnan(value) else "Infinity")}
     if kind is bytes:
         return {"$bytes": base64_of(value)}
@@ -140,6 +142,8 @@ def _untagged(tag: str, body: Any, inner: Callable[[Any], Any]) -> Any:
             return int(body)
         case "$float", str() if body in _FLOATS:
             return _FLOATS[body]
+        case "$float", str() if _NUMBER.fullmatch(body):
+            return float(body)
         case "$date", str() if found := _DATE.fullmatch(body):
             return Ext(Code.POSITIONAL, ["datetime", "date", list(map(int, found.groups()))])
         case ("$set", list()) | ("$decimal" | "$uuid" | "$datetime", str()):

@@ -13,11 +13,6 @@ from langgraph_compat.storage.store import Store
 
 T = TypeVar("T")
 
-# A thread can be far larger than the statistics say. A plan that sorts it for each page is quadratic.
-_PLAN_BY_INDEX = """
-SELECT set_config('enable_sort', 'off', true), set_config('enable_seqscan', 'off', true),
-    set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true)"""
-
 
 @contextmanager
 def store_for(database: Any, schema: str | None = None, *, write: bool) -> Iterator[Store]:
@@ -57,8 +52,6 @@ def transaction(store: Store, *, write: bool) -> Iterator[Link]:
     manager = store.transaction(write=write)
     link = _RelayedLink(store, store.call(manager.__enter__))
     try:
-        if store.postgres and not link.inherited:
-            link.execute(_PLAN_BY_INDEX)
         yield link
     except BaseException as error:
         # The pool must see the driver's own error, and must not take a broken pipe for one.

@@ -3,7 +3,7 @@
 from typing import Any
 
 import orjson
-from xxhash import xxh3_128_intdigest
+from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import CheckpointRecord, LooseWrites, Stored, ThreadItem, Transcript, Value
@@ -12,9 +12,9 @@ _CANONICAL = orjson.OPT_SORT_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 
 
 def _value(value: Value) -> tuple[str, str]:
-    tag, data = codec.as_stored(value)
+    tag, data = value if type(value) is Stored else codec.as_stored(value)
     # Inside a whole checkpoint, msgpack has one type for both.
-    return "bytes" if tag == "bytearray" else tag, f"{xxh3_128_intdigest(data):x}"
+    return "bytes" if tag == "bytearray" else tag, xxh3_128_hexdigest(data)
 
 
 def _outline(item: ThreadItem) -> list[Any]:

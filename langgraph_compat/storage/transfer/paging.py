@@ -16,6 +16,10 @@ PAGE_BYTES = 4 * 2**20
 PAGE_ROWS = 512
 # A first look brings only values up to this size, and the sizes of the rest.
 _SMALL = PAGE_BYTES // PAGE_ROWS
+# A thread can be far larger than the statistics say. A plan that sorts it for each page is quadratic.
+_PLAN_BY_INDEX = """
+SELECT set_config('enable_sort', 'off', true), set_config('enable_seqscan', 'off', true),
+    set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true)"""
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -81,6 +85,8 @@ def pages(link: Link, name: str, thread_id: str, after: Row = (), until: Row = (
     while True:
         look = fetch(PAGE_ROWS, True)
         is_last = len(look) < PAGE_ROWS
+        if not (is_last or after) and link.tables.postgres and not link.inherited:
+            link.execute(_PLAN_BY_INDEX)
         runs = list(batches(look, lambda row: row[-1])) or [[]]
         for run in runs:
             yield fetch(len(run), False) if _lacks_values(run) else run, is_last and run is runs[-1]

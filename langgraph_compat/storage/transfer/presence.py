@@ -54,30 +54,38 @@ def _any_row(table: Table, *tests: sql.Expression) -> sql.Expression:
     return select(constant(1)).where(sql.in_thread(table), *tests).exists()
 
 
-def _has_thread(tables: Tables, has_extra_tables: bool) -> Any:
-    holding = [tables.checkpoints, tables.writes, *([tables.transcripts] if has_extra_tables else [])]
-    return select(or_(*map(_any_row, holding)))
+def _presence(tables: Tables, has_extra_tables: bool) -> Any:
+    records = [tables.checkpoints, tables.writes, *([tables.transcripts] if has_extra_tables else [])]
+    others = [table for table in tables.official + (tables.extra if has_extra_tables else []) if table not in records]
+    return select(or_(*map(_any_row, records)), or_(constant("FALSE"), *map(_any_row, others)))
+
+
+def look(link: Link, thread_id: str) -> tuple[bool, bool]:
+    """Whether there is such a thread, and whether there are values under its id, which can outlast it."""
+    is_storable = thread_id == thread_id.encode(errors="replace").decode()
+    if not is_storable or (link.tables.postgres and "\0" in thread_id):
+        return False, False
+    [(exists, has_values)] = link.run(_presence, link.has_extra_tables, thread=thread_id)
+    return bool(exists), bool(has_values)
 
 
 def has_thread(link: Link, thread_id: str) -> bool:
-    is_storable = thread_id == thread_id.encode(errors="replace").decode()
-    if not is_storable or (link.tables.postgres and "\0" in thread_id):
-        return False
-    return bool(link.run(_has_thread, link.has_extra_tables, thread=thread_id)[0][0])
+    return look(link, thread_id)[0]
 
 
-def _is_compact(tables: Tables) -> Any:
+def _layout(tables: Tables, has_extra_tables: bool) -> Any:
     tag, row = constant(f"'{tree.TAG}'"), tables.checkpoints.c
     if tables.postgres:
         values = _any_row(tables.blobs, tables.blobs.c.type == tag)
     else:
         is_apart = row.type == constant(f"'{whole.APART_TAG}'")
-        values = _any_row(
-            tables.checkpoints, is_apart, func.instr(row.checkpoint, cast(tag, LargeBinary)) > constant(0)
-        )
-    return select(or_(values, _any_row(tables.writes, tables.writes.c.type == tag)))
+        has_tag = func.instr(row.checkpoint, cast(tag, LargeBinary)) > constant(0)
+        values = _any_row(tables.checkpoints, is_apart, has_tag)
+    exists = _presence(tables, has_extra_tables).selected_columns[0]
+    return select(exists, or_(values, _any_row(tables.writes, tables.writes.c.type == tag)))
 
 
-def is_compact(link: Link, thread_id: str) -> bool:
-    """Whether any of the thread is in the compact layout."""
-    return link.has_extra_tables and bool(link.run(_is_compact, thread=thread_id)[0][0])
+def is_compact(link: Link, thread_id: str) -> bool | None:
+    """Whether any of the thread is in the compact layout. None if there is no such thread."""
+    [(exists, compact)] = link.run(_layout, link.has_extra_tables, thread=thread_id)
+    return bool(compact) if exists else None

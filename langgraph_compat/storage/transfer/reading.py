@@ -1,8 +1,9 @@
 """A stored thread as a stream of records that depend on no database."""
 
 import json
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.storage import compacting, transcript_rows
@@ -26,6 +27,7 @@ from langgraph_compat.wire.records import (
     with_values,
 )
 
+_Item: TypeAlias = CheckpointRecord | LooseWrites
 _parse_numbers_as_text = json.JSONDecoder(parse_float=str, parse_int=str).decode
 
 
@@ -41,7 +43,9 @@ def read_thread(link: Link, thread_id: str, *, split: bool = True) -> Iterator[T
                 item = sends.gathered(item) if link.tables.postgres else opened(item) if split else item
             yield item
     except DamagedDataError as error:
-        raise DamagedDataError(f"Thread {thread_id!r} cannot be read. {error}") from None
+        if f"thread {thread_id!r}" in str(error):
+            raise
+        raise DamagedDataError(f"In thread {thread_id!r}: {error}") from None
     if transcripts := transcript_rows.in_thread(link, thread_id):
         yield from transcripts
         for page, _ in paging.pages(link, "entries", thread_id):
@@ -57,7 +61,7 @@ def opened(record: CheckpointRecord) -> CheckpointRecord:
     return CheckpointRecord(record.address, record.parent_id, checkpoint, record.metadata, record.writes)
 
 
-def _with_writes(link: Link, thread_id: str) -> Iterator[CheckpointRecord | LooseWrites]:
+def _with_writes(link: Link, thread_id: str) -> Iterator[_Item]:
     after: Row = ()
     for page, is_last in paging.pages(link, "checkpoints", thread_id):
         until = () if is_last else page[-1][:2]
@@ -114,7 +118,7 @@ def _blob_keys(namespace: str, document: str) -> dict[tuple[str, str, str], None
     return {(namespace, channel, str(version)): None for channel, version in found}
 
 
-def _expanded_size(item: CheckpointRecord | LooseWrites) -> int:
+def _expanded_size(item: _Item) -> int:
     size = len(item.checkpoint.data) if isinstance(item, CheckpointRecord) and type(item.checkpoint) is Stored else 0
     for _, value in values_in(item):
         if isinstance(value, Stored):
@@ -123,20 +127,23 @@ def _expanded_size(item: CheckpointRecord | LooseWrites) -> int:
     return size
 
 
-def _expanded(link: Link, items: Iterable[CheckpointRecord | LooseWrites]) -> Iterator[CheckpointRecord | LooseWrites]:
-    for batch in paging.batches(items, _expanded_size):
-        compact = [value for item in batch for _, value in values_in(item) if tree.is_compact(value)]
-        if not compact:
-            yield from batch
+def _compact_values(item: _Item) -> list[Stored]:
+    return [value for _, value in values_in(item) if tree.is_compact(value)]
+
+
+def _expanded(link: Link, items: Iterator[_Item]) -> Iterator[_Item]:
+    """From the first compact value on, items go in batches that fetch their pieces together."""
+    for first in items:
+        if not _compact_values(first):
+            yield first
             continue
-        expander = compacting.Expander(link, batch[0].address.thread_id, compact)
-        for item in batch:
-            yield _with_whole_values(item, expander)
+        for batch in paging.batches(chain([first], items), _expanded_size):
+            compact = [value for item in batch for value in _compact_values(item)]
+            expander = compacting.Expander(link, first.address.thread_id, compact)
+            yield from (_with_whole_values(item, expander) for item in batch)
 
 
-def _with_whole_values(
-    item: CheckpointRecord | LooseWrites, expander: compacting.Expander
-) -> CheckpointRecord | LooseWrites:
+def _with_whole_values(item: _Item, expander: compacting.Expander) -> _Item:
     if isinstance(item, CheckpointRecord):
         return with_values(item, lambda _, value: expander(value))
     return LooseWrites(item.address, tuple(write._replace(value=expander(write.value)) for write in item.writes))

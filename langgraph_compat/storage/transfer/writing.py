@@ -60,7 +60,8 @@ def write_thread(
         threads.take(store, link, thread_id)
         shaped = _counted(map(shaper.shaped, items), landing)
         held: int | None = None
-        if presence.has_thread(link, thread_id):
+        exists, has_values = presence.look(link, thread_id)
+        if exists:
             landing.outcome = "replaced"
             if not replace:
                 held = _content(read_thread(link, thread_id))
@@ -69,7 +70,8 @@ def write_thread(
         if landing.outcome == "unchanged":
             is_same = held == _content(shaped)
         else:
-            threads.erase(link, thread_id)  # also blobs that no checkpoint names, which would win over ours
+            if exists or has_values:  # a blob that no checkpoint names would win over ours
+                threads.erase(link, thread_id)
             landing.needs_our_saver = _store_checked(link, thread_id, shaper, shaped)
             is_same = held is None or held == _content(read_thread(link, thread_id))
         if not is_same:

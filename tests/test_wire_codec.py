@@ -196,3 +196,9 @@ print(*{name.split(".")[0] for name in sys.modules})
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "msgpack" in loaded
     assert not loaded & {"langgraph", "langchain_core", "pydantic", "sqlalchemy", "psycopg", "sqlite3"}
+
+
+def test_nan_in_a_whole_json_checkpoint_survives_splitting_and_joining():
+    stored = Stored("json", b'{"v":1,"channel_values":{"x":[NaN,-Infinity]}}')
+    assert whole.split(stored).channel_values == {"x": Stored("json", b"[NaN,-Infinity]")}
+    assert whole.join(whole.split(stored), js=True) == stored

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.exchange.archive_lines import value_json
 from langgraph_compat.exchange.tagged import to_json
 from langgraph_compat.storage import compacting, transcript_rows
@@ -17,7 +17,7 @@ from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     ERROR,
     INTERRUPT,
-    RESUME,
+    UNFINISHED_WRITES,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -25,9 +25,6 @@ from langgraph_compat.wire.records import (
     Value,
     Write,
 )
-
-# A task with any other write has finished, although its interrupt or error stays stored.
-_UNFINISHED = {ERROR, "__error_source_node__", INTERRUPT, RESUME}
 
 
 def readable(value: Value) -> Any:
@@ -49,7 +46,7 @@ def waiting_at(record: CheckpointRecord) -> Waiting:
     for write in record.writes:
         tasks[write.task_id].append(write)
     for task_id, writes in tasks.items():
-        for write in writes if all(write.channel in _UNFINISHED for write in writes) else ():
+        for write in writes if all(write.channel in UNFINISHED_WRITES for write in writes) else ():
             if write.channel == ERROR:
                 waiting.errors.append({"task_id": task_id, "error": readable(write.value)})
             elif write.channel == INTERRUPT:
@@ -128,13 +125,4 @@ def _resolved(link: Link, address: Address, value: Value) -> Any:
         return readable(value).get("$snapshot")
     if not link.has_extra_tables or (pointer := codec.transcript_ref(value)) is None:
         return readable(value)
-    transcript_id, head = pointer
-    known = {t.transcript_id: t for t in transcript_rows.in_thread(link, address.thread_id) if t[:2] == address[:2]}
-    messages: list[Any] = []
-    last, transcript = head, known.pop(transcript_id, None)
-    while transcript is not None:
-        messages[:0] = [readable(entry.value) for entry in transcript_rows.entries(link, transcript, 1, last)]
-        last, transcript = min(last, transcript.fork_seq or 0), known.pop(transcript.parent_transcript_id or "", None)
-    if len(messages) != head:
-        raise DamagedDataError(f"A transcript of {address} lacks entries. Restore the thread from a backup.")
-    return messages
+    return [readable(entry.value) for entry in transcript_rows.resolved(link, *address[:2], *pointer)]

@@ -16,6 +16,8 @@ from langgraph_compat.wire.records import Address, Metadata
 
 
 def identifier(value: Any, what: str) -> str:
+    if type(value) is str and value.isascii() and "\0" not in value:
+        return value
     if type(value) is not str:
         if not isinstance(value, str | int | UUID) or isinstance(value, bool):
             given = "missing" if value is None else f"a {type(value).__name__}"
@@ -73,8 +75,19 @@ def at_least(minimum: float, value: Any, name: str, kind: Any = int | float) -> 
 
 def stored_metadata(config: RunnableConfig, metadata: CheckpointMetadata, excluded: Collection[str]) -> Metadata:
     """LangGraph's metadata with the config's scalar keys added, as the official savers store it."""
-    merged = get_checkpoint_metadata(config, metadata)
-    return as_json({key: value for key, value in merged.items() if key not in excluded})
+    merged: Any = get_checkpoint_metadata(config, metadata)
+    for key in excluded:
+        merged.pop(key, None)
+    return merged if _is_plain_json(merged) else as_json(merged)
+
+
+def _is_plain_json(metadata: Mapping[str, Any]) -> bool:
+    """A quick yes for the usual metadata, which needs no walk."""
+    try:
+        text = orjson.dumps(metadata)
+    except TypeError:
+        return False
+    return b"\\u0000" not in text and bool(orjson.loads(text) == metadata)
 
 
 def as_json(metadata: Mapping[str, Any]) -> Metadata:

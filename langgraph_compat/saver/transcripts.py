@@ -6,7 +6,7 @@ from typing import Any
 from langgraph.checkpoint import base
 from langgraph.checkpoint.serde import types
 
-from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
+from langgraph_compat.errors import CompatError, InvalidInputError
 from langgraph_compat.saver.arguments import identifier
 from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage import compacting, transcript_rows
@@ -142,18 +142,7 @@ def _check(link: Link, transcript: Transcript, write: Any, parent_heads: dict[st
 def read(link: Link, serializer: Serializer, thread_id: str, namespace: str, ref: Any) -> "types._Transcript":
     found = transcript_rows.find(link, thread_id, namespace, ref.transcript_id)
     has_later_entries = found is not None and found[1] > max(ref.head, found[0].fork_seq or 0)
-    entries: list[TranscriptEntry] = []
-    last, visited = ref.head, set()
-    while found is not None and last > 0 and found[0] not in visited:
-        visited.add(transcript := found[0])
-        entries[:0] = transcript_rows.entries(link, transcript, 1, last)
-        last, parent_id = min(last, transcript.fork_seq or 0), transcript.parent_transcript_id
-        found = None if parent_id is None else transcript_rows.find(link, thread_id, namespace, parent_id)
-    if len(entries) != ref.head:
-        raise DamagedDataError(
-            f"Transcript {ref.transcript_id!r} of thread {thread_id!r} has {len(entries)} of the {ref.head} entries "
-            "asked for. Check the thread and namespace, or restore the thread from a backup."
-        )
+    entries = transcript_rows.resolved(link, thread_id, namespace, ref.transcript_id, ref.head)
     where = Address(thread_id, namespace, f"transcript {ref.transcript_id}")
     live = [types._TranscriptEntry(e.seq, e.message_id, serializer.loads(e.value, where, "entries")) for e in entries]
     return types._Transcript(ref.transcript_id, live, has_later_entries)

@@ -11,6 +11,8 @@ from langgraph_compat.storage import sql
 from langgraph_compat.storage.sql import OnConflict, Row, Statement
 from langgraph_compat.storage.tables import Tables
 
+_FEW_ROWS = 4
+
 
 class Link(ABC):
     """Outside `transaction`, each statement commits by itself."""
@@ -21,6 +23,8 @@ class Link(ABC):
     # True if the connection came with its owner's transaction open.
     inherited = False
     in_transaction = False
+    # True if a lone write commits. A lent sqlite3 connection may open a transaction for it instead.
+    autocommits = False
 
     @abstractmethod
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]: ...
@@ -43,6 +47,15 @@ class Link(ABC):
             self.run(sql.insert_rows, table, conflict, **sql.bulk_params(getattr(self.tables, table), rows))
         else:
             self.execute_many(sql.compiled(sql.insert_rows, self.tables, (table, conflict)).text, rows)
+
+    def insert_atomically(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        """SQLite: `insert` as a transaction of its own. For a few rows, one statement is that already."""
+        if self.autocommits and len(rows) <= _FEW_ROWS:
+            text = sql.compiled(sql.insert_values, self.tables, (table, conflict, len(rows))).text
+            self.execute(text, [field for row in rows for field in row])
+        else:
+            with self.transaction():
+                self.insert(table, rows, conflict)
 
     @property
     def thread_tables(self) -> list[Table]:

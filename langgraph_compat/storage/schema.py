@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import func, select
@@ -37,7 +38,7 @@ SELECT EXISTS (SELECT FROM pg_settings WHERE name = 'default_toast_compression' 
      FROM json_array_elements_text($1::text::json) AS name)"""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Found:
     """A database's schema as it stands. The revisions in `migrations/` decide from it what to do."""
 
@@ -54,11 +55,11 @@ class Found:
     def has_official_tables(self) -> bool:
         return self._has(self.tables.official)
 
-    @property
+    @cached_property
     def has_extra_tables(self) -> bool:
         return self._has(self.tables.extra) and not any(t.name in self.unreadable for t in self.tables.extra)
 
-    @property
+    @cached_property
     def has_task_path(self) -> bool:
         return "task_path" in self.columns.get(self.tables.writes.name, ())
 

@@ -23,7 +23,7 @@ from langgraph_compat.storage.rows import (
     write_of,
     write_rows,
 )
-from langgraph_compat.storage.sql import Row, constant
+from langgraph_compat.storage.sql import OnConflict, Row, constant
 from langgraph_compat.storage.tables import Tables
 from langgraph_compat.wire import whole
 from langgraph_compat.wire.records import Address, CheckpointRecord, Write
@@ -97,24 +97,31 @@ class SqliteRows(Rows):
         return found
 
     def put(self, record: CheckpointRecord, needs: Needs) -> None:
-        thread_id, namespace, _ = record.address
-        row = row_of(record)
-        with self.link.transaction():
-            self._meet(thread_id, needs)
-            if needs.parent and not self.link.run(_exists, thread=thread_id, ns=namespace, id=record.parent_id):
-                raise StaleError
-            self.link.insert("checkpoints", [row], CHECKPOINT_CONTENT)
+        self._store(record.address, "checkpoints", [row_of(record)], CHECKPOINT_CONTENT, needs, record.parent_id)
 
     def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None:
-        with self.link.transaction():
-            self._meet(address.thread_id, needs)
-            self.link.insert("writes", write_rows(address, writes), _WRITE_VALUE if replace else "keep")
+        self._store(address, "writes", write_rows(address, writes), _WRITE_VALUE if replace else "keep", needs)
 
-    def _meet(self, thread_id: str, needs: Needs) -> None:
-        self.check_holder(thread_id, needs.holder)
-        if len(piece_rows.fetch(self.link, thread_id, list(needs.old_pieces))) < len(needs.old_pieces):
-            raise StaleError
-        self.link.insert("pieces", piece_rows.rows_of(thread_id, needs.new_pieces))
+    def _store(
+        self,
+        address: Address,
+        table: str,
+        rows: list[Row],
+        conflict: OnConflict,
+        needs: Needs,
+        parent_id: str | None = None,
+    ) -> None:
+        link, (thread_id, namespace, _) = self.link, address
+        if not (needs.holder or needs.parent or needs.old_pieces or needs.new_pieces):
+            return link.insert_atomically(table, rows, conflict)
+        with link.transaction():
+            self.check_holder(thread_id, needs.holder)
+            if needs.parent and not link.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
+                raise StaleError
+            if len(piece_rows.fetch(link, thread_id, list(needs.old_pieces))) < len(needs.old_pieces):
+                raise StaleError
+            link.insert("pieces", piece_rows.rows_of(thread_id, needs.new_pieces))
+            link.insert(table, rows, conflict)
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, _ = address

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -168,26 +169,27 @@ class Store:
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
         started, pause = time.monotonic(), 0.0
-        with self._explaining():
-            while True:
-                try:
-                    return attempt()
-                except Exception as error:
-                    cause = failures.driver_error(error)
-                    if pause == 0 and self._has_answered:
-                        started = time.monotonic()  # noticing a dead host can take longer than all the retries may
-                    if cause is None or not self._may_pass(cause, time.monotonic() - started + pause):
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                cause = failures.driver_error(error)
+                if pause == 0 and self._has_answered:
+                    started = time.monotonic()  # noticing a dead host can take longer than all the retries may
+                if cause is None or not self._may_pass(cause, time.monotonic() - started + pause, pause == 0):
+                    with self._explaining():
                         raise
-                    level = logging.INFO if pause == 0 else logging.WARNING
-                    logger.log(level, "Retrying on %s after %s", self.connector.description, type(cause).__name__)
-                self.sleep(pause * random.uniform(0.5, 1))
-                pause = min(1.0, pause * 2 or 0.05)
+                level = logging.INFO if pause == 0 else logging.WARNING
+                logger.log(level, "Retrying on %s after %s", self.connector.description, type(cause).__name__)
+            self.sleep(pause * random.uniform(0.5, 1))
+            pause = min(1.0, pause * 2 or 0.05)
 
-    def _may_pass(self, error: BaseException, elapsed: float) -> bool:
+    def _may_pass(self, error: BaseException, elapsed: float, is_first: bool) -> bool:
         connector, allowed = self.connector, self.options.retry_timeout
         if elapsed >= (allowed if self._has_answered else min(allowed, _FIRST_CONTACT_RETRY)):
             return False
-        demoted = connector.fails_over and failures.code(error) == "25006"
+        # A single host name can lead to a new primary too, which one new connection finds out.
+        demoted = (connector.fails_over or is_first) and failures.code(error) == "25006"
         return connector.reconnects and (failures.is_disconnect(error) or failures.is_conflict(error) or demoted)
 
     def _explaining(self) -> AbstractContextManager[None]:
@@ -199,7 +201,8 @@ class Store:
         self._found = None
 
     def close(self) -> None:
-        if self.connector.has_own_connections:
+        # While Python shuts down, the thread that an async driver needs has stopped.
+        if self.connector.has_own_connections and not sys.is_finalizing():
             self.call(self._release)
         self.connector.runner.close()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Table, delete, func, select
 
+from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.sql import Expression
@@ -65,6 +66,25 @@ def entries(link: Link, transcript: Transcript, first: int, last: int) -> list[T
     """The transcript's own entries in a range, without those that it shares with its parent."""
     rows = link.run(_entries, first=first, last=last, **_key(*transcript))
     return [TranscriptEntry(*row[:-2], Stored(*row[-2:])) for row in rows]  # type: ignore[call-arg]
+
+
+def resolved(link: Link, thread_id: str, namespace: str, transcript_id: str, head: int) -> list[TranscriptEntry]:
+    """Entries 1 to `head`, with those that a fork shares with its ancestors."""
+    found: list[TranscriptEntry] = []
+    last, visited = head, set[str]()
+    current: str | None = transcript_id
+    while current is not None and current not in visited and last > 0:
+        visited.add(current)
+        if (stored := find(link, thread_id, namespace, current)) is None:
+            break
+        found[:0] = entries(link, stored[0], 1, last)
+        last, current = min(last, stored[0].fork_seq or 0), stored[0].parent_transcript_id
+    if len(found) != head:
+        raise DamagedDataError(
+            f"Transcript {transcript_id!r} of thread {thread_id!r} has {len(found)} of the {head} entries "
+            "asked for. Check the thread and namespace, or restore the thread from a backup."
+        )
+    return found
 
 
 def add(link: Link, transcripts: Iterable[Transcript], new_entries: Iterable[TranscriptEntry]) -> None:

@@ -29,8 +29,13 @@ def render(value: Any) -> bytes:
     try:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:
-        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-        return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
+        return render_as_python(value)
+
+
+def render_as_python(value: Any) -> bytes:
+    """With `NaN` and `Infinity`, which are not JSON but which the first Python savers stored."""
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()
 
 
 def contains(document: Any, wanted: Any) -> bool:

@@ -14,6 +14,8 @@ INTERRUPT = "__interrupt__"
 RESUME = "__resume__"
 # Fixed positions keep these writes apart from a task's ordinary ones, which count from 0.
 SPECIAL_WRITE_INDEX = {ERROR: -1, "__scheduled__": -2, INTERRUPT: -3, RESUME: -4}
+# A task with any other write has finished, although its interrupt or error stays stored.
+UNFINISHED_WRITES = (ERROR, "__error_source_node__", INTERRUPT, RESUME)
 # The metadata key that lists the channels whose value is rebuilt from ancestors' writes.
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 

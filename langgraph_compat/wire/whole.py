@@ -7,7 +7,7 @@ import msgpack
 import ormsgpack
 
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.wire import codec, packed
+from langgraph_compat.wire import codec, jsontext, packed
 from langgraph_compat.wire.records import Checkpoint, Stored, Value
 from langgraph_compat.wire.values import RawExt
 
@@ -52,7 +52,8 @@ def join(checkpoint: Checkpoint | Stored, *, js: bool = False) -> Stored:
     tags = {codec.as_stored(value).tag for value in checkpoint.channel_values.values()}
     if js and tags <= {"json", "bytes"}:
         values = {name: _as_json(value) for name, value in checkpoint.channel_values.items()}
-        return codec.dump("json", {**checkpoint.fields, _VALUES: values})
+        sources = (codec.as_stored(value).data for value in checkpoint.channel_values.values())
+        return Stored("json", _json_writer(*sources)({**checkpoint.fields, _VALUES: values}))
     if tags <= {"msgpack", "null", "bytes", "bytearray"}:
         return Stored("msgpack", _join_packed(checkpoint))
     return join_apart(checkpoint)
@@ -134,11 +135,18 @@ def _join_packed(checkpoint: Checkpoint) -> bytes:
     return b"".join(parts)
 
 
+def _json_writer(*sources: bytes) -> Callable[[Any], bytes]:
+    """One that keeps NaN and the infinities, if the sources may hold any."""
+    may_hold = any(b"NaN" in source or b"Infinity" in source for source in sources)
+    return jsontext.render_as_python if may_hold else jsontext.render
+
+
 def _split_json(whole: Stored) -> Checkpoint:
     document = codec.load(whole)
     if not isinstance(document, dict) or not isinstance(values := document.get(_VALUES, {}), dict):
         raise _not_a_checkpoint()
-    apart: dict[str, Value] = {name: codec.dump("json", value) for name, value in values.items()}
+    render = _json_writer(whole.data)
+    apart: dict[str, Value] = {name: Stored("json", render(value)) for name, value in values.items()}
     return Checkpoint({**document, _VALUES: None}, apart)
 
 

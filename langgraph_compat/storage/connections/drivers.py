@@ -98,8 +98,9 @@ def asyncpg_link(connection: Any, write: bool) -> Iterator[Link]:
     yield _AsyncpgLink(connection)
 
 
-class _SqliteLink(Link):
-    def __init__(self, connection: sqlite3.Connection) -> None:
+class SqliteLink(Link):
+    def __init__(self, connection: sqlite3.Connection, autocommits: bool = False) -> None:
+        self.autocommits = autocommits
         self._cursor = connection.cursor()
         self._cursor.row_factory = None
 
@@ -137,7 +138,7 @@ def _committing(link: Link, connection: Any, write: bool, wait: Callable[[Any], 
 
 
 def sqlite_link(connection: sqlite3.Connection, write: bool) -> AbstractContextManager[Link]:
-    return _committing(_SqliteLink(connection), connection, write, _done)
+    return _committing(SqliteLink(connection), connection, write, _done)
 
 
 def aiosqlite_link(connection: Any, write: bool) -> AbstractContextManager[Link]:

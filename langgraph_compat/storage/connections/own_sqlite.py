@@ -11,13 +11,17 @@ from pathlib import Path
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.storage.connections.connector import Connector, Options
-from langgraph_compat.storage.connections.drivers import sqlite_link
+from langgraph_compat.storage.connections.drivers import SqliteLink
 from langgraph_compat.storage.connections.runners import ThreadRunner
 from langgraph_compat.storage.link import Link
 
 MEMORY = ":memory:"
 # A shorter wait for the connection is not worth two more statements.
 _NOTICEABLE_WAIT = 0.05
+
+
+def is_in_memory(uri: str) -> bool:
+    return any(word in uri for word in (MEMORY, "mode=memory", "vfs=memdb"))
 
 
 class _Slot:
@@ -80,7 +84,7 @@ class OwnSqlite(Connector):
         self._writer = _Slot()
         # A second connection lets reads go on while a write waits for another process.
         self._reader = _Slot() if isinstance(self._path, Path) else self._writer
-        if isinstance(self._path, Path) or not any(word in path for word in (MEMORY, "mode=memory", "vfs=memdb")):
+        if isinstance(self._path, Path) or not is_in_memory(path):
             with _forking:
                 _file_slots.update((self._writer, self._reader))
         weakref.finalize(self, _close_all, self._reader, self._writer)
@@ -125,8 +129,9 @@ class OwnSqlite(Connector):
                 if waited > _NOTICEABLE_WAIT:
                     # Otherwise each call in a queue would add its own full wait to that of the others.
                     _set_busy_timeout(slot.connection, self._options.busy_timeout - waited)
-                with sqlite_link(slot.connection, write) as link:
-                    yield link
+                link = SqliteLink(slot.connection, autocommits=not slot.connection.in_transaction)
+                link.inherited = not link.autocommits
+                yield link
             finally:
                 slot.users -= 1
                 if waited > _NOTICEABLE_WAIT:

@@ -15,11 +15,9 @@ from langgraph_compat.storage.sql import constant
 from langgraph_compat.storage.store import Store, rows
 from langgraph_compat.storage.tables import Tables
 from langgraph_compat.wire import ids, whole
-from langgraph_compat.wire.records import ERROR, INTERRUPT, RESUME, Stored
+from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Stored
 
 _PAGE = 500
-# A task with any other write has finished, although its interrupt stays stored.
-_UNFINISHED = (ERROR, "__error_source_node__", INTERRUPT, RESUME)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +44,7 @@ def _threads(tables: Tables, comparison: str | None) -> Any:
         grouped = grouped.where(row.thread_id.op(comparison)(sql.text_param("thread")))
     page = grouped.order_by(row.thread_id).limit(sql.int_param("limit")).subquery("page")
     write = tables.writes.c
-    unfinished = write.channel.in_([constant(f"'{name}'") for name in _UNFINISHED])
+    unfinished = write.channel.in_([constant(f"'{name}'") for name in UNFINISHED_WRITES])
     is_interrupt = write.channel == constant(f"'{INTERRUPT}'")
     waiting_task = (
         select(write.task_id)

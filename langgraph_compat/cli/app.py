@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_compat.cli import formats, history, migrating, moving, output, showing
+from langgraph_compat.cli import formats, history, migrating, moving, output, showing, upkeep
 from langgraph_compat.errors import CompatError
 
 # typer does not export this base class, and its releases take it from different packages.
@@ -38,6 +38,10 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     },
     "Maintain": {
         "migrate": migrating.migrate,
+        "prune": upkeep.prune,
+        "delete": upkeep.delete,
+        "stats": upkeep.stats,
+        "verify": upkeep.verify,
     },
 }
 for _panel, _commands in _COMMANDS.items():

@@ -1,6 +1,7 @@
 """What `SQLSaver` offers beyond LangGraph's contract: thread locks, listing, retention and checks."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -48,7 +49,8 @@ class Operating:
             yield
         finally:
             held.leave()
-            self._store.call(held.release)
+            if not sys.is_finalizing():  # an async driver's thread has stopped by then, and the lease runs out
+                self._store.call(held.release)
 
     @asynccontextmanager
     async def alock_thread(

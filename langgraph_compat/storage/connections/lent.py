@@ -1,17 +1,14 @@
-"""Connectors over an engine, pool or connection that the user owns and closes."""
+"""Connectors over a driver's pool or connection that the user owns and closes."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from sqlalchemy import Engine, Pool, SingletonThreadPool, StaticPool
-
-from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.storage import failures
+from langgraph_compat.errors import RefusedError
 from langgraph_compat.storage.connections.connector import Connector, Options
 from langgraph_compat.storage.connections.drivers import LINKS, entered
 from langgraph_compat.storage.connections.runners import LoopRunner, ThreadRunner
@@ -35,11 +32,11 @@ class _Turns:
 _turns: WeakValueDictionary[int, _Turns] = WeakValueDictionary()
 
 
-def _turns_of(connection: object) -> _Turns:
+def turns_of(connection: object) -> _Turns:
     return _turns.setdefault(id(connection), _Turns())
 
 
-def _inherited(what: str) -> RefusedError:
+def inherited(what: str) -> RefusedError:
     return RefusedError(
         f"{what[0].upper()}{what[1:]} was opened before fork(), and sharing it between processes mixes up or loses "
         "their data. Open it in each process, or pass a URL or a path to SQLSaver, which is safe to fork."
@@ -53,7 +50,7 @@ class LentConnection(Connector):
         self._connection = connection
         self._driver = driver
         self._is_async = driver in ("psycopg_async", "aiosqlite")
-        self._turns = _turns_of(connection)
+        self._turns = turns_of(connection)
         self.postgres = driver.startswith("psycopg")
         self.runner = LoopRunner(private=False) if self._is_async else ThreadRunner(1)
         self.description = f"the {'Postgres' if self.postgres else 'SQLite'} connection"
@@ -64,7 +61,7 @@ class LentConnection(Connector):
     def link(self, write: bool) -> Iterator[Link]:
         pid = os.getpid()
         if self._pid not in (pid, None) and not self._is_in_memory():
-            raise _inherited(self.description)
+            raise inherited(self.description)
         self._pid = pid
         with self._turns.take(self._is_async), LINKS[self._driver](self._connection, write) as link:
             yield link
@@ -91,71 +88,8 @@ class LentPsycopgPool(Connector):
     @contextmanager
     def link(self, write: bool) -> Iterator[Link]:
         if self._pid not in (os.getpid(), None):
-            raise _inherited(self.description)
+            raise inherited(self.description)
         self._pid = os.getpid()
         borrowed = entered(self._pool.connection()) if self._is_async else self._pool.connection()
         with borrowed as connection, LINKS["psycopg"](connection, write) as link:
             yield link
-
-
-@contextmanager
-def pooled_link(pool: Pool, driver: str, write: bool) -> Iterator[Link]:
-    """A link from a SQLAlchemy pool, which forgets the connection if it can no longer be trusted."""
-    try:
-        borrowed = pool.connect()
-    except OSError as error:  # how asyncpg reports a timeout, a failed lookup, or several refusing addresses
-        raise ConnectionError(str(error) or "the connection timed out") from error
-    try:
-        with LINKS[driver](borrowed.driver_connection, write) as link:
-            yield link
-    except BaseException as error:
-        if "sqlite" not in driver and failures.spoils_connection(error):
-            borrowed.invalidate()
-        raise
-    finally:
-        borrowed.close()
-
-
-class LentEngine(Connector):
-    reconnects = True
-
-    def __init__(self, engine: Engine, options: Options) -> None:
-        self._driver = engine.dialect.driver
-        if self._driver not in LINKS:
-            raise InvalidInputError(
-                f"The engine uses the {self._driver} driver. Use psycopg, asyncpg, sqlite3 or aiosqlite, "
-                "or pass the database's URL instead."
-            )
-        if isinstance(engine.pool, SingletonThreadPool):
-            raise InvalidInputError(
-                "This engine gives each thread an in-memory database of its own, so checkpoints would vanish. "
-                'Pass ":memory:", or use poolclass=StaticPool with check_same_thread=False.'
-            )
-        self._engine = engine
-        self._is_async = engine.dialect.is_async
-        self._turns = _turns_of(engine) if isinstance(engine.pool, StaticPool) else None
-        self._twins: dict[int, Pool] = {}
-        self._pid = os.getpid()
-        self.postgres = engine.dialect.name == "postgresql"
-        self.runner = LoopRunner(private=True) if self._is_async else ThreadRunner(options.pool_size)
-        self.description = engine.url.set(query={}).render_as_string(hide_password=True)
-
-    def _pool(self) -> Pool:
-        """The engine's pool, or a twin with its settings where its connections are not ours to use.
-
-        Async connections belong to the loop that opened them, and inherited ones to the parent process.
-        """
-        pid = os.getpid()
-        if self._turns is not None or not (self._is_async or pid != self._pid):
-            return self._engine.pool
-        return self._twins.get(pid) or self._twins.setdefault(pid, self._engine.pool.recreate())
-
-    @contextmanager
-    def link(self, write: bool) -> Iterator[Link]:
-        turn = nullcontext() if self._turns is None else self._turns.take(self._is_async)
-        with turn, pooled_link(self._pool(), self._driver, write) as link:
-            yield link
-
-    def close(self) -> None:
-        if twin := self._twins.pop(os.getpid(), None):
-            twin.dispose()

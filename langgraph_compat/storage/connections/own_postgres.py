@@ -15,7 +15,7 @@ from sqlalchemy.util import await_only
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.storage import failures
 from langgraph_compat.storage.connections.connector import Connector, Options
-from langgraph_compat.storage.connections.lent import pooled_link
+from langgraph_compat.storage.connections.engines import pooled_link
 from langgraph_compat.storage.connections.runners import ThreadRunner
 from langgraph_compat.storage.link import Link
 

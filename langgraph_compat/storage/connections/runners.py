@@ -74,10 +74,13 @@ class LoopRunner:
     def __init__(self, *, private: bool) -> None:
         self._private = private
         self.loop = None if private else _running_loop()
+        self._pid = os.getpid()
 
     def _home(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop:
         if self._private:
             return _background_loop()
+        if self._pid != os.getpid():
+            self.loop, self._pid = None, os.getpid()  # the parent's loop only seems to run here
         if self.loop is not None and self.loop.is_running():
             return self.loop
         if caller is None:

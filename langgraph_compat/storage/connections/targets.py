@@ -10,7 +10,8 @@ from sqlalchemy import URL, Engine, make_url
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.storage.connections.connector import Connector, Options
-from langgraph_compat.storage.connections.lent import LentConnection, LentEngine, LentPsycopgPool
+from langgraph_compat.storage.connections.engines import LentEngine
+from langgraph_compat.storage.connections.lent import LentConnection, LentPsycopgPool
 from langgraph_compat.storage.connections.own_postgres import OwnPostgres
 from langgraph_compat.storage.connections.own_sqlite import MEMORY, OwnSqlite
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import codec, jsontext, packed
 from langgraph_compat.wire.records import Checkpoint, Stored, Value, Version
-from langgraph_compat.wire.whole import checked
+from langgraph_compat.wire.whole import checked, split_apart
 
 # A longer string goes to a blob, which later checkpoints share instead of repeating.
 LONGEST_INLINE = 1024
@@ -80,6 +80,14 @@ def to_rows(checkpoint: Checkpoint | Stored, checkpoint_id: str) -> tuple[str, l
     return jsontext.render(document).decode(), blobs
 
 
+def _unstowed(text: Any) -> Checkpoint:
+    try:
+        data = b64decode(text, validate=True)
+    except (TypeError, ValueError):
+        raise DamagedDataError(f"The checkpoint's {_STOWED} is not base64. Restore it from a backup.") from None
+    return split_apart(data)
+
+
 def from_rows(document: str, blobs: Iterable[tuple[str, Stored]]) -> Checkpoint | Stored:
     fields = jsontext.parse(document)
     if not isinstance(fields, dict) or not isinstance(inline := fields.get("channel_values") or {}, dict):
@@ -93,9 +101,9 @@ def from_rows(document: str, blobs: Iterable[tuple[str, Stored]]) -> Checkpoint 
         if value.tag != "empty":  # how some writers record a cleared channel
             values[channel] = value
     if _STOWED in fields:
-        objects, unversioned = packed.unpack(b64decode(fields.pop(_STOWED)))
-        fields |= objects
-        values |= {channel: Stored(*value) for channel, value in unversioned.items()}
+        stowed = _unstowed(fields.pop(_STOWED))
+        fields |= stowed.fields
+        values |= stowed.channel_values
     checkpoint = checked(Checkpoint(fields, values))
     if _SEALED in checkpoint.channel_versions:
         raise DamagedDataError("An encrypted checkpoint's blob is missing. Restore it from a backup.")

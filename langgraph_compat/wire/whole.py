@@ -157,7 +157,7 @@ def _as_json(value: Value) -> Any:
 
 def split_apart(data: bytes) -> Checkpoint:
     match packed.unpack(data):
-        case [dict(fields), dict(values)]:
+        case [dict(fields), dict(values)] if {*map(type, fields), *map(type, values)} <= {str}:
             return Checkpoint(fields, {name: _pair(value) for name, value in values.items()})
     raise _not_a_checkpoint()
 

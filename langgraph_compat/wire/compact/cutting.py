@@ -36,7 +36,7 @@ def cut(value: Stored, seed: int = 0, earlier: Sequence[bytes] = ()) -> tuple[by
             header, *pieces = _cut_item(value.data, seed, 0, earlier)
             if len(header) + sum(map(len, pieces)) == len(value.data):
                 return header, [piece for piece in pieces if piece]
-        except packed.PARSE_ERRORS:
+        except (*packed.PARSE_ERRORS, IndexError):
             pass  # another serializer's bytes under the same tag
     return b"", list(_cut_bytes(value.data))
 

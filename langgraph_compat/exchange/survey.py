@@ -8,13 +8,14 @@ from langgraph_compat.wire import codec
 from langgraph_compat.wire.js import renaming, tasks
 from langgraph_compat.wire.js.checkpoints import opened
 from langgraph_compat.wire.js.hints import Hints
-from langgraph_compat.wire.js.language import Both, Language, language_of, other
+from langgraph_compat.wire.js.language import Both, Language, is_js_value, language_of, other
 from langgraph_compat.wire.js.outline import Outline, outline_of, parents_of
 from langgraph_compat.wire.js.steps import Step
 from langgraph_compat.wire.js.tasks import Task
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     INTERRUPT,
+    Address,
     CheckpointRecord,
     Stored,
     ThreadItem,
@@ -29,7 +30,7 @@ class Survey:
     def __init__(self, read: Callable[[], Iterable[ThreadItem]], to: Language, hints: Hints) -> None:
         self.thread_id = ""
         self.is_foreign = False
-        self.latest: dict[str, str] = {}
+        self._latest: dict[str, str] = {}
         self.delta_channels: dict[str, set[str]] = defaultdict(set)
         self._source, self._hints = other(to), hints
         self._parents: dict[str, dict[str, str]] = defaultdict(dict)
@@ -42,6 +43,9 @@ class Survey:
         wanted: set[str] = set()
         for item in read():
             self.is_foreign |= language_of(item) == self._source
+            if to == "js" and isinstance(item, CheckpointRecord):
+                # A stock Python saver that fails to continue a JS thread leaves such writes behind.
+                self.is_foreign |= not all(is_js_value(write.value) for write in item.writes)
             self._note(item, wanted)
         if self.is_foreign and wanted:
             for item in read():
@@ -56,7 +60,7 @@ class Survey:
             self._entries[item.namespace, item.transcript_id][item.seq] = item.value
         elif isinstance(item, CheckpointRecord):
             self.thread_id, namespace, checkpoint_id = item.address
-            self.latest[namespace] = max(checkpoint_id, self.latest.get(namespace, ""))
+            self._latest[namespace] = max(checkpoint_id, self._latest.get(namespace, ""))
             self.delta_channels[namespace].update(item.metadata.get(DELTA_COUNTERS) or ())
             parents = parents_of(item.metadata)
             self._parents[namespace] = parents | self._parents[namespace]
@@ -66,6 +70,10 @@ class Survey:
                 parts = namespace.split("|")
                 for length in range(1, len(parts) + 1):
                     self._paused_under["|".join(parts[:length])].append((namespace, checkpoint_id))
+
+    def is_latest(self, address: Address) -> bool:
+        """Only the newest checkpoint's writes are picked up by a resume; from an older one, tasks run anew."""
+        return self._latest[address.namespace] == address.checkpoint_id
 
     def names(self, namespace: str) -> Both[str] | None:
         """None for a subgraph whose parent checkpoint is gone, which neither language can reach."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from langgraph_compat.errors import RefusedError
@@ -36,7 +37,7 @@ def translate_thread(
     report: TranslationReport,
     target: Literal["postgres", "sqlite"],
 ) -> Iterator[ThreadItem]:
-    """The thread as the stock saver of `to` would have written it; unchanged if it already is.
+    """The thread as the stock saver of `to` would have written it; one that already is keeps its values.
 
     `read` is called up to three times and must give the same items each time. Namespaces are renamed, so
     the result is grouped by namespace but not sorted by it. A refusal comes at the end, so that it can
@@ -44,7 +45,8 @@ def translate_thread(
     """
     survey = Survey(read, to, hints)
     if not survey.is_foreign:
-        yield from read()
+        in_order = to == "js" and target == "sqlite"
+        yield from map(partial(_in_js_sqlite_order, survey), read()) if in_order else read()
         return
     translation = _Translation(survey, to, target)
     for item in read():
@@ -58,6 +60,13 @@ def translate_thread(
         raise translation.losses.refusal("LangGraph.js" if to == "js" else "Python", _REMEDY)
     report.interrupts += [change for change in translation.interrupts if change not in report.interrupts]
     report.losses += [loss for loss in translation.losses if loss not in report.losses]
+
+
+def _in_js_sqlite_order(survey: Survey, item: ThreadItem) -> ThreadItem:
+    if not isinstance(item, CheckpointRecord) or survey.is_latest(item.address):
+        return item
+    channels = survey.delta_channels[item.address.namespace]
+    return replace(item, writes=extras.ranked(extras.unranked(item.writes), channels))
 
 
 class _Translation:
@@ -75,15 +84,15 @@ class _Translation:
         address = item.address._replace(namespace=namespace)
         try:
             if isinstance(item, LooseWrites):
-                return LooseWrites(address, checkpoints.translated_writes(item.writes, self._to, self._lose))
+                return LooseWrites(
+                    address, checkpoints.translated_writes(item.writes, self._to, self._lose, from_js=True)
+                )
             return replace(self._record(checkpoints.opened(item), names), address=address)
         except RefusedError as error:
             raise RefusedError(f"Thread {self._thread_id!r} cannot be translated. {error}") from None
 
     def _record(self, record: CheckpointRecord, names: Both[str] | None) -> CheckpointRecord:
-        _, namespace, checkpoint_id = record.address
-        # Only the newest checkpoint's writes are picked up by a resume; from an older one, tasks run anew.
-        is_latest = self._survey.latest[namespace] == checkpoint_id
+        namespace, is_latest = record.address.namespace, self._survey.is_latest(record.address)
         writes, metadata = record.writes, record.metadata
         if names:
             writes = self._renamed(record, names, is_latest)
@@ -92,8 +101,9 @@ class _Translation:
             writes = checkpoints.without_relayed_answer(writes, namespace)
         elif self._target == "sqlite" and not is_latest:
             writes = extras.ranked(writes, self._survey.delta_channels[namespace])
-        checkpoint = self._checkpoint(record, is_latest)
-        writes = checkpoints.translated_writes(writes, self._to, self._lose)
+        from_js = language_of(record) == "js"
+        checkpoint = self._checkpoint(record, is_latest, from_js)
+        writes = checkpoints.translated_writes(writes, self._to, self._lose, from_js=from_js)
         if is_latest and self._to == "js":
             checkpoint = commands.with_gotos(checkpoint, writes)
             for write in filter(commands.is_update, writes):
@@ -115,12 +125,11 @@ class _Translation:
                     self.interrupts[InterruptChange(self._thread_id, old, new)] = None
         return renamed.writes
 
-    def _checkpoint(self, record: CheckpointRecord, is_latest: bool) -> Checkpoint:
+    def _checkpoint(self, record: CheckpointRecord, is_latest: bool, from_js: bool) -> Checkpoint:
         checkpoint = record.checkpoint
         assert isinstance(checkpoint, Checkpoint)
         if is_latest and checkpoint.v < 4:
             self._lose("*", OLD_FORMAT)
-        from_js = language_of(record) == "js"
         values: dict[str, Value] = {}
         for channel, value in checkpoint.channel_values.items():
             if self._to == "js" and (pointer := codec.transcript_ref(value)):
@@ -129,7 +138,9 @@ class _Translation:
                 values[channel] = value
             elif not from_js:  # JS on SQLite also stores the defaults of channels that were never written.
                 self._lose(channel, "a value with no version, which the JS Postgres saver cannot find")
-        result = checkpoints.translated_checkpoint(Checkpoint(checkpoint.fields, values), self._to, self._lose)
+        result = checkpoints.translated_checkpoint(
+            Checkpoint(checkpoint.fields, values), self._to, self._lose, from_js=from_js
+        )
         if self._target == "sqlite":
             result.fields["channel_values"] = None
         return result

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete, func, or_, select, union
+from sqlalchemy import delete, func, select, union
 
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.link import Link
@@ -43,18 +43,11 @@ def _checkpoint_ids(tables: Tables) -> Any:
     return union(*(select(table.c.checkpoint_id).where(sql.in_namespace(table)) for table in both))
 
 
-def _interrupted(tables: Tables) -> Any:
-    row = tables.writes.c
-    below = func.substr(row.checkpoint_ns, sql.constant(1), func.length(sql.text_param("below")))
-    return (
-        select(row.checkpoint_ns, row.checkpoint_id)
-        .distinct()
-        .where(
-            sql.in_thread(tables.writes),
-            or_(row.checkpoint_ns == sql.text_param("ns"), below == sql.text_param("below")),
-            row.channel == sql.text_param("channel"),
-        )
-    )
+def _interrupted(tables: Tables, below: bool) -> Any:
+    row, namespace = tables.writes.c, sql.text_param("ns")
+    compared = func.substr(row.checkpoint_ns, sql.constant(1), func.length(namespace)) if below else row.checkpoint_ns
+    tests = sql.in_thread(tables.writes), compared == namespace, row.channel == sql.text_param("channel")
+    return select(row.checkpoint_ns, row.checkpoint_id).distinct().where(*tests)
 
 
 def writes_at(link: Link, address: Address) -> tuple[Write, ...]:
@@ -83,7 +76,7 @@ def checkpoint_ids(link: Link, thread_id: str, namespace: str) -> list[str]:
     return sorted(found for (found,) in link.run(_checkpoint_ids, thread=thread_id, ns=namespace))
 
 
-def interrupted(link: Link, thread_id: str, namespace: str) -> list[Address]:
-    """The checkpoints in and below a namespace at which a task was interrupted, newest first."""
-    rows = link.run(_interrupted, thread=thread_id, ns=namespace, below=f"{namespace}|", channel=INTERRUPT)
+def interrupted(link: Link, thread_id: str, namespace: str, *, below: bool) -> list[Address]:
+    """The checkpoints in or `below` a namespace at which a task was interrupted, newest first."""
+    rows = link.run(_interrupted, below, thread=thread_id, ns=namespace + "|" * below, channel=INTERRUPT)
     return [Address(thread_id, *row) for row in sorted(rows, key=lambda row: row[1], reverse=True)]

@@ -17,6 +17,7 @@ from langgraph_compat.wire.js.tasks import Task
 from langgraph_compat.wire.records import Address, CheckpointRecord
 
 _LARGEST_PAGE = 16
+_LAST_USED = ""
 
 
 class StoredThread:
@@ -34,6 +35,7 @@ class StoredThread:
         """Call once the operation has committed."""
         for address, step in self._loaded.items():
             self._remembered.set(address, step)
+            self._remembered.set(address._replace(checkpoint_id=_LAST_USED), step)
 
     def locate(self, namespace: str, parents: Mapping[str, str]) -> tuple[str, Both[str] | None]:
         """Where Python's `namespace` is stored, and its two names unless it still waits for them."""
@@ -59,6 +61,9 @@ class StoredThread:
         return self.step_of(record, namespace) if record and language_of(record) == "js" else None
 
     def steps(self, namespace: Both[str]) -> Iterator[Step]:
+        # `get_state` asks for each of a checkpoint's subgraphs straight after reading it.
+        if likely := self._remembered.get(Address(self.thread_id, namespace.js, _LAST_USED)):
+            yield likely
         for record in self.records(namespace.js, None):
             if language_of(record) != "js":
                 return
@@ -74,11 +79,23 @@ class StoredThread:
             before, size = page[-1].address.checkpoint_id, min(size * 4, _LARGEST_PAGE)
 
     def paused(self, step: Step, task: Task) -> Iterator[Step]:
-        for scope in (task.namespace.js, tasks.graph_path(task.namespace.js)):
-            for address in js_rows.interrupted(self.link, self.thread_id, scope):
-                if (record := self.rows.get(*address)) and (names := self.names_of(record)):
-                    yield self.step_of(record, names)
-            if scope == task.namespace.js and self._hints.tasks:
-                record = self.rows.get(self.thread_id, step.namespace.js, step.outline.checkpoint_id)
-                if record:
-                    yield Step(outline_of(opened(record)), step.namespace, self._hints)
+        """Lookups by key come first. The search through the thread's index is for the rarer shapes."""
+        yield from self._paused_in(task.namespace.js)
+        if self._hints.tasks and (
+            record := self.rows.get(self.thread_id, step.namespace.js, step.outline.checkpoint_id)
+        ):
+            yield Step(outline_of(opened(record)), step.namespace, self._hints)
+        yield from self._paused_in(tasks.graph_path(task.namespace.js))
+        yield from self._steps_at(js_rows.interrupted(self.link, self.thread_id, task.namespace.js, below=True))
+
+    def _paused_in(self, namespace: str) -> Iterator[Step]:
+        for step in self._steps_at(js_rows.interrupted(self.link, self.thread_id, namespace, below=False)):
+            yield step
+            for task_id, task in step.match(step.outline.writers, "js").items():
+                if task_id in step.outline.answers:
+                    yield from self._paused_in(task.namespace.js)
+
+    def _steps_at(self, addresses: list[Address]) -> Iterator[Step]:
+        for address in addresses:
+            if (record := self.rows.get(*address)) and (names := self.names_of(record)):
+                yield self.step_of(record, names)

@@ -114,6 +114,7 @@ class Writer:
             return
         address = record.address._replace(checkpoint_id=record.parent_id)
         stored = js_rows.writes_at(self._link, address)
+        channels = {*channels, *extras.ranked_channels(stored)}  # An earlier fork may replay others.
         writers = {write.task_id for write in stored if write.channel in channels}
         if len(writers) > 1 and (step := self._thread.step(names, record.parent_id)):
             self._rewrite(address, stored, extras.ranked(self._renamed(step, extras.unranked(stored)), channels))

@@ -33,16 +33,22 @@ def opened(record: CheckpointRecord) -> CheckpointRecord:
     return replace(record, checkpoint=checkpoint, writes=extras.unranked(record.writes))
 
 
-def _value(channel: str, value: Value, to: Language, on_loss: OnChannelLoss) -> Stored | None:
+def _value(channel: str, value: Value, to: Language, on_loss: OnChannelLoss, from_js: bool) -> Stored | None:
     if to == "python":
         return value_to_python(channel, value, partial(on_loss, channel))
-    if isinstance(value, Stored) and value.tag == "json":
+    # Python's own JSON, from old releases, is checked like any other value.
+    if from_js and isinstance(value, Stored) and value.tag == "json":
         return value
     return value_to_js(channel, value, partial(on_loss, channel))
 
 
 def translated_checkpoint(
-    checkpoint: Checkpoint, to: Language, on_loss: OnChannelLoss, *, version_form: Language | None = None
+    checkpoint: Checkpoint,
+    to: Language,
+    on_loss: OnChannelLoss,
+    *,
+    version_form: Language | None = None,
+    from_js: bool = False,
 ) -> Checkpoint:
     fields = versions.translated(checkpoint.fields, version_form or to)
     if (mark := fields.pop(MARK, MARK_VERSION)) != MARK_VERSION:
@@ -58,14 +64,16 @@ def translated_checkpoint(
     values: dict[str, Value] = {
         channel: translated
         for channel, value in checkpoint.channel_values.items()
-        if (translated := _value(channel, value, to, on_loss)) is not None
+        if (translated := _value(channel, value, to, on_loss, from_js)) is not None
     }
     return Checkpoint(fields, values)
 
 
-def translated_writes(writes: Iterable[Write], to: Language, on_loss: OnChannelLoss) -> tuple[Write, ...]:
+def translated_writes(
+    writes: Iterable[Write], to: Language, on_loss: OnChannelLoss, *, from_js: bool = False
+) -> tuple[Write, ...]:
     return tuple(
-        write._replace(value=_value(write.channel, write.value, to, on_loss) or codec.NULL) for write in writes
+        write._replace(value=_value(write.channel, write.value, to, on_loss, from_js) or codec.NULL) for write in writes
     )
 
 

@@ -60,6 +60,10 @@ def ranked(writes: tuple[Write, ...], channels: Collection[str]) -> tuple[Write,
     )
 
 
+def ranked_channels(writes: Iterable[Write]) -> set[str]:
+    return {write.channel for write in writes if _RANKED.fullmatch(write.task_id)}
+
+
 def unranked(writes: tuple[Write, ...]) -> tuple[Write, ...]:
     restored = {
         (found[1], write.idx): write._replace(task_id=found[1])

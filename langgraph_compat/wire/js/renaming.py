@@ -20,7 +20,7 @@ class Thread(Protocol):
     def step(self, namespace: Both[str], checkpoint_id: str) -> Step | None: ...
 
     def steps(self, namespace: Both[str]) -> Iterable[Step]:
-        """Those that may have started a subgraph, newest first."""
+        """Those that may have started a subgraph, likeliest first."""
 
     def paused(self, step: Step, task: Task) -> Iterable[Step]:
         """The steps with an interrupt that may have risen to `task`: its own and its subgraphs'."""

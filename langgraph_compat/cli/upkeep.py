@@ -55,7 +55,8 @@ def _report(removed: Removed, dry_run: bool, reclaimed: int | None, as_json: boo
         return output.print_json({**asdict(removed), "dry_run": dry_run, "reclaimed_bytes": reclaimed})
     output.say(
         f"{'Would delete' if dry_run else 'Deleted'} {counted(removed.checkpoints, 'checkpoint')} and "
-        f"{counted(removed.writes, 'write')}, {decimal(removed.bytes)}, including {counted(removed.threads, 'whole thread')}."
+        f"{counted(removed.writes, 'write')}, {decimal(removed.bytes)}, "
+        f"including {counted(removed.threads, 'whole thread')}."
     )
     if reclaimed is not None:
         output.say(f"Gave {decimal(reclaimed)} back to the disk.")

@@ -7,6 +7,8 @@ from tests.js.scenarios import SCENARIOS, take_turn, uncrossed
 from tests.js.sides import ask_node
 
 LANGUAGES = ("python", "js")
+# The scenarios, with their first language, in which JS gets a turn that makes parallel delta writes.
+_PARALLEL_IN_JS = {("delta_parallel", "js"), ("delta_subgraph", "js"), ("delta_updates", "python")}
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def play(name, first, side_for, kind):
         if not same_tasks:
             got, wanted = _without_tasks(got), _without_tasks(wanted)
         # The JS SQLite saver shuffles the parallel delta writes that it made itself, with no crossing at all.
-        if name in ("delta_parallel", "delta_subgraph") and (first, kind, language) == ("js", "sqlite", "js"):
+        if (name, first) in _PARALLEL_IN_JS and (kind, language) == ("sqlite", "js"):
             got, wanted = _sorted_logs(got), _sorted_logs(wanted)
         for part in wanted:
             assert got[part] == wanted[part], f"turn {number}, in {language}: {part}"

@@ -76,6 +76,14 @@ SCENARIOS = {
     "delta": Scenario("delta", DELTA_TURNS),
     "delta_exit": Scenario("delta", on_exit(*DELTA_TURNS)),
     "delta_parallel": Scenario("delta_parallel", DELTA_TURNS[:4]),
+    "delta_updates": Scenario(
+        "delta",
+        [
+            start(),
+            {"updates": [[{"log": [letter]}, "w0"] for letter in "abcd"], "stay": True},
+            {"back_to": "ask"},
+        ],
+    ),
     "time_travel": Scenario(
         "single",
         [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from langchain_core.messages import BaseMessage
-from langgraph.types import Command, Send, StateSnapshot
+from langgraph.types import Command, Send, StateSnapshot, StateUpdate
 
 from tests.js import twins
 
@@ -112,6 +112,8 @@ class PythonSide:
             config = [state for state in states if state.next[:1] == (act["back_to"],)][-1].config
         if "update" in act:
             config = self._call("update_state", config, act["update"], act.get("as_node"))
+        if "updates" in act:
+            self._call("bulk_update_state", config, [[StateUpdate(*update) for update in act["updates"]]])
         if command := act.get("command"):
             sends = [Send(*send) for send in command.get("sends", ())]
             given = Command(goto=sends) if sends else Command(**command)

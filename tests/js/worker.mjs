@@ -52,6 +52,7 @@ const interruptsOf = (state) => state.tasks.flatMap((task) => task.interrupts);
 async function perform(graph, config, act) {
   if (act.back_to) config = (await history(graph, config)).findLast((state) => state.next[0] === act.back_to).config;
   if (act.update) config = await graph.updateState(config, act.update, act.as_node);
+  if (act.updates) await graph.bulkUpdateState(config, [{ updates: act.updates.map(([values, asNode]) => ({ values, asNode })) }]);
   let input = act.input ?? null;
   if (act.command) {
     const { sends, ...command } = act.command;

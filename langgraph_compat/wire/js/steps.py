@@ -111,10 +111,14 @@ class Step:
         return is_uuid(task_id) and task_id not in self._shared_ids and not _EXIT_ID.fullmatch(task_id)
 
     @cached_property
-    def _shared_ids(self) -> set[str]:
-        """Those of a `Command`, of `update_state` and of a run's input."""
+    def _shared_ids(self) -> dict[str, str]:
+        """Those of a `Command`, of a run's input and of `update_state`, with their task paths."""
         seed = uuid.UUID(bytes=self._namer.seed or bytes(16))
-        return {NULL_TASK, *(str(uuid.uuid5(seed, name)) for name in (INTERRUPT, "__input__"))}
+        shared = {NULL_TASK: "", str(uuid.uuid5(seed, "__input__")): ""}
+        for index in range(len(self.outline.writers) + 1):
+            name = f"{INTERRUPT}:{index}" if index else INTERRUPT
+            shared[str(uuid.uuid5(seed, name))] = path_text((INTERRUPT, index))
+        return shared
 
     def known(self, task_id: str) -> Task | None:
         return self._by_id.get(task_id)
@@ -187,7 +191,7 @@ class Step:
         if task := self._by_id.get(task_id):
             return path_text(task.path)
         if (found := _EXIT_ID.fullmatch(task_id)) is None:
-            return ""
+            return self._shared_ids.get(task_id, "")
         if found["late"]:
             return f"~~{int(found['late'].replace('-', ''), 16):010d}"
         tasks_here = (*self._pulls.values(), *self._sends)

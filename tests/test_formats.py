@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -13,9 +12,9 @@ from fixtures.python.scenarios import encrypting
 from fixtures.python.tables import load_rows
 from fixtures.sessions import generate
 from langgraph_compat import Sessions, SQLSaver, copy_threads, export_file, import_file, summarize
-from langgraph_compat.cli import main
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from tests.support import connect, official_saver
+from tests.support.cli import run
 from tests.support.formats import DESCRIBED, SAMPLES, exported, imported, memory_saver, sample  # noqa: F401
 from tests.support.savers import config, exact
 
@@ -191,12 +190,7 @@ def test_encryption_is_refused_by_name(database, layout, tmp_path):
     assert target.read_text() == "before"
 
 
-def test_the_command_line(sqlite_path, tmp_path, capsys, monkeypatch):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(map(str, arguments)))
-        return stopped.value.code or 0, *capsys.readouterr()
-
+def test_the_command_line(sqlite_path, tmp_path):
     for name, format in SAMPLES.items():
         code, out, _ = run("import", sqlite_path, DESCRIBED / f"{name}.json", "--thread", name)
         assert (code, out) == (0, f"Imported the {format} file as thread {name!r}.\n")
@@ -207,8 +201,9 @@ def test_the_command_line(sqlite_path, tmp_path, capsys, monkeypatch):
     code, out, err = run("export", sqlite_path, "-t", "agent-state", "--format", "codetether", "-o", file)
     assert (code, out) == (0, "")
     assert "Note: the messages are dropped" in err
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(file.read_bytes())))
-    assert json.loads(run("import", sqlite_path, "-", "-t", "piped", "--json")[1])["format"] == "codetether"
+    assert (
+        run("import", sqlite_path, "-", "-t", "piped", "--json", stdin=file.read_bytes()).json["format"] == "codetether"
+    )
 
     imported(sqlite_path, sample("codetether") | {"original_objective": "a\x1b[2Jb\nc"}, "escapes")
     assert "Objective:\na\\x1b[2Jb\nc\n" in run("summary", sqlite_path, "escapes")[1]

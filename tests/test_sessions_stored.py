@@ -12,7 +12,7 @@ import pytest
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.graph import START, StateGraph
 
-from langgraph_compat import Sessions, SQLSaver
+from langgraph_compat import Sessions, SQLSaver, copy_threads
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
 from langgraph_compat.sqlite import AsyncSqliteSaver, SqliteSaver
@@ -71,6 +71,22 @@ def test_prune_keeps_state_metadata_and_pending_results(saver):
     assert len(list(saver.list(config()))) == 1
     assert (sessions.load("t"), sessions.load_pending("t")) == ({"text": text, "n": 1}, [text])
     assert sessions.list(tags=["x"]) == [before]
+
+
+def test_copies_in_other_layouts(sqlite_path, make_database):
+    compact, js, text = make_database("sqlite"), make_database("sqlite"), "long " * 1000
+    with SQLSaver(sqlite_path) as saver:
+        Sessions(saver).save("t", {"text": text})
+        copy_threads(saver, js, layout="js")
+        Sessions(saver).save_pending("t", [text])
+        copy_threads(saver, compact, layout="compact")
+    with SQLSaver(compact) as saver:
+        assert (Sessions(saver).load("t"), Sessions(saver).load_pending("t")) == ({"text": text}, [text])
+    with SQLSaver(js) as saver:
+        with pytest.raises(RefusedError, match="--layout python"):
+            Sessions(saver).save("t", {})
+        with pytest.raises(RefusedError, match=r"LangGraph\.js"):
+            Sessions(saver).save_pending("t", [1])
 
 
 def test_encryption_hides_state_and_listing_needs_no_key(database, kind, layout):
@@ -160,8 +176,8 @@ def test_a_later_version_is_refused(sqlite_path, monkeypatch):
             Sessions(saver).save("t", {})
 
 
-def test_the_example_is_killed_and_repeats_no_finished_call(database):
-    command = [sys.executable, ROOT / "examples" / "tool_loop.py", database, "--seconds"]
+def test_the_example_is_killed_and_repeats_no_finished_call(sqlite_path):
+    command = [sys.executable, ROOT / "examples" / "tool_loop.py", sqlite_path, "--seconds"]
     with subprocess.Popen([*command, "60"], stdout=subprocess.PIPE, text=True) as first:
         before = [first.stdout.readline().strip() for _ in range(3)]
         first.kill()

@@ -138,6 +138,8 @@ class Sessions:
         if is_one or not isinstance(results, Iterable):
             raise InvalidInputError(f"Expected a list of results, not a {type(results).__name__}. Put it in a list.")
         named = [(_task_id(result), result) for result in results]
+        # One Python row would make a thread in JS form unreadable to JS.
+        self._saver._bridge.before_writing(identifier(session_id, "session_id"), None)
         self._change(session_id, lambda thread: thread.save_pending(named))
 
     def load_pending(self, session_id: str) -> builtins.list[Any]:

@@ -112,7 +112,7 @@ def _integer(description: str, low: int, end: int) -> Kind:
 def require_version(document: Mapping[str, Any], supported: int) -> None:
     """Before any other field, since another version may have others."""
     version = document.get("version")
-    if type(version) is not int or version != supported:
+    if type(version) not in (int, float) or version != supported:
         found = json.dumps(version)[:30] if "version" in document else "missing"
         raise FieldError(f"unsupported version: `version` is {found}, and only version {supported} can be read")
 

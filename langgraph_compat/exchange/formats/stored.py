@@ -22,7 +22,6 @@ from langgraph_compat.wire.records import (
     CheckpointRecord,
     Metadata,
     Stored,
-    TranscriptEntry,
     Value,
 )
 from langgraph_compat.wire.session_marks import IMPORT_MARK, KEYS, LITERAL, channel_of
@@ -124,16 +123,7 @@ class StoredThread:
         return Snapshot(self.thread_id, state, time, started, step if type(step) is int else 0, unstored)
 
     def _transcript(self, channel: str, transcript_id: str, head: int) -> list[Any]:
-        known = {t.transcript_id: t for t in transcript_rows.in_thread(self._link, self.thread_id) if not t.namespace}
-        last, transcript, entries = head, known.pop(transcript_id, None), list[TranscriptEntry]()
-        while transcript is not None:
-            entries[:0] = transcript_rows.entries(self._link, transcript, 1, last)
-            last, transcript = (
-                min(last, transcript.fork_seq or 0),
-                known.pop(transcript.parent_transcript_id or "", None),
-            )
-        if len(entries) != head:
-            raise DamagedDataError(f"A transcript of thread {self.thread_id!r} lacks entries. Restore a backup.")
+        entries = transcript_rows.resolved(self._link, self.thread_id, "", transcript_id, head)
         return [self.value(channel, entry.value) for entry in entries]
 
     def _replayed_messages(self, address: Address) -> list[Any]:

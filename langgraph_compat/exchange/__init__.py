@@ -1,0 +1,1 @@
+"""Threads between databases, files and languages."""

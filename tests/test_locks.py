@@ -3,9 +3,10 @@
 import asyncio
 import contextvars
 import logging
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from threading import Barrier
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from fixtures.python.scenarios import Log, chain, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError, LockLostError, LockTimeoutError
-from tests.support import connect, run_sql
+from tests.support import connect, is_postgres, run_sql
 from tests.support.processes import Child, in_processes, needs_fork, wait_until
 from tests.support.savers import config, put, put_arguments
 from tests.support.targets import EVERY_FORM, saver_on
@@ -60,6 +61,19 @@ def is_locked(saver, thread_id="t"):
 
 def hand_over(database):
     run_sql(database, "UPDATE compat_thread_locks SET holder = 'another'")
+
+
+def freeze_between_writes(child, database):
+    """A process that freezes inside a SQLite write, such as a renewal, holds the whole file."""
+    while True:
+        child.freeze()
+        if is_postgres(database):
+            return
+        with suppress(sqlite3.OperationalError), closing(sqlite3.connect(database, timeout=0)) as probe:
+            probe.execute("BEGIN IMMEDIATE")
+            return
+        child.thaw()
+        time.sleep(0.01)
 
 
 def test_without_the_lock_overlapping_messages_are_lost(saver):
@@ -158,9 +172,10 @@ def test_the_lock_frees_itself_when_its_holder_is_killed(saver):
 
 @needs_fork
 @pytest.mark.parametrize("in_the_holders_context", [True, False])
-def test_a_frozen_holder_cannot_write_when_it_wakes(saver, in_the_holders_context):
+def test_a_frozen_holder_cannot_write_when_it_wakes(saver, database, in_the_holders_context):
     def hold(parent):
         def think():
+            wait_until(lambda: list(saver.list(thread("t")))[-1].pending_writes)  # stored in the background
             parent.send("thinking")
             parent.recv()
 
@@ -173,7 +188,7 @@ def test_a_frozen_holder_cannot_write_when_it_wakes(saver, in_the_holders_contex
 
     with Child(hold) as holder:
         holder.receive()
-        holder.freeze()
+        freeze_between_writes(holder, database)
         with saver.lock_thread("t", timeout=30):
             chat(saver).invoke({"log": ["second"]}, thread("t"))
             before = list(saver.list(thread("t")))

@@ -10,7 +10,7 @@ from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from tests.faults import rounds
-from tests.support.processes import Child, needs_fork
+from tests.support.processes import Child, needs_fork, wait_until
 from tests.support.workload import (
     ENTRIES_PER_TURN,
     Plain,
@@ -54,6 +54,7 @@ def test_pruning_and_copying_never_disturb_a_writer(database, layout, state, rng
     def write():
         for turn in range(2, TURNS + 2):
             assert take_turn(graph, "t", durability=rng.choice(["async", "sync", "exit"])) == turn * ENTRIES_PER_TURN
+        wait_until(lambda: saver.get_tuple(first) is None)
 
     def prune():
         removed = saver.apply_retention(keep_last=rng.choice([1, 1, 3]), thread_ids=["t"])
@@ -69,8 +70,8 @@ def test_pruning_and_copying_never_disturb_a_writer(database, layout, state, rng
     with SQLSaver(database, layout=layout) as saver:
         graph = build(saver, state)
         take_turn(graph, "t")
+        first = saver.get_tuple(thread("t")).config
         outcomes = race(write, prune, copy)
-        assert outcomes["racing prunes that deleted"]
         assert stored_length(graph, "t") == (TURNS + 1) * ENTRIES_PER_TURN
         assert_whole(graph)
     tally.update(outcomes)

@@ -59,6 +59,7 @@ class Child:
 
     def freeze(self):
         os.kill(self._process.pid, signal.SIGSTOP)
+        os.waitpid(self._process.pid, os.WUNTRACED)
 
     def thaw(self):
         os.kill(self._process.pid, signal.SIGCONT)

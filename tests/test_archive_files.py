@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langgraph_compat import CompatError, SQLSaver, export_archive, import_archive
+from langgraph_compat import SQLSaver, export_archive, import_archive
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.exchange import files
 from tests.support.savers import config, put
@@ -79,6 +79,14 @@ def test_a_file_saved_another_way_reads_the_same(archive, target, way):
     assert exported(target) == archive
 
 
+def test_on_windows_a_redirect_through_the_console_code_page_changes_nothing(archive, target, monkeypatch, capfdbinary):
+    monkeypatch.setattr("langgraph_compat.exchange.archive._PIPES_RECODE", True)
+    import_archive(target, io.BytesIO(archive))
+    export_archive(target, "-")
+    redirected = capfdbinary.readouterr().out.decode("cp437").encode("utf-16")
+    assert import_archive(target, io.BytesIO(redirected)).unchanged == 2
+
+
 def test_a_file_cut_anywhere_is_noticed_and_leaves_only_whole_threads(archive, target):
     ends = [position + 1 for position, byte in enumerate(archive) if byte == ord("\n")]
     for length in sorted({*range(0, len(archive) - 1, 7), *ends[:-1], *(end - 1 for end in ends[:-1])}):
@@ -131,6 +139,8 @@ BYTES = b'{"$bytes":"MQ=="}'
         (b'"msgpack","value":[', b'"bytes","value":9999999999,"x":[', "Line 2 .*'bytes' cannot hold"),
         (b'"msgpack","value":[', b'"compact-1","base64":"","x":[', "Line 2 .*needs its database"),
         (BYTES, b'{"$bytes":"M*=="}', "Line 2 .*not valid base64"),
+        (BYTES, b'{"$date":"29/02/2024"}', r"Line 2 .*\$date has the wrong content"),
+        (b'"version":1', b'"version":"1"', 'Line 1 .*"version" is not an integer'),
         (BYTES, b'{"$ref":"#"}', r"Line 2 .*'\$ref' is not a tag.*\$map"),
         (BYTES, b'{"$int":"99999999999999999999999"}', "Line 2 .*at most 64 bits"),
         (BYTES, b"9" * 5000, "Line 2 .*4,300 digits"),
@@ -165,15 +175,17 @@ def test_a_wrong_value_anywhere_is_stored_or_refused_by_name(database):
     @given(st.sampled_from([*records, *[records[0]] * 3]), st.sampled_from(JUNK), st.data())
     def check(text, junk, data):
         line = json.loads(text)
-        end = {"type": "thread_end", "thread_id": line["thread_id"], "lines": 1}
+        end = {"type": "thread_end", "thread_id": line["thread_id"], "lines": 2}
+        beside = json.loads(smallest["transcript"]) | {"thread_id": line["thread_id"], "transcript_id": "beside"}
         container, key = data.draw(st.sampled_from(list(places(line))))
         container[key] = junk
-        file = "\n".join(map(json.dumps, [json.loads(lines[0]), line, end, {"type": "end", "threads": 1}]))
+        file = "\n".join(map(json.dumps, [json.loads(lines[0]), beside, line, end, {"type": "end", "threads": 1}]))
         try:
             import_archive(saver, io.BytesIO(file.encode()), replace=True)
-        except CompatError:
+        except (InvalidInputError, RefusedError):
             return
-        LINE.validate(json.loads(exported(saver, threads=[end["thread_id"]]).splitlines()[1]))
+        for written in exported(saver, threads=[end["thread_id"]]).splitlines()[1:-2]:
+            LINE.validate(json.loads(written))
 
     with SQLSaver(database) as saver:
         check()

@@ -97,8 +97,20 @@ def test_a_thread_in_both_languages_needs_a_layout(sqlite_path):
     restore_js(STOCK, "sqlite", sqlite_path)
     with official_saver(sqlite_path) as official:
         put(official, {"log": [1]}, config("chat"))
-    with pytest.raises(RefusedError, match=r"'chat' mixes.*--layout"):
-        copy_threads(sqlite_path, ":memory:", threads=["chat"])
+        official.put_writes(official.get_tuple(config("nested")).config, [("log", [1])], "task")
+    for name in "chat", "nested":
+        with pytest.raises(RefusedError, match=rf"'{name}' mixes.*--layout"):
+            copy_threads(sqlite_path, ":memory:", threads=[name])
+
+
+def test_a_name_that_postgres_cannot_hold_is_refused(sqlite_path, postgres_url):
+    with official_saver(sqlite_path) as saver:
+        put(saver, {"a\0b": [1]}, config("channel"))
+        put(saver, {}, config("a\0b"))
+        put(saver, {}, config("fine"))
+    with pytest.raises(RefusedError, match="has a NUL") as refusal:
+        copy_threads(sqlite_path, postgres_url)
+    assert (refusal.value.report.written, list(refusal.value.report.failed)) == (1, ["a\0b", "channel"])
 
 
 OLD, SENDS = "langgraph-0.4.10", "failed-send"

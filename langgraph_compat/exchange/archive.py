@@ -1,5 +1,7 @@
 """Exporting threads to an archive, and importing them from one."""
 
+import json
+import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,8 @@ from langgraph_compat.wire import codec, jsontext
 from langgraph_compat.wire.records import CheckpointRecord, Layout, LooseWrites, Stored, ThreadItem, Value
 
 _SPOOL_IN_MEMORY = 2**22
+# Windows PowerShell decodes a redirect with the console's code page, which only ASCII survives.
+_PIPES_RECODE = os.name == "nt"
 
 
 @dataclass
@@ -39,7 +43,7 @@ def export_archive(
         progress: Called with the number of further checkpoints done.
     """
     with access.store_for(database, write=False) as store, files.atomic_output(file) as stream:
-        writer = _Writer(stream, progress)
+        writer = _Writer(stream, progress, only_ascii=file == "-" and _PIPES_RECODE)
         listed = presence.thread_ids(store, threads)
         thread_id = next(listed, None)  # a wrong address or id fails before a pipe gets its first line
         writer.put({"type": "header", "format": FORMAT, "version": VERSION})
@@ -52,13 +56,14 @@ def export_archive(
 
 
 class _Writer:
-    def __init__(self, stream: IO[bytes], progress: Progress | None) -> None:
-        self._stream, self._progress = stream, progress
+    def __init__(self, stream: IO[bytes], progress: Progress | None, *, only_ascii: bool) -> None:
+        self._stream, self._progress, self._only_ascii = stream, progress, only_ascii
         self._last: dict[str, tuple[Stored, Line]] = {}
         self.report = ExportReport()
 
     def put(self, line: Line) -> None:
-        text = files.without_controls(jsontext.render(line).decode()).encode()
+        rendered = json.dumps(line, separators=(",", ":")) if self._only_ascii else jsontext.render(line).decode()
+        text = files.without_controls(rendered).encode()
         if len(text) >= files.MAX_LINE:
             raise RefusedError(
                 f"A record of thread {line['thread_id']!r} takes {len(text):,} bytes, and an archive's line holds "

@@ -143,6 +143,8 @@ def _checkpoint(line: Line) -> Checkpoint | Stored:
     for name in (*given, *values):
         _check_name(name, "checkpoint")
     whole.checked(checkpoint)
+    if not _is_plain([checkpoint.fields.get("id"), checkpoint.fields.get("ts")], finite=True):
+        raise InvalidInputError('"id" or "ts" holds more than JSON. Correct the line')
     for versions in (checkpoint.channel_versions, *checkpoint.versions_seen.values()):
         if not _is_plain(versions, finite=True) or not {*map(type, versions.values())} <= {str, int, float, type(None)}:
             raise InvalidInputError("a channel version is neither a string nor a number. Correct the line")

@@ -75,10 +75,10 @@ class ArchiveReader:
     def _check_header(self, line: Line) -> None:
         if line.get("type") != "header" or line.get("format") != FORMAT:
             raise self._error("this is not the header of an archive. Give a file that `export` wrote, from its start")
-        if type(version := line.get("version")) is not int or version != VERSION:
-            raise self._error(
-                f"the archive's version is {version!r:.40}, and this release reads {VERSION}. Upgrade langgraph-compat"
-            )
+        if type(version := line.get("version")) is not int:
+            raise self._error('"version" is not an integer. Correct the line, or export again')
+        if version != VERSION:
+            raise self._error(f"its version is {version}, and this release reads {VERSION}. Upgrade langgraph-compat")
 
     def _check_count(self, line: Line, key: str, count: int) -> None:
         if type(stated := line.get(key)) is not int or stated != count:

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, get_args
 
-from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.exchange.translation import Hints, InterruptChange, Loss, TranslationReport, translate_thread
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer.writing import Landing, write_thread
@@ -84,6 +84,8 @@ class Mover:
             self.report.failed[thread_id] = str(error)
             if isinstance(error, DamagedDataError):
                 self._failure = DamagedDataError
+        except SerializationError as error:
+            self.report.failed[thread_id] = f"Thread {thread_id!r} cannot be stored. {error}"
         else:
             self._record(landing, translation)
 

@@ -29,6 +29,7 @@ _SHORT: dict[str, tuple[Code, list[str], list[str]]] = {
     "$uuid": (Code.SINGLE_ARG, ["uuid", "UUID"], []),
     "$datetime": (Code.METHOD, ["datetime", "datetime"], ["fromisoformat"]),
 }
+_TAGS = {*_SHORT, "$bytes", "$date", "$ext", "$float", "$int", "$map", "$message", "$object", "$transcript"}
 _SHORT_TAGS = {(code, *path): tag for tag, (code, path, _) in _SHORT.items()}
 _KINDS = {
     Code.SINGLE_ARG: "arg",
@@ -161,7 +162,8 @@ def _untagged(tag: str, body: Any, inner: Callable[[Any], Any]) -> Any:
             return Ext(Code(number), inner(payload))
         case "$ext", {"code": int(number), "base64": text} if -128 <= number <= 127:
             return RawExt(number, bytes_of(text))
+    if tag in _TAGS:
+        raise InvalidInputError(f"a {tag} has the wrong content. The archive's specification gives each tag's form")
     raise InvalidInputError(
-        f"{tag[:40]!r} is not a tag, or its content has the wrong shape. "
-        'Write data with one key that starts with "$" as {"$map": [[key, value]]}'
+        f'{tag[:40]!r} is not a tag. Write data whose only key starts with "$" as {{"$map": [[key, value]]}}'
     )

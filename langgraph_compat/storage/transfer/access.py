@@ -55,7 +55,7 @@ def transaction(store: Store, *, write: bool) -> Iterator[Link]:
         yield link
     except BaseException as error:
         # The pool must see the driver's own error, and must not take a broken pipe for one.
-        cause = error.__cause__ if isinstance(error, DatabaseError) and error.__cause__ else error
+        cause = error.__context__ if isinstance(error, DatabaseError) and error.__context__ else error
         with suppress(Exception):
             store.call(lambda: manager.__exit__(type(cause), cause, None))
         raise

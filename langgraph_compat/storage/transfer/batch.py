@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from langgraph_compat.errors import SchemaError
-from langgraph_compat.storage import piece_rows, postgres_rows, sqlite_rows
+from langgraph_compat.errors import DatabaseError, RefusedError, SchemaError
+from langgraph_compat.storage import failures, piece_rows, postgres_rows, sqlite_rows
 from langgraph_compat.storage.compacting import Compactor
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import Needs, write_rows
@@ -24,6 +24,7 @@ from langgraph_compat.wire.records import (
 )
 
 _OFFICIAL = ("checkpoints", "blobs", "writes")
+_UNSTORABLE_TEXT = ("22P05", "22P02")
 
 
 class _Packer:
@@ -108,6 +109,14 @@ class Batch:
                     f"Thread {self._thread_id!r} needs the compat_* tables, which this role may not create or use. "
                     "Run `langgraph-compat migrate` once with a role that may, and grant this one access to them."
                 )
-            self._link.insert(table, rows)
+            try:
+                self._link.insert(table, rows)
+            except DatabaseError as error:
+                if failures.code(error.__context__) not in _UNSTORABLE_TEXT:
+                    raise
+                raise RefusedError(
+                    f"Thread {self._thread_id!r} has a NUL or an unpaired surrogate in an id or a channel's name, "
+                    "which Postgres cannot store. Keep this thread on SQLite."
+                ) from None
         self._rows.clear()
         self._count = self._bytes = 0

@@ -12,7 +12,7 @@ from langgraph_compat.storage.transfer.reading import opened
 from langgraph_compat.storage.transfer.sends import SendPlacer
 from langgraph_compat.storage.transfer.versions import BlobVersions
 from langgraph_compat.wire import codec, postgres_form, whole
-from langgraph_compat.wire.js.language import Language, language_of
+from langgraph_compat.wire.js.language import Language, is_js_value, language_of
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LooseWrites, Stored, ThreadItem, Value
 
 _NOT_IN_JSONB = re.compile("[\0\ud800-\udfff]")
@@ -58,9 +58,10 @@ class Shaper:
         if language is None:
             has_values = isinstance(record.checkpoint, Checkpoint) and record.checkpoint.channel_values
             return self.language or ("python" if has_values or self.compact else "js")
-        if self.language not in (None, language):
+        has_python_writes = language == "js" and not all(is_js_value(write.value) for write in record.writes)
+        if has_python_writes or self.language not in (None, language):
             raise RefusedError(
-                f"Thread {record.address.thread_id!r} mixes checkpoints of LangGraph and LangGraph.js. Choose one "
+                f"Thread {record.address.thread_id!r} mixes rows of LangGraph and LangGraph.js. Choose one "
                 'language for it with --layout python or --layout js (layout="python" or "js").'
             )
         self.language = language

@@ -113,6 +113,7 @@ def _store_checked(link: Link, thread_id: str, shaper: Shaper, items: Iterable[T
     if sent != sum(map(fingerprint, read_thread(link, thread_id, split=False))):
         raise DamagedDataError(
             f"Thread {thread_id!r} did not read back as it was written, so it was not stored. Check that "
-            "the source has no checkpoint or write twice, and that no trigger changes the target's rows."
+            "the source has no record twice and no entry without its transcript, and that no trigger changes the "
+            "target's rows."
         )
     return batch.needs_our_saver

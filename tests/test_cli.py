@@ -258,6 +258,15 @@ def test_export_and_import_through_a_file_and_a_pipe(golden, sqlite_path, tmp_pa
     assert run("export", golden, "-t", "absent")[:2] == (1, "")
 
 
+def test_ctrl_c_is_quiet(golden, tmp_path, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupted)
+    status, _, err = run("export", golden, "-o", tmp_path / "out")
+    assert (status, err.strip(), os.listdir(tmp_path)) == (130, "", [])
+
+
 def test_no_command_loads_langgraph_or_a_stored_class(sqlite_path, tmp_path):
     script = """
 import sys

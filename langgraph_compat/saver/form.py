@@ -223,8 +223,8 @@ class Form:
                 continue
             return encoding.stored()
         raise RefusedError(
-            f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel is built from its "
-            "writes. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
+            f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
+            "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
         )
 
 
@@ -233,11 +233,8 @@ def _is_snapshot(value: Any) -> bool:
 
 
 def builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
-    counters = metadata.get(DELTA_COUNTERS)
-    return isinstance(counters, dict) and any(
-        channel in checkpoint["channel_versions"] and channel not in checkpoint["channel_values"]
-        for channel in counters
-    )
+    # Even with a snapshot or no value yet: if the thread was just deleted, so were the writes that arrived first.
+    return bool(metadata.get(DELTA_COUNTERS)) or any(map(_is_snapshot, checkpoint["channel_values"].values()))
 
 
 def inert_fields(serializer: Serializer, checkpoint: Mapping[str, Any], address: Address) -> dict[str, Any]:

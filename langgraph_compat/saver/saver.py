@@ -17,13 +17,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.saver import arguments, clock, transcripts
 from langgraph_compat.saver.arguments import at_least, identifier, identifiers
 from langgraph_compat.saver.compact_form import CompactForm
 from langgraph_compat.saver.form import Form, Put
 from langgraph_compat.saver.js.bridge import Bridge
 from langgraph_compat.saver.js.form import JsForm
+from langgraph_compat.saver.js.recent import Recent
 from langgraph_compat.saver.operating import Operating
 from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage.connections.connector import Options
@@ -32,7 +33,7 @@ from langgraph_compat.storage.listing import Pages
 from langgraph_compat.storage.rows import Query
 from langgraph_compat.storage.store import Store, rows
 from langgraph_compat.storage.upkeep import pruning, threads
-from langgraph_compat.wire.records import Address, Layout
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, CheckpointRecord, Layout
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
@@ -88,6 +89,8 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         self._strict = strict
         self._excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         self._last_form: Form | None = None
+        # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
+        self._awaiting_history = Recent[Address, bool](4096)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} on {self._store.connector.description}, layout {self._layout!r}>"
@@ -141,12 +144,16 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         return await self._store.acall(partial(self._get_tuple, config))
 
     def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        form = self._form
-        if (record := self._bridge.get(form, config)) is None:
+        if (record := self._bridge.get(self._form, config)) is None:
             return None
         if lead := clock.lead_to_wait_out(record.address.checkpoint_id):
             self._store.sleep(lead)
-        return form.to_tuple(record)
+        return self._to_tuple(record)
+
+    def _to_tuple(self, record: CheckpointRecord) -> CheckpointTuple:
+        if DELTA_COUNTERS in record.metadata:
+            self._awaiting_history.set(record.address, True)
+        return self._form.to_tuple(record)
 
     def list(
         self,
@@ -158,7 +165,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
     ) -> Iterator[CheckpointTuple]:
         pages = self._store.call(partial(self._pages, config, filter, before, limit))
         while not pages.finished:
-            yield from map(self._form.to_tuple, self._store.call(pages.next))
+            yield from map(self._to_tuple, self._store.call(pages.next))
 
     async def alist(
         self,
@@ -171,7 +178,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         pages = await self._store.acall(partial(self._pages, config, filter, before, limit))
         while not pages.finished:
             for record in await self._store.acall(pages.next):
-                yield self._form.to_tuple(record)
+                yield self._to_tuple(record)
 
     def _pages(
         self,
@@ -265,6 +272,12 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         loads = form.serializer.loads
         found: dict[str, DeltaChannelHistory] = {}
         histories = self._bridge.history(form, address, identifiers(channels, "channel"), config)
+        is_empty = bool(histories) and not any(map(any, histories.values()))
+        if is_empty and self._awaiting_history.get(address) and self._bridge.get(form, config) is None:
+            raise RefusedError(
+                f"While it was being read, {address} was deleted or pruned, so its DeltaChannels cannot be rebuilt. "
+                "Read the thread again from its latest checkpoint."
+            )
         for channel, (seed, writes) in histories.items():
             found[channel] = {"writes": [(w.task_id, channel, loads(w.value, address, channel)) for w in writes]}
             if seed:

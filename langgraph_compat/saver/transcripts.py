@@ -11,6 +11,7 @@ from langgraph_compat.saver.arguments import identifier
 from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage import compacting, transcript_rows
 from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.rows import StaleError
 from langgraph_compat.storage.store import rows
 from langgraph_compat.wire.records import Address, Stored, Transcript, TranscriptEntry
 
@@ -72,6 +73,8 @@ def store(
     parent = (
         None if parent_id is None else _pointers(link, serializer, address._replace(checkpoint_id=parent_id), writes)
     )
+    if parent is None and parent_id is not None and any(write.base for write in writes.values()):
+        raise StaleError
     parent_heads = dict((parent or {}).values())
     created, entries = [], []
     for channel, write in writes.items():

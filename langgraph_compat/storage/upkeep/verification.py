@@ -145,9 +145,9 @@ class _Check:
             for address in addresses:
                 parent = entries[address].parent
                 if parent is not None and parent not in entries:
-                    # A run that goes on after its thread was deleted starts the history anew.
+                    # A run goes on whole after its start was deleted or pruned. Neither leaves an older checkpoint.
                     detail = f"Its parent, {parent.checkpoint_id!r}, is not stored."
-                    self._report("lineage", address, detail, is_damage=address != addresses[0])
+                    self._report("lineage", address, detail, is_damage=parent > addresses[0])
                 elif parent is not None and parent >= address:
                     detail = f"Its id does not sort after its parent's, {parent.checkpoint_id!r}, so it is hidden."
                     self._report("lineage", address, detail)

@@ -1,5 +1,6 @@
 """The commands that look at threads, and what holds for every command."""
 
+import json
 import os
 import pty
 import re
@@ -256,6 +257,14 @@ def test_export_and_import_through_a_file_and_a_pipe(golden, sqlite_path, tmp_pa
     report = run("import", sqlite_path, "-", "--json", stdin=run("export", golden).out.encode()).json
     assert (report["written"], report["unchanged"]) == (9, 1)
     assert run("export", golden, "-t", "absent")[:2] == (1, "")
+
+
+def test_an_archive_with_sorted_keys_is_recognised(golden, sqlite_path):
+    lines = [
+        json.dumps(json.loads(line), sort_keys=True) for line in run("export", golden, "-t", "chat").out.splitlines()
+    ]
+    assert run("import", sqlite_path, "-", stdin="\n".join(lines).encode()).status == 0
+    assert [found["thread_id"] for found in run("threads", sqlite_path, "--json").json] == ["chat"]
 
 
 def test_ctrl_c_is_quiet(golden, tmp_path, monkeypatch):

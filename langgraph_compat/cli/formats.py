@@ -69,6 +69,8 @@ def detect_archive(lines: Lines, given: FormatName | None) -> tuple[bool, Lines]
     """Whether the file is to be read as an archive, and all its lines."""
     start = list(islice(lines, 3))
     looks_so = not start or bool(_ARCHIVE_START.match(" ".join(text[:200] for _, text in start)))
+    # Tools such as `jq -S` put the header's keys in another order.
+    looks_so = looks_so or bool(re.match(rf'\{{[^{{]*"format":\s*"{FORMAT}"', start[0][1][:2000]))
     return looks_so if given is None else given == FormatName.ARCHIVE, chain(start, lines)
 
 

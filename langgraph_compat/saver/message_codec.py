@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
-from langgraph.checkpoint.serde import jsonplus
+from langgraph.checkpoint.serde import jsonplus, types
 from pydantic import BaseModel
 
 from langgraph_compat.wire.values import Code
@@ -22,6 +22,11 @@ Fields = dict[str, Any]
 ExtHook = Callable[[int, bytes], Any]
 
 _PYDANTIC = int(Code.PYDANTIC_V2)
+_SNAPSHOT = int(Code.DELTA_SNAPSHOT)
+# Releases before DeltaChannel lack the class.
+_Snapshot: Any = getattr(types, "_DeltaSnapshot", None)
+# What `pack` may be given. The serializer has tags of its own for some other types.
+CONTAINERS = (list, dict, _Snapshot)
 _METHOD = "model_validate_json"
 _COMMON = ("content", "additional_kwargs", "response_metadata", "type", "name", "id")
 _TOOL_CALL = ("name", "args", "id", "type")
@@ -108,6 +113,8 @@ def pack(value: Any) -> bytes:
                     return ext(_PYDANTIC, packb((module, name, fields, _METHOD), option=option))
                 except ormsgpack.MsgpackEncodeError:
                     pass
+        elif type(obj) is _Snapshot:
+            return ext(_SNAPSHOT, pack(obj.value))
         return fallback(obj)
 
     return packb(value, default=default, option=option)
@@ -123,6 +130,8 @@ def ext_hook(fallback: ExtHook) -> ExtHook:
 
     def hook(code: int, data: bytes) -> Any:
         if code != _PYDANTIC or not data.startswith(_MESSAGE_MODULES, 2):
+            if code == _SNAPSHOT and _Snapshot is not None:
+                return _Snapshot(unpack(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS))
             return fallback(code, data)
         try:
             module, name, fields, _ = unpack(data)  # raises on a nested object or a key that is not text
@@ -187,7 +196,15 @@ def _agrees() -> bool:
             return False
     # The module's own hook is the strictest, so agreeing with it shows that no allowlist blocks these classes.
     reference = jsonplus._msgpack_ext_hook
-    data = jsonplus.JsonPlusSerializer().dumps_typed(_probes())
+    serde = jsonplus.JsonPlusSerializer()
+    if _Snapshot is not None:
+        snapshot = _Snapshot(_probes())
+        _, packed = serde.dumps_typed(snapshot)
+        if packed != pack(snapshot) or repr(ext_hook(reference)(_SNAPSHOT, pack(_probes()))) != repr(
+            serde.loads_typed(("msgpack", packed))
+        ):
+            return False
+    data = serde.dumps_typed(_probes())
     ours, theirs = (ormsgpack.unpackb(data[1], ext_hook=hook) for hook in (ext_hook(reference), reference))
     return data == ("msgpack", pack(_probes())) and all(
         type(a) is type(b) and repr(a) == repr(b) and a.__getstate__() == b.__getstate__()

@@ -1,6 +1,5 @@
 """The user's serializer, with the fast message codec where it applies, and errors that say where."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ormsgpack
@@ -34,6 +33,20 @@ def _where(address: Address, channel: str | None) -> str:
     return str(address) if channel is None else f"channel {channel!r} of {address}"
 
 
+def _unreadable(error: Exception, value: Stored, address: Address, channel: str | None) -> CompatError:
+    start = f"Could not read {_where(address, channel)}"
+    if "+" in value.tag or value.tag == tree.BUNDLE_TAG:
+        fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."
+    elif not codec.is_readable(value.tag):
+        fix = "Pass the `serde` that wrote it, or upgrade langgraph-compat if a later release did."
+    else:
+        return DamagedDataError(
+            f"{start}: its {value.tag} does not parse ({type(error).__name__}). Pass the `serde` "
+            "that wrote it, or restore the row from a backup."
+        )
+    return SerializationError(f"{start}, stored as {value.tag!r}. {fix}")
+
+
 class Serializer:
     def __init__(self, serde: SerializerProtocol, strict: bool) -> None:
         self.serde = serde
@@ -64,7 +77,7 @@ class Serializer:
             ) from error
 
     def _dumps(self, value: Any) -> Stored:
-        if self._fast and type(value) in (list, dict):
+        if self._fast and type(value) in message_codec.CONTAINERS:
             try:
                 return Stored("msgpack", message_codec.pack(value))
             except ormsgpack.MsgpackEncodeError:
@@ -97,13 +110,22 @@ class Serializer:
     def loads(self, value: Value, address: Address, channel: str | None) -> Any:
         if not isinstance(value, Stored):
             return value
-        return self._explaining(lambda: self._loads(self._unsealed(value), address, channel), value, address, channel)
+        try:
+            return self._loads(self.unsealed(value), address, channel)
+        except CompatError:
+            raise
+        except Exception as error:
+            raise _unreadable(error, value, address, channel) from error
 
     def open(self, checkpoint: Checkpoint | Stored, address: Address) -> Checkpoint:
         """A checkpoint with its values apart, even if it was encrypted or serialized in an unknown way."""
         opened = whole.split(checkpoint)
-        if isinstance(sealed := opened, Stored):
-            opened = whole.split(self._explaining(lambda: self._unsealed(sealed), sealed, address, None))
+        if isinstance(opened, Stored):
+            try:
+                plain = self.unsealed(opened)
+            except Exception as error:
+                raise _unreadable(error, opened, address, None) from error
+            opened = whole.split(plain)
         if isinstance(opened, Checkpoint):
             return opened
         fields = self.loads(opened, address, None)
@@ -111,7 +133,7 @@ class Serializer:
         apart: dict[str, Value] = {name: self.dumps_plain(value, address, name) for name, value in values}
         return Checkpoint({**fields, "channel_values": None}, apart)
 
-    def _unsealed(self, value: Stored) -> Stored:
+    def unsealed(self, value: Stored) -> Stored:
         if self.cipher is None:
             return value
         if value.tag == tree.BUNDLE_TAG:
@@ -125,24 +147,6 @@ class Serializer:
         if self._hook is not None and plain.tag == "msgpack":
             return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
         return self._inner.loads_typed(plain)
-
-    def _explaining(self, read: Callable[[], Any], value: Stored, address: Address, channel: str | None) -> Any:
-        try:
-            return read()
-        except CompatError:
-            raise
-        except Exception as error:
-            start = f"Could not read {_where(address, channel)}"
-            if "+" in value.tag or value.tag == tree.BUNDLE_TAG:
-                fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."
-            elif not codec.is_readable(value.tag):
-                fix = "Pass the `serde` that wrote it, or upgrade langgraph-compat if a later release did."
-            else:
-                raise DamagedDataError(
-                    f"{start}: its {value.tag} does not parse ({type(error).__name__}). Pass the `serde` "
-                    "that wrote it, or restore the row from a backup."
-                ) from error
-            raise SerializationError(f"{start}, stored as {value.tag!r}. {fix}") from error
 
     def _check_classes(self, plain: Stored, address: Address, channel: str | None) -> None:
         """LangGraph hands back plain data, with no error, for an object that it cannot rebuild."""

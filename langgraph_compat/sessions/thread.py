@@ -108,7 +108,7 @@ class SessionThread:
         def stored(channel: str) -> Stored | None:
             if channel not in before.channel_values or channel not in versions:
                 return None
-            return serializer._unsealed(codec.as_stored(before.channel_values[channel]))
+            return serializer.unsealed(codec.as_stored(before.channel_values[channel]))
 
         changed = [name for name, v in values.items() if serializer.dumps_plain(v, self._address, name) != stored(name)]
         return dict.fromkeys(changed, self._form.next_version(max(versions.values(), default=None)))

@@ -3,8 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -72,12 +71,8 @@ def heads_of(values: Iterable[Value]) -> list[Head]:
     return [head for head in heads if isinstance(head, Head)]
 
 
-@contextmanager
-def _naming(thread_id: str) -> Iterator[None]:
-    try:
-        yield
-    except DamagedDataError as error:
-        raise DamagedDataError(f"In thread {thread_id!r}: {error}") from None
+def _in_thread(thread_id: str, error: DamagedDataError) -> DamagedDataError:
+    return DamagedDataError(f"In thread {thread_id!r}: {error}")
 
 
 class Expander:
@@ -85,16 +80,20 @@ class Expander:
 
     def __init__(self, link: Link, thread_id: str, values: Iterable[Value]) -> None:
         self._thread_id = thread_id
-        with _naming(thread_id):
+        try:
             self.pieces = piece_rows.fetch_trees(link, thread_id, heads_of(values))[0]
+        except DamagedDataError as error:
+            raise _in_thread(thread_id, error) from None
         self.opened: dict[PieceId, Leaf] = {}
 
     def __call__(self, value: Stored) -> Stored:
         """The serializer's own bytes or, if they are encrypted, a bundle."""
         if value.tag != tree.TAG:
             return value
-        with _naming(self._thread_id):
+        try:
             return self._whole(tree.read_head(value.data))
+        except DamagedDataError as error:
+            raise _in_thread(self._thread_id, error) from None
 
     def _whole(self, head: Head | Small) -> Stored:
         if isinstance(head, Small):
@@ -172,7 +171,8 @@ class Compactor:
             if cipher is not None:
                 name, data = cipher.encrypt(value.data)
                 value = Stored(f"{value.tag}+{name}", data)
-            return tree.write_head(Small(value.tag, frames.frame(value.data)))
+            # Compressing a small value takes longer than the rest of its write, for a few hundred bytes.
+            return tree.write_head(Small(value.tag, frames.frame(value.data, compress=False)))
         base, key = self._base(channel), None
         if base is not None and (base.head.cipher is None) != (cipher is None):
             base = None

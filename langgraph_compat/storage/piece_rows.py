@@ -20,7 +20,9 @@ def _given_ids(tables: Tables) -> tuple[Any, Expression]:
     ids = sql.bytes_param("ids")
     positions: Any
     if tables.postgres:
-        positions = func.generate_series(constant(1), func.length(ids), _SIZE).table_valued("at").render_derived()
+        # The subquery hides the count from the planner, which would otherwise plan each call anew.
+        length = select(func.length(ids)).scalar_subquery()
+        positions = func.generate_series(constant(1), length, _SIZE).table_valued("at").render_derived()
     else:
         positions = select(cast(constant(1), Integer).label("at")).cte("positions", recursive=True, nesting=True)
         following = positions.c.at + _SIZE

@@ -25,14 +25,19 @@ def _field(document: Expression, key: str) -> Expression:
     return document.op("->")(constant(f"'{key}'"))
 
 
-def _writes_of(tables: Tables, thread: Expression, ns: Expression, checkpoint_id: Expression) -> Any:
+def _writes_of(
+    tables: Tables, thread: Expression, ns: Expression, checkpoint_id: Expression, *tests: Expression
+) -> Any:
     *texts, data = sql.write_columns(tables)
     row = tables.writes.c
-    return (
-        select(func.array_agg(_bytes_row(*texts, data=data)))
-        .where(row.thread_id == thread, row.checkpoint_ns == ns, row.checkpoint_id == checkpoint_id)
+    found = (
+        select(_bytes_row(*texts, data=data))
+        .where(row.thread_id == thread, row.checkpoint_ns == ns, row.checkpoint_id == checkpoint_id, *tests)
+        # Without the primary key's order, a plan made on a young table scans the thread by its other index.
+        .order_by(row.task_id, row.idx)
         .correlate_except(tables.writes)
     )
+    return func.array(found.scalar_subquery())
 
 
 def blob_at(tables: Tables, thread: Expression, ns: Expression, channel: Expression, version: Expression) -> Any:
@@ -62,7 +67,7 @@ def _records(tables: Tables, page: FromClause) -> Any:
         cast(row.checkpoint, Text),
         cast(row.metadata, Text),
         blobs.scalar_subquery(),
-        _writes_of(tables, row.thread_id, row.checkpoint_ns, row.checkpoint_id).scalar_subquery(),
+        _writes_of(tables, row.thread_id, row.checkpoint_ns, row.checkpoint_id),
     )
 
 
@@ -135,13 +140,13 @@ def history(tables: Tables) -> Any:
     )
     seed = blob_at(tables, thread, ns, walk.c.channel, walk.c.version)
     seed = seed.with_only_columns(_bytes_row(tables.blobs.c.type, data=tables.blobs.c.blob))
-    writes = _writes_of(tables, thread, ns, walk.c.checkpoint_id).where(tables.writes.c.channel == walk.c.channel)
+    writes = _writes_of(tables, thread, ns, walk.c.checkpoint_id, tables.writes.c.channel == walk.c.channel)
     return select(
         walk.c.channel,
         walk.c.checkpoint_id,
         walk.c.parent_checkpoint_id,
         walk.c.inline,
         case((walk.c.version.is_not(None), seed.scalar_subquery())),
-        writes.scalar_subquery(),
+        writes,
         cast(walk.c.metadata, Text),
     )

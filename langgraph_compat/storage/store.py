@@ -75,7 +75,7 @@ class Store:
 
     def _run(self, operation: Callable[[Link], T], *, write: bool, atomic: bool = False) -> T:
         found = self._ready(write)
-        with self.connector.link(write) as link:
+        with self.connector.link(write) if write or atomic else self.connector.brief_link() as link:
             self._describe(link, found)
             if not atomic:
                 return operation(link)
@@ -102,7 +102,7 @@ class Store:
         return self._retrying(lambda: self._bare(operation, write))
 
     def _bare(self, operation: Callable[[Link], T], write: bool) -> T:
-        with self.connector.link(write) as link:
+        with self.connector.link(True) if write else self.connector.brief_link() as link:
             link.tables = tables_for(self.postgres, self.schema_name)
             result = operation(link)
         self._has_answered = True

@@ -35,5 +35,9 @@ class Connector(ABC):
     def link(self, write: bool) -> AbstractContextManager[Link]:
         """Borrow a connection. Call it only from a body that `runner` runs."""
 
+    def brief_link(self) -> AbstractContextManager[Link]:
+        """For a read that ends at once, and calls nothing else of this connector meanwhile."""
+        return self.link(False)
+
     def close(self) -> None:  # noqa: B027
         """Close what we opened, and nothing that we were lent. A later call opens it again."""

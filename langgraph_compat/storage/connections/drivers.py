@@ -31,7 +31,7 @@ def entered(manager: Any) -> Iterator[Any]:
         await_only(manager.__aexit__(None, None, None))
 
 
-class _PsycopgLink(Link):
+class PsycopgLink(Link):
     def __init__(self, connection: Any) -> None:
         import psycopg
         from psycopg.rows import tuple_row
@@ -53,6 +53,7 @@ class _PsycopgLink(Link):
         else:
             self.wait(cursor.execute(text, args or None, prepare=prepare, binary=True))
         rows: list[Row] = self.wait(cursor.fetchall()) if cursor.pgresult.nfields else []
+        cursor.pgresult.clear()  # the cursor can outlive the call
         return rows
 
     def flush_pipeline(self) -> None:
@@ -63,7 +64,7 @@ class _PsycopgLink(Link):
 
 @contextmanager
 def psycopg_link(connection: Any, write: bool) -> Iterator[Link]:
-    link = _PsycopgLink(connection)
+    link = PsycopgLink(connection)
     if connection.closed:
         link.execute("SELECT 1")  # raises the driver's own error
     link.flush_pipeline()

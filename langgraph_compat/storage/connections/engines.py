@@ -11,7 +11,7 @@ from sqlalchemy import Engine, Pool, QueuePool, SingletonThreadPool, StaticPool
 from langgraph_compat.errors import CompatError, InvalidInputError
 from langgraph_compat.storage import failures
 from langgraph_compat.storage.connections.connector import Connector, Options
-from langgraph_compat.storage.connections.drivers import LINKS
+from langgraph_compat.storage.connections.drivers import LINKS, PsycopgLink
 from langgraph_compat.storage.connections.lent import inherited, turns_of
 from langgraph_compat.storage.connections.own_sqlite import is_in_memory
 from langgraph_compat.storage.connections.runners import LoopRunner, ThreadRunner
@@ -19,15 +19,20 @@ from langgraph_compat.storage.link import Link
 
 
 @contextmanager
-def pooled_link(pool: Pool, driver: str, write: bool) -> Iterator[Link]:
+def pooled_link(pool: Pool, driver: str, write: bool, is_ours: bool = False) -> Iterator[Link]:
     """A link from a SQLAlchemy pool, which forgets the connection if it can no longer be trusted."""
     try:
         borrowed = pool.connect()
     except OSError as error:  # how asyncpg reports a timeout, a failed lookup, or several refusing addresses
         raise ConnectionError(str(error) or "the connection timed out") from error
     try:
-        with LINKS[driver](borrowed.driver_connection, write) as link:
-            yield link
+        if is_ours:
+            # Nobody else changes its state, so one link serves for the connection's life.
+            info = borrowed.info
+            yield info.get("link") or info.setdefault("link", PsycopgLink(borrowed.driver_connection))
+        else:
+            with LINKS[driver](borrowed.driver_connection, write) as link:
+                yield link
     except BaseException as error:
         if "sqlite" not in driver and failures.spoils_connection(error):
             borrowed.invalidate()

@@ -118,7 +118,7 @@ class OwnPostgres(Connector):
 
     def link(self, write: bool) -> AbstractContextManager[Link]:
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
-        return pooled_link(pool, "psycopg", write)
+        return pooled_link(pool, "psycopg", write, is_ours=True)
 
     def close(self) -> None:
         _dispose(self._pools)

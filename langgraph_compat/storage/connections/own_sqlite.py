@@ -111,6 +111,8 @@ class OwnSqlite(Connector):
         try:
             _set_busy_timeout(connection, self._options.busy_timeout)
             connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
+            # A commit syncs sooner where the log is overwritten than where it grows, so keep the log short.
+            connection.execute("PRAGMA wal_autocheckpoint=300").close()
         except BaseException:
             connection.close()
             raise
@@ -136,6 +138,19 @@ class OwnSqlite(Connector):
                 slot.users -= 1
                 if waited > _NOTICEABLE_WAIT:
                     _set_busy_timeout(slot.connection, self._options.busy_timeout)
+
+    @contextmanager
+    def brief_link(self) -> Iterator[Link]:
+        # The writer's page cache is warm, while each commit empties the reader's.
+        if not self._writer.lock.acquire(blocking=False):
+            with self.link(False) as link:
+                yield link
+            return
+        try:
+            with self.link(not self._writer.users) as link:
+                yield link
+        finally:
+            self._writer.lock.release()
 
     def close(self) -> None:
         _close_all(self._reader, self._writer)

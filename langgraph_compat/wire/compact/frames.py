@@ -15,15 +15,15 @@ class _Contexts(threading.local):
     """zstandard's contexts are costly to make and cannot be shared between threads."""
 
     def __init__(self) -> None:
-        self.compress = zstandard.ZstdCompressor(level=3).compress
+        self.compress = zstandard.ZstdCompressor(level=1).compress
         self.decompress = zstandard.ZstdDecompressor().decompress
 
 
 _contexts = _Contexts()
 
 
-def frame(data: bytes) -> bytes:
-    if 128 < len(data) <= MAX_PIECE and len(smaller := _contexts.compress(data)) < len(data):
+def frame(data: bytes, compress: bool = True) -> bytes:
+    if compress and 128 < len(data) <= MAX_PIECE and len(smaller := _contexts.compress(data)) < len(data):
         return _ZSTD + smaller
     return _PLAIN + data
 

@@ -11,8 +11,6 @@ from langgraph_compat.storage import sql
 from langgraph_compat.storage.sql import OnConflict, Row, Statement
 from langgraph_compat.storage.tables import Tables
 
-_FEW_ROWS = 4
-
 
 class Link(ABC):
     """Outside `transaction`, each statement commits by itself."""
@@ -49,10 +47,9 @@ class Link(ABC):
             self.execute_many(sql.compiled(sql.insert_rows, self.tables, (table, conflict)).text, rows)
 
     def insert_atomically(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
-        """SQLite: `insert` as a transaction of its own. For a few rows, one statement is that already."""
-        if self.autocommits and len(rows) <= _FEW_ROWS:
-            text = sql.compiled(sql.insert_values, self.tables, (table, conflict, len(rows))).text
-            self.execute(text, [field for row in rows for field in row])
+        """`insert` as a transaction of its own, which one row is already."""
+        if self.autocommits and len(rows) == 1:
+            self.insert(table, rows, conflict)
         else:
             with self.transaction():
                 self.insert(table, rows, conflict)

@@ -128,25 +128,17 @@ def stored_size(tables: Tables, value: Expression) -> Expression:
 def insert_rows(tables: Tables, name: str, conflict: OnConflict, only_if: Expression | None = None) -> Any:
     """An insert into the table with this attribute name. On Postgres it takes `bulk_params`."""
     table: Table = getattr(tables, name)
-    if not tables.postgres:
-        return insert_values(tables, name, conflict, 1)
-    source = _bulk_source(table)
-    rows = source if only_if is None else source.where(only_if)
-    return _on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict)
-
-
-def insert_values(tables: Tables, name: str, conflict: OnConflict, count: int) -> Any:
-    """SQLite: an insert whose parameters are the fields of `count` rows, in order."""
-    table: Table = getattr(tables, name)
-    rows: list[Any] = [{field.name: bindparam(f"{field.name}_{row}") for field in table.c} for row in range(count)]
-    return _on_conflict(sqlite.insert(table).values(rows), conflict)
-
-
-def _on_conflict(insert: Any, conflict: OnConflict) -> Any:
+    insert: Any
+    if tables.postgres:
+        source = _bulk_source(table)
+        rows = source if only_if is None else source.where(only_if)
+        insert = postgresql.insert(table).from_select(list(table.c), rows)
+    else:
+        insert = sqlite.insert(table).values({field.name: bindparam(field.name) for field in table.c})
     if conflict == "keep":
         return insert.on_conflict_do_nothing()
     updates = {name: insert.excluded[name] for name in conflict}
-    return insert.on_conflict_do_update(index_elements=list(insert.table.primary_key), set_=updates)
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=updates)
 
 
 def _bulk_source(table: Table) -> Select[Any]:

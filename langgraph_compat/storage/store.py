@@ -179,7 +179,7 @@ class Store:
                 if cause is None or not self._may_pass(cause, time.monotonic() - started + pause, pause == 0):
                     with self._explaining():
                         raise
-                level = logging.INFO if pause == 0 else logging.WARNING
+                level = logging.WARNING if pause and self._has_answered else logging.INFO
                 logger.log(level, "Retrying on %s after %s", self.connector.description, type(cause).__name__)
             self.sleep(pause * random.uniform(0.5, 1))
             pause = min(1.0, pause * 2 or 0.05)

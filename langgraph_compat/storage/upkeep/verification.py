@@ -16,7 +16,7 @@ from langgraph_compat.storage.tables import Tables
 from langgraph_compat.storage.upkeep import removal
 from langgraph_compat.storage.upkeep.dependence import SCHEDULING, Shape, shape_of
 from langgraph_compat.storage.upkeep.outline import Entry, Outline
-from langgraph_compat.wire import codec, whole
+from langgraph_compat.wire import codec, ids, whole
 from langgraph_compat.wire.js.language import language_of
 from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, Stored, values_in
 
@@ -147,7 +147,8 @@ class _Check:
                 if parent is not None and parent not in entries:
                     # A run goes on whole after its start was deleted or pruned. Neither leaves an older checkpoint.
                     detail = f"Its parent, {parent.checkpoint_id!r}, is not stored."
-                    self._report("lineage", address, detail, is_damage=parent > addresses[0])
+                    was_pruned = parent < addresses[0] and ids.time_of(parent.checkpoint_id) is not None
+                    self._report("lineage", address, detail, is_damage=address != addresses[0] and not was_pruned)
                 elif parent is not None and parent >= address:
                     detail = f"Its id does not sort after its parent's, {parent.checkpoint_id!r}, so it is hidden."
                     self._report("lineage", address, detail)

@@ -111,8 +111,6 @@ class OwnSqlite(Connector):
         try:
             _set_busy_timeout(connection, self._options.busy_timeout)
             connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
-            # A commit syncs sooner where the log is overwritten than where it grows, so keep the log short.
-            connection.execute("PRAGMA wal_autocheckpoint=300").close()
         except BaseException:
             connection.close()
             raise

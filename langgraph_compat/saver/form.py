@@ -202,8 +202,7 @@ class Form:
         task_path: str,
         config: RunnableConfig,
     ) -> None:
-        # An error or an interrupt replaces the task's last one. Other output is written once and stays.
-        replaces = all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
+        replaces = replaces_stored(writes)
 
         def attempt(encoding: Encoding) -> None:
             stored = encoding.writes(writes, task_id, task_path)
@@ -226,6 +225,11 @@ class Form:
             f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
             "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
         )
+
+
+def replaces_stored(writes: Sequence[tuple[str, Any]]) -> bool:
+    """An error or an interrupt replaces the task's last one. Other output is written once and stays."""
+    return all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
 
 
 def _is_snapshot(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.saver.form import Encoding, Form, Put, builds_on_ancestors
+from langgraph_compat.saver.form import Encoding, Form, Put, builds_on_ancestors, replaces_stored
 from langgraph_compat.saver.js.bridge import Bridge, is_run, parents_in
 from langgraph_compat.saver.js.thread import StoredThread
 from langgraph_compat.saver.js.writing import Writer
@@ -19,7 +19,6 @@ from langgraph_compat.wire.js.losses import Losses
 from langgraph_compat.wire.js.outline import parents_of
 from langgraph_compat.wire.postgres_form import version_key
 from langgraph_compat.wire.records import (
-    SPECIAL_WRITE_INDEX,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -88,7 +87,7 @@ class JsForm(Form):
             encoded = encoding.writes(writes, task_id, task_path)
             translated = checkpoints.translated_writes(encoded, "js", losses.add)
             self._bridge.refuse(losses, _READER)
-            replaces = all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
+            replaces = replaces_stored(writes)
             self._commit(
                 address, config, lambda writer: writer.put_writes(address, translated, replaces, encoding.needs), {}
             )

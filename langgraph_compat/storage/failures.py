@@ -1,79 +1,98 @@
-"""Driver errors: which may pass by themselves, and what to tell the user about the rest."""
+"""Driver errors: which may pass by themselves, and how the rest reach the user."""
 
+import re
 import sqlite3
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sqlalchemy import exc
 
 from langgraph_compat.errors import CompatError, DatabaseError
+from langgraph_compat.storage import advice, login_failures
 
 _DRIVERS = ("psycopg", "psycopg_pool", "asyncpg", "sqlite3", "aiosqlite")
-# libpq gives no SQLSTATE for a refused login, only text.
-_REFUSED_LOGIN = (
-    "authentication failed",
-    "does not exist",
-    "no password",
-    "pg_hba.conf",
-    "no such",
-    "denied",
-)
-# What follows these in a driver's message can be a stored value.
-_SQLITE_QUOTE = " with text "
-_QUOTES = ("\nDETAIL:", "\nCONTEXT:", _SQLITE_QUOTE)
-_READ_ONLY = "The database is read-only. Connect to the primary, or make the file and its folder writable."
-_DISK_FULL = "Free some disk space and repeat the call; stored threads are whole."
-_NO_TABLE = "A table is missing. Run `langgraph-compat migrate`, or check `schema=`."
-_FIXES = {
-    "25006": _READ_ONLY,
-    "SQLITE_READONLY": _READ_ONLY,
-    "53100": _DISK_FULL,
-    "SQLITE_FULL": _DISK_FULL,
-    "SQLITE_IOERR": "Check the disk and its free space, then repeat the call.",
-    "42501": "Grant this role SELECT, INSERT, UPDATE and DELETE on the checkpoint tables.",
-    "42P01": _NO_TABLE,
-    "25P02": "Roll back the connection's failed transaction first.",
-    "42P05": "Behind PgBouncer, pass the URL, or connect with prepare_threshold=None.",
-    "26000": "Behind PgBouncer, pass the URL, or connect with prepare_threshold=None.",
-    "54000": "Use a shorter id, or store a smaller value.",
-    "SQLITE_TOOBIG": "Store a smaller value.",
-    "SQLITE_BUSY": "Another writer holds the file. Let it finish, or raise `busy_timeout`.",
-    "SQLITE_NOTADB": "Check the path: this file is not a SQLite database.",
-    "SQLITE_CORRUPT": "Restore the file from a backup.",
-    "SQLITE_CANTOPEN": "Check the path and the permissions of the file and its folder.",
+_ADAPTERS = ("sqlalchemy.dialects.", "sqlalchemy.connectors.")
+_LOST = ("OperationalError", "ConnectionTimeout", "InterfaceError", "TargetServerAttributeNotMatched")
+_BY_CLASS = {
+    "PoolTimeout": advice.LENT_POOL_BUSY,
+    "TooManyRequests": advice.POOL_QUEUE_FULL,
+    "PoolClosed": advice.POOL_CLOSED,
+    "ClientConfigurationError": login_failures.BAD_OPTION,
 }
+_BY_WORDS = {
+    "same thread": advice.WRONG_THREAD,
+    "connection is closed": advice.CLOSED,
+    "closed database": advice.CLOSED,
+    "no active connection": advice.CLOSED,
+    "Connection closed": advice.CLOSED,
+    "another command is already in progress": advice.IN_USE,
+    "another operation is in progress": advice.IN_USE,
+}
+# libpq quotes the part of a connection string that it cannot parse, which can be the password.
+_UNPARSED = re.compile(r"connection info string|invalid connection option|percent-encoded|\bURI\b|unexpected spaces")
+_CREDENTIAL = re.compile(r"(?P<start>://[^\s:/@]*:)\S*(?=@)|(?P<key>password ?= ?)('[^']*'|\S+)")
+
+
+def _package(error: BaseException) -> str:
+    return type(error).__module__.partition(".")[0]
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """Takes off SQLAlchemy's wrapper, and the class that its asyncpg dialect puts in between."""
+    if isinstance(error, exc.StatementError) and error.orig is not None:
+        error = error.orig
+    if type(error).__module__.startswith(_ADAPTERS) and error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
+def _raised_in(error: BaseException, package: str) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(package) for module in modules)
 
 
 def driver_error(error: BaseException) -> BaseException | None:
     """The driver's error that `error` is or wraps. None if it comes from elsewhere."""
     if isinstance(error, CompatError):
         return None
-    if isinstance(error, exc.DBAPIError):
-        return error.orig
-    # SQLAlchemy 2.1 re-raises asyncpg's errors at connection time as classes of its dialect.
-    module = type(error).__module__.removeprefix("sqlalchemy.dialects.postgresql.")
-    from_driver = module.partition(".")[0] in _DRIVERS
+    if isinstance(error, exc.StatementError) or type(error).__module__.startswith(_ADAPTERS):
+        return _unwrapped(error)
     # asyncpg lets socket errors through, and aiosqlite reports a closed connection as a ValueError.
+    of_socket = isinstance(error, ConnectionError) or (isinstance(error, OSError) and _raised_in(error, "asyncpg"))
     closed = isinstance(error, ValueError) and str(error) in ("no active connection", "Connection closed")
-    return error if from_driver or closed or isinstance(error, ConnectionError | exc.TimeoutError) else None
+    return error if _package(error) in _DRIVERS or of_socket or closed or isinstance(error, exc.TimeoutError) else None
+
+
+def _full_code(error: BaseException) -> str:
+    return getattr(error, "sqlite_errorname" if isinstance(error, sqlite3.Error) else "sqlstate", None) or ""
 
 
 def code(error: BaseException | None) -> str:
     """The SQLSTATE, or SQLite's primary result code by name. Empty if there is none."""
-    if isinstance(error, sqlite3.Error):
-        return "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
-    return getattr(error, "sqlstate", None) or ""
+    return "" if error is None else "_".join(_full_code(_unwrapped(error)).split("_")[:2])
+
+
+def _is_command_timeout(error: BaseException) -> bool:
+    is_bare = isinstance(error, TimeoutError) and error.errno is None
+    return is_bare and _raised_in(error, "asyncpg.protocol") and not _raised_in(error, "asyncpg.connect_utils")
+
+
+def _is_of_connection(error: BaseException) -> bool:
+    """Whether a connection broke or could not be made. A pooler gives every refusal the code 08P01."""
+    if state := code(error):
+        return state.startswith("08")
+    if isinstance(error, sqlite3.Error) or _is_command_timeout(error):
+        return False
+    return type(error).__name__ in _LOST or isinstance(error, OSError)
 
 
 def is_disconnect(error: BaseException) -> bool:
-    state = code(error)
-    if state:
-        return state.startswith(("08", "57P0")) or state in ("53300", "25P03")
-    if isinstance(error, sqlite3.Error):
-        return False
-    kind = type(error).__name__
-    lost = kind in ("OperationalError", "ConnectionTimeout", "InterfaceError") or isinstance(error, OSError)
-    return lost and not any(words in str(error) for words in _REFUSED_LOGIN)
+    """Whether a new connection may succeed. False for a login that is refused for good."""
+    error = _unwrapped(error)
+    if _is_of_connection(error):
+        return not login_failures.is_for_good(str(error))
+    return code(error).startswith("57P0") or code(error) in ("53300", "25P03")
 
 
 def is_conflict(error: BaseException) -> bool:
@@ -89,34 +108,82 @@ def spoils_connection(error: BaseException) -> bool:
     """Whether the connection may be broken, in mid-statement, or attached to a demoted server."""
     if not isinstance(error, Exception):
         return not isinstance(error, GeneratorExit)
-    cause = driver_error(error)
-    return cause is not None and (is_disconnect(cause) or code(cause) == "25006")
+    if (cause := driver_error(error)) is None:
+        return False
+    return is_disconnect(cause) or _is_of_connection(cause) or code(cause) in ("25006", "25P04")
 
 
-def _explained(error: BaseException, database: str, secrets: tuple[str, ...]) -> DatabaseError:
-    # Only the first line: the server's detail and context can quote stored values.
-    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].partition(_SQLITE_QUOTE)[0]
+def _is_unparsed(error: BaseException) -> bool:
+    return _package(error) == "psycopg" and not code(error) and bool(_UNPARSED.search(str(error)))
+
+
+def _kind(error: BaseException) -> str:
+    """The error's own code, or the one that stands in for it in `advice`."""
+    if isinstance(error, exc.TimeoutError):
+        return advice.POOL_BUSY
+    if _is_command_timeout(error):
+        return advice.COMMAND_TIMEOUT
+    if _is_unparsed(error):
+        return login_failures.BAD_OPTION
+    state, text = _full_code(error), str(error)
+    if not state:
+        by_words = (kind for words, kind in _BY_WORDS.items() if words in text)
+        if kind := _BY_CLASS.get(type(error).__name__) or next(by_words, ""):
+            return kind
+    if _is_of_connection(error):
+        return login_failures.code(text) or advice.UNREACHABLE
+    return state or (login_failures.code(text) if _package(error) == "psycopg" else "")
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0].rstrip(".")
+
+
+def _reason(error: BaseException, secrets: tuple[str, ...]) -> str:
+    """The driver's words, without those that can quote a stored value or a password."""
+    if _is_unparsed(error):
+        return "the connection string does not parse"
+    # The server's detail and context, which follow the first line, can quote a row.
+    hosts = login_failures.attempts(str(error)) if _is_of_connection(error) else [("", str(error))]
+    lines = (f"{host}: {_first_line(words)}" if host else _first_line(words) for host, words in hosts)
+    reason = "; ".join(dict.fromkeys(lines)).partition(" with text ")[0]
+    if code(error).startswith("22") and code(error) not in ("22021", "22P05", "22023"):
+        reason = re.sub(r"(?<=\s)(b?['\"]|[\[{(<]).*|(?<=: ).*", "...", reason, count=1)
+    # A password is masked only where it stands as one. Masking it in a user's or a database's name, which the
+    # reader knows, would spell it out.
     for secret in secrets:
-        reason = reason.replace(secret, "***")
-    if "same thread" in reason:
-        fix = "LangGraph saves from other threads: connect with check_same_thread=False."
-    elif "no such table" in reason:
-        fix = _NO_TABLE
-    elif isinstance(error, exc.TimeoutError):
-        reason, fix = "every connection stayed busy", "Raise `pool_size`, or look for a stuck transaction."
-    else:
-        fix = _FIXES.get(code(error), "Check that the database is up and open, and the address and login.")
-    return DatabaseError(f"Could not use {database}: {reason.rstrip('.')}. {fix}")
+        reason = reason.replace(f":{secret}@", ":***@").replace(f"password={secret}", "password=***")
+    return _CREDENTIAL.sub(r"\g<start>\g<key>***", reason) or type(error).__name__
+
+
+def _make_printable(error: BaseException, reason: str) -> None:
+    """Tracebacks get logged, so the error keeps its class, code and fields, and prints only `reason`."""
+    if isinstance(error, OSError):
+        return
+    error.args = (reason,)
+    if _package(error) == "asyncpg":
+        vars(error).update(detail=None, hint=None)  # its `str` appends these
+    if isinstance(error, exc.StatementError):
+        error.hide_parameters = True
+    if not isinstance(error.__cause__, OSError):
+        error.__cause__ = None  # which also hides its context
 
 
 @contextmanager
-def explaining(database: str, secrets: tuple[str, ...] = ()) -> Iterator[None]:
-    """Turn a driver's error into a `DatabaseError`."""
+def explaining(database: str, secrets: tuple[str, ...] = (), *, lent: bool = False) -> Iterator[None]:
+    """Turn a driver's error into a `DatabaseError`. `lent` says that the application made the connection."""
     try:
         yield
     except Exception as error:
         if (cause := driver_error(error)) is None:
             raise
-        # Tracebacks get logged, so a cause that may hold a password or a value is left out of them.
-        leaks = any(words in str(cause) for words in (*secrets, *_QUOTES))
-        raise _explained(cause, database, secrets) from (None if leaks else cause)
+        kind, reason = _kind(cause), _reason(cause, secrets)
+        # The wrapper stays reachable as the context, which some error reporters print.
+        for each in (cause, error):
+            _make_printable(each, reason)
+        if kind == advice.POOL_BUSY:
+            reason = "every connection of the pool stayed busy"
+        state = f" ({_full_code(cause)})" if code(cause) else ""
+        raise DatabaseError(
+            f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, lent)}"
+        ) from cause

@@ -16,7 +16,7 @@ from langgraph_compat.exchange.files import without_controls
 # Control characters, those that reorder text or break a line, and surrogates, which cannot be encoded.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # An address given in the wrong place is quoted as a thread id, a file name or an extra argument.
-_PASSWORD = re.compile(r"(?P<start>://[^\s:/@]*:)\S*(?=@)|(?P<key>password ?= ?)('[^']*'|\S+)")
+_PASSWORD = re.compile(r"(?P<start>://?[^\s:/]*:)\S*(?=@)|(?P<key>(?i:password|pwd) ?= ?)('[^']*'|\S+)")
 
 
 def safe(text: object) -> str:

@@ -12,6 +12,7 @@ IN_USE = "in use"
 WRONG_THREAD = "wrong thread"
 COMMAND_TIMEOUT = "command timeout"
 UNREACHABLE = "08"
+CHANGED_WHILE_READ = "this process may not write the file, and could not read it beside its writer"
 
 _READ_ONLY = "The database is read-only. Connect to the primary, or make the file and its folder writable."
 _DISK_FULL = "Free some disk space and repeat the call; stored threads are whole."
@@ -86,6 +87,7 @@ _FIXES = {
         "The pool had no free connection. Raise its `max_size` or `timeout`, or look for code that keeps its "
         "connections. If it could open none, the psycopg.pool log says why."
     ),
+    CHANGED_WHILE_READ: "Repeat the call, read a copy, or let this user write the file and its folder.",
     POOL_QUEUE_FULL: "Raise the pool's `max_waiting` or `max_size`.",
     POOL_CLOSED: "Open the pool before the saver's first call, and close it after the last.",
     CLOSED: "Keep the connection open while the saver is in use, or give the saver a new one.",
@@ -95,7 +97,10 @@ _FIXES = {
     login_failures.BAD_OPTION: _BAD_OPTION,
     login_failures.HOST_RULE: "Allow this user, database and client address in the server's pg_hba.conf.",
     login_failures.TLS: "Check `sslmode` and the certificates against the server's TLS settings.",
-    login_failures.WRONG_ROLE_OF_SERVER: "No host that answered suits `target_session_attrs`. List one that does.",
+    login_failures.WRONG_ROLE_OF_SERVER: (
+        "No host that answered suits `target_session_attrs`, which is `primary` for several hosts unless it is "
+        "set. List one that does, or set it to `any` to read from a standby that may be behind."
+    ),
 }
 # The saver's own options do not reach a connection, pool or engine that the application made.
 _LENT_FIXES = {

@@ -21,6 +21,7 @@ _BY_CLASS = {
     "ClientConfigurationError": login_failures.BAD_OPTION,
 }
 _BY_WORDS = {
+    advice.CHANGED_WHILE_READ: advice.CHANGED_WHILE_READ,
     "same thread": advice.WRONG_THREAD,
     "connection is closed": advice.CLOSED,
     "closed database": advice.CLOSED,
@@ -183,6 +184,7 @@ def explaining(database: str, secrets: tuple[str, ...] = (), *, lent: bool = Fal
             _make_printable(each, reason)
         if kind == advice.POOL_BUSY:
             reason = "every connection of the pool stayed busy"
+        database = _CREDENTIAL.sub(r"\g<start>\g<key>***", database)  # a URL given where a path belongs
         state = f" ({_full_code(cause)})" if code(cause) else ""
         raise DatabaseError(
             f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, lent)}"

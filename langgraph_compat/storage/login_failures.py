@@ -54,6 +54,11 @@ def code(text: str) -> str:
     return next((found for found in codes if found != WRONG_ROLE_OF_SERVER), codes[0] if codes else "")
 
 
+def standbys(text: str) -> int:
+    """How many hosts were passed over for being standbys."""
+    return len({host for host, words in attempts(text) if _code(words) == WRONG_ROLE_OF_SERVER})
+
+
 def is_for_good(text: str) -> bool:
     """Whether trying again cannot help."""
     codes = [(host, _code(words)) for host, words in attempts(text)]

@@ -1,19 +1,17 @@
 """A pool of our own for a Postgres URL or libpq connection string."""
 
 import os
-import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from sqlalchemy import QueuePool
 from sqlalchemy.util import await_only
 
-from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.storage import failures
+from langgraph_compat.storage import failures, login_failures
+from langgraph_compat.storage.connections import conninfo
 from langgraph_compat.storage.connections.connector import Connector, Options
 from langgraph_compat.storage.connections.engines import pooled_link
 from langgraph_compat.storage.connections.runners import ThreadRunner
@@ -29,47 +27,51 @@ _DEFAULTS = {
     "tcp_user_timeout": "60000",
     "fallback_application_name": "langgraph-compat",
 }
-# The password runs to the last "@", so one with unescaped punctuation is not taken for a host and printed.
-_PASSWORD = re.compile(r"(?P<user>[^:/?]*):(?!\d+[/?,][^@]*=)(?P<password>.*)@(?P<rest>[^@]*)", re.DOTALL)
+# libpq reads these when the address leaves an option out, so a default of ours must not hide them.
+_VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "target_session_attrs": "PGTARGETSESSIONATTRS"}
 
 
-def _parse(target: str) -> dict[str, Any]:
-    try:
-        import psycopg
-    except ImportError:
-        raise InvalidInputError(
-            'Postgres needs psycopg, which is not installed. Install "langgraph-compat[postgres]".'
-        ) from None
-    extra: dict[str, Any] = {}
-    if found := re.match(r"postgres(?:ql)?(?:\+\w+)?://", target, re.IGNORECASE):
-        rest = target[found.end() :]
-        if login := _PASSWORD.fullmatch(rest):
-            extra = {"user": unquote(login["user"]), "password": unquote(login["password"])}
-            rest = login["rest"]
-        # SQLAlchemy spells several hosts as `?host=a:1&host=b:2`, and asyncpg spells sslmode as `ssl`.
-        if hosts := re.findall(r"[?&]host=([^&]+?)(?::|%3A)(\d+)(?=&|$)", rest):
-            extra |= {"host": ",".join(h for h, _ in hosts), "port": ",".join(p for _, p in hosts)}
-        target = "postgresql://" + re.sub(r"([?&])ssl=", r"\1sslmode=", rest)
-    try:
-        return psycopg.conninfo.conninfo_to_dict(target) | {key: item for key, item in extra.items() if item}
-    except (psycopg.Error, UnicodeError):
-        # The driver's message quotes the string, password and all.
-        raise InvalidInputError(
-            "The Postgres connection string does not parse. Write it as "
-            "postgresql://user:password@host:5432/database, with libpq's option names."
-        ) from None
+class _Params(conninfo.Address):
+    """Also what is known of a list of hosts. A saver that has had a primary never reads a standby's older state."""
+
+    may_use_standby = False
+    has_used_standby = False
+    only_reads = False
+
+
+def _host_count(params: dict[str, Any]) -> int:
+    return 1 + max(str(params.get(key, "")).count(",") for key in ("host", "hostaddr"))
 
 
 def connect(params: dict[str, Any], is_async: bool = False) -> Any:
     import psycopg
 
+    known = params if isinstance(params, _Params) else _Params(params)
     wait: Callable[[Any], Any] = await_only if is_async else lambda result: result
     kind: Any = psycopg.AsyncConnection if is_async else psycopg.Connection
-    connection = wait(kind.connect(**params, autocommit=True, prepare_threshold=None))
+    no_primary = None
     try:
+        connection = wait(kind.connect(**params, autocommit=True, prepare_threshold=None))
+        known.may_use_standby = False
+    except psycopg.OperationalError as error:
+        if not (known.may_use_standby and login_failures.standbys(str(error))):
+            raise
+        no_primary, to_any = error, params | {"target_session_attrs": "any"}
+        connection = wait(kind.connect(**to_any, autocommit=True, prepare_threshold=None))
+
+    def ask(question: str) -> Any:
+        return wait(wait(connection.execute(question)).fetchone())[0]
+
+    try:
+        if no_primary is not None:
+            # A silent host may be the primary, restarting with commits that a cut-off standby lacks.
+            is_replicas = known.only_reads or login_failures.standbys(str(no_primary)) >= _host_count(params)
+            if not (is_replicas or ask("SELECT EXISTS (SELECT FROM pg_stat_wal_receiver)")):
+                raise no_primary
+            known.has_used_standby = True
         # A pooler invents the process id that it reports. Behind one, a prepared statement would be
         # looked for in the wrong session.
-        if wait(wait(connection.execute("SELECT pg_backend_pid()")).fetchone()) == (connection.info.backend_pid,):
+        if known.may_prepare and ask("SELECT pg_backend_pid()") == connection.info.backend_pid:
             connection.prepare_threshold = 1
     except BaseException:
         wait(connection.close())
@@ -96,10 +98,12 @@ class OwnPostgres(Connector):
     reconnects = True
 
     def __init__(self, target: str, options: Options) -> None:
-        given = _parse(target)
-        self.fails_over = "," in str(given.get("host", "")) + str(given.get("hostaddr", ""))
-        primary = {"target_session_attrs": "primary"} if self.fails_over else {}
-        self.params = params = _DEFAULTS | primary | given | {"client_encoding": "utf8"}
+        given = conninfo.parse(target)
+        defaults = _DEFAULTS | ({"target_session_attrs": "primary"} if _host_count(given) > 1 else {})
+        defaults = {key: value for key, value in defaults.items() if not os.environ.get(_VARIABLES.get(key, ""))}
+        self.params = params = _Params(defaults | given | {"client_encoding": "utf8"})
+        params.may_prepare, params.only_reads = given.may_prepare, options.read_only
+        params.may_use_standby = "target_session_attrs" in defaults.keys() - given.keys()
         self._new_pool = partial(
             QueuePool,
             lambda: connect(params),
@@ -114,9 +118,20 @@ class OwnPostgres(Connector):
         self.runner = ThreadRunner(options.pool_size)
         self.secrets = tuple(str(given[key]) for key in ("password", "sslpassword") if given.get(key))
         place = ":".join(str(given[key]) for key in ("host", "port") if key in given) or "the default host"
-        self.description = f"Postgres database {given.get('dbname', '(default)')!r} at {place}"
+        # What precedes an "@" in the name can be the end of a password that was not escaped.
+        _, at, name = given.get("dbname", "(default)").rpartition("@")
+        self.description = f"Postgres database {'...@' + name if at else name!r} at {place}"
+
+    @property
+    def fails_over(self) -> bool:  # type: ignore[override]
+        wants_primary = self.params.get("target_session_attrs") not in ("standby", "read-only")
+        return _host_count(self.params) > 1 and wants_primary and not self.params.has_used_standby
 
     def link(self, write: bool) -> AbstractContextManager[Link]:
+        if self.params.has_used_standby and (write or not self.params.may_use_standby):
+            # One of the hosts may be the primary by now, and then every call must go there.
+            self.params.has_used_standby = False
+            _dispose(self._pools)
         pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
         return pooled_link(pool, "psycopg", write, is_ours=True)
 

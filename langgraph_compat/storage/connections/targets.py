@@ -6,9 +6,10 @@ import sqlite3
 import sys
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
-from sqlalchemy import URL, Engine, make_url
+from sqlalchemy import URL, Engine, exc, make_url
 
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.storage.connections import conninfo
 from langgraph_compat.storage.connections.connector import Connector, Options
 from langgraph_compat.storage.connections.engines import LentEngine
 from langgraph_compat.storage.connections.lent import LentConnection, LentPsycopgPool
@@ -20,11 +21,15 @@ if TYPE_CHECKING:
 
 Target: TypeAlias = Union[str, os.PathLike[str], URL, Engine, "AsyncEngine"]
 
-_POSTGRES_URL = re.compile(r"postgres(ql)?(\+\w+)?://", re.IGNORECASE)
-_LIBPQ = re.compile(r"(^|\s)(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=")
+_LIBPQ = re.compile(
+    r"(^|\s)(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name|connect_timeout)\s*="
+)
 _SQLITE_URL = re.compile(r"sqlite(\+\w+)?://")
 # A mistyped URL must not become a file, nor have its password printed as part of a path.
-_OTHER_URL = re.compile(r"[\w+.-]{2,}://|postgres(ql)?:|[^/\\]{2,}:[^/\\]*@")
+_OTHER_URL = re.compile(r"[\w+.-]{2,}://|(?i:postgres(ql)?(\+\w+)?|jdbc):|[^/\\]{2,}:[^/\\]*@")
+_OTHER_KEYS = re.compile(r"data ?source\s*=|(?=\w+\s*=)[^/\\]*\b(password|pwd|dbname|database)\s*=", re.IGNORECASE)
+_PART_OF_ADDRESS = re.compile(r"://|:.*@|(password|pwd)\s*=", re.IGNORECASE | re.DOTALL)
+_QUOTES = "\"'`\u2018\u201c<\ufeff"
 _ACCEPTED = "Pass a postgresql:// or sqlite:/// URL, a libpq connection string, a file path or an engine."
 
 
@@ -35,10 +40,12 @@ def _is(target: object, module: str, name: str) -> bool:
 
 def connector_for(target: Any, options: Options) -> Connector:
     if isinstance(target, URL):
-        target = target.render_as_string(hide_password=False)
+        is_postgres = conninfo.POSTGRES_URL.match(f"{target.drivername}://")
+        target = conninfo.url_text(target) if is_postgres else target.render_as_string(hide_password=False)
     if isinstance(target, str):
         return _from_text(target, options)
     if isinstance(target, os.PathLike):
+        _refuse_address_in_path(os.fsdecode(target))
         return OwnSqlite(os.fsdecode(target), options)
     if _is(target, "sqlalchemy.ext.asyncio", "AsyncEngine"):
         target = target.sync_engine
@@ -63,16 +70,45 @@ def _from_text(target: str, options: Options) -> Connector:
     text = target.strip()
     if not text or "\0" in text:
         raise InvalidInputError(f"The database is an empty string, or holds a NUL. {_ACCEPTED}")
-    if _POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)):
+    if _is_postgres(text):
         return OwnPostgres(text, options)
     if _SQLITE_URL.match(text):
-        url = make_url(text)
-        if url.host or url.query:
+        try:
+            url = make_url(text)
+        except (ValueError, exc.ArgumentError):
+            url = None
+        if url is None or url.host or url.query:
             raise InvalidInputError(
                 "A SQLite URL takes no host or options. Write sqlite:///relative.db or "
                 "sqlite:////absolute.db, or pass a file: URI."
             )
         return OwnSqlite(url.database or MEMORY, options)
-    if _OTHER_URL.match(text) and not text.startswith("file:"):
-        raise InvalidInputError(f"The database URL is not one of Postgres or SQLite. {_ACCEPTED}")
+    require_path(target)
     return OwnSqlite(target, options)
+
+
+def _is_postgres(text: str) -> bool:
+    return bool(conninfo.POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)))
+
+
+def require_path(target: str) -> None:
+    """Refuse an address of any other kind, which SQLite would take for a new file's name."""
+    text = target.strip()
+    if text.startswith("file:"):
+        return
+    bare = text.lstrip(_QUOTES)
+    conninfo.refuse_semicolons(bare)
+    if _OTHER_URL.match(bare) or _OTHER_KEYS.match(bare) or (bare != text and _is_postgres(bare)):
+        if bare != text:
+            raise InvalidInputError(f"The database has a quote or a mark in front. Take it off. {_ACCEPTED}")
+        if text.lower().startswith("jdbc:"):
+            raise InvalidInputError(f"The database is a JDBC URL. Take off `jdbc:`. {_ACCEPTED}")
+        raise InvalidInputError(f"The database URL is not one of Postgres or SQLite. {_ACCEPTED}")
+    _refuse_address_in_path(target)
+
+
+def _refuse_address_in_path(path: str) -> None:
+    if _PART_OF_ADDRESS.search(path) and not os.path.isdir(os.path.dirname(os.path.expanduser(path)) or "."):
+        raise InvalidInputError(
+            f"The database is neither a URL that can be read nor a path in a folder that exists. {_ACCEPTED}"
+        )

@@ -6,10 +6,11 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.storage.connections import unwritable_sqlite
 from langgraph_compat.storage.connections.connector import Connector, Options
 from langgraph_compat.storage.connections.drivers import SqliteLink
 from langgraph_compat.storage.connections.runners import ThreadRunner
@@ -77,6 +78,7 @@ def _set_busy_timeout(connection: sqlite3.Connection, seconds: float) -> None:
 
 class OwnSqlite(Connector):
     postgres = False
+    reconnects = True
 
     def __init__(self, path: str, options: Options) -> None:
         self._path = path if path == MEMORY or path.startswith("file:") else Path(path).expanduser().absolute()
@@ -100,14 +102,13 @@ class OwnSqlite(Connector):
             raise InvalidInputError(f"{self.description} {problem}. Give the path of a file in a folder.")
         if (self._options.read_only or self._options.must_exist) and not path.exists():
             raise InvalidInputError(f"{self.description} does not exist. Check the path.")
-        has_log = Path(f"{path}-wal").exists()
-        if not has_log and path.exists() and not os.access(path.parent, os.W_OK):
-            return f"{path.as_uri()}?immutable=1"  # SQLite could not make the log that reading needs
         # Without a log, `mode=ro` would create one and leave it behind.
-        return f"{path.as_uri()}?mode=ro" if self._options.read_only and has_log else path.as_uri()
+        return (
+            f"{path.as_uri()}?mode=ro" if self._options.read_only and unwritable_sqlite.has_log(path) else path.as_uri()
+        )
 
-    def _open(self) -> sqlite3.Connection:
-        connection = sqlite3.connect(self._uri(), isolation_level=None, check_same_thread=False, uri=True)
+    def _open(self, uri: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(uri, isolation_level=None, check_same_thread=False, uri=True)
         try:
             _set_busy_timeout(connection, self._options.busy_timeout)
             connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
@@ -123,7 +124,11 @@ class OwnSqlite(Connector):
         with slot.lock:
             waited = time.monotonic() - asked
             if slot.connection is None:
-                slot.connection = self._open()
+                if isinstance(self._path, Path) and unwritable_sqlite.is_unwritable(self._path):
+                    with unwritable_sqlite.one_read(self._path) as uri, closing(self._open(uri)) as connection:
+                        yield SqliteLink(connection, autocommits=True)
+                    return
+                slot.connection = self._open(self._uri())
             slot.users += 1
             try:
                 if waited > _NOTICEABLE_WAIT:

@@ -1,18 +1,13 @@
 """What `SQLSaver` offers beyond LangGraph's contract: thread locks, listing, retention and checks."""
 
-import asyncio
-import sys
-import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver.arguments import as_json, at_least, identifier, identifiers
-from langgraph_compat.storage import locks
-from langgraph_compat.storage.locks import Lease
+from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.upkeep import catalog, retention, sizes, verification
 from langgraph_compat.storage.upkeep.catalog import ThreadInfo
@@ -24,50 +19,16 @@ from langgraph_compat.storage.upkeep.verification import Finding
 class Operating:
     _store: Store
 
-    def _lease(self, thread_id: str, timeout: float | None, lease: float) -> Lease | None:
-        """None if the calling context holds the lock already."""
-        thread_id = identifier(thread_id, "thread_id")
-        at_least(0, timeout or 0, "timeout")
-        at_least(0.1, lease, "lease")
-        held = locks.is_held_by_caller(self._store, thread_id)
-        return None if held else Lease(self._store, thread_id, timeout, lease)
-
-    @contextmanager
-    def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> Iterator[None]:
+    def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> ThreadLock:
         """Keep other holders, in any process, out of a thread.
 
         Waits up to `timeout` seconds, or for ever with None. The lock frees itself `lease` seconds after
         its holder dies or freezes, and that holder's later writes raise `LockLostError`.
         """
-        if (held := self._lease(thread_id, timeout, lease)) is None:
-            yield
-            return
-        while (pause := self._store.call(held.attempt)) is not None:
-            time.sleep(pause)
-        try:
-            held.enter()
-            yield
-        finally:
-            held.leave()
-            if not sys.is_finalizing():  # an async driver's thread has stopped by then, and the lease runs out
-                self._store.call(held.release)
+        return ThreadLock(self._store, thread_id, timeout, lease)
 
-    @asynccontextmanager
-    async def alock_thread(
-        self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0
-    ) -> AsyncIterator[None]:
-        if (held := self._lease(thread_id, timeout, lease)) is None:
-            yield
-            return
-        try:
-            while (pause := await self._store.acall(held.attempt)) is not None:
-                await asyncio.sleep(pause)
-            held.enter()
-            yield
-        finally:
-            held.leave()
-            if held.was_taken:
-                await asyncio.shield(self._store.acall(held.release))  # a cancel scope cancels every await
+    def alock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> AsyncThreadLock:
+        return AsyncThreadLock(self._store, thread_id, timeout, lease)
 
     def list_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
         """One page of threads, by id. Pass the last one's id as `after` for the next page."""

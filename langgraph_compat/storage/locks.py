@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token, copy_context
 from typing import Any, TypeVar
 
 from sqlalchemy import Double, bindparam, cast, delete, extract, func, select, update
@@ -28,27 +28,36 @@ from langgraph_compat.storage.tables import Tables
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
+
+# A dropped generator is finalized at any moment. Its release waits this long after a write has asked for the token.
+_WRITE_IN_FLIGHT = 0.25
+
 # LangGraph copies the context into the threads and tasks that save for a run.
-_held: ContextVar[Mapping[tuple[Store, str], "Lease"]] = ContextVar("langgraph_compat_locks")
+_held: ContextVar[Mapping[tuple[Store, str], "Hold"]] = ContextVar("langgraph_compat_locks")
 # This process's leases, for writers that the context does not reach, as under a web framework's dependency.
 _entered: dict[tuple[Store, str], "Lease"] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_entered.clear)
 
 
+def _callers_hold(store: Store, thread_id: str) -> "Hold | None":
+    hold = outer = _held.get({}).get((store, thread_id))
+    while outer and outer.ended_elsewhere:
+        outer = outer.outer
+    return outer if outer and outer.is_open() else hold
+
+
 def current_holder(store: Store, thread_id: str) -> str | None:
     """The token that a write must still hold, if it is made under a thread's lock."""
-    if lease := _held.get({}).get((store, thread_id)):
-        return lease.token
+    hold, lease = _callers_hold(store, thread_id), _entered.get((store, thread_id))
+    # A block that ended elsewhere could not take itself out of this context. The writer is then a later request
+    # or what is left of the block's run, so it is stopped only while the lock has a new holder.
+    if hold and (not hold.ended_elsewhere or lease not in (None, hold.lease)):
+        if hold.in_generator:
+            hold.lease.busy_until = time.monotonic() + _WRITE_IN_FLIGHT
+        return hold.lease.token
     # Only when in doubt: a writer that has nothing to do with the lock must not fail because it was released.
-    lease = _entered.get((store, thread_id))
     return lease.token if lease and lease.may_be_lost() else None
-
-
-def is_held_by_caller(store: Store, thread_id: str) -> bool:
-    """A task that outlives the `with` block, or a forked child, has the context but not the lock."""
-    lease = _held.get({}).get((store, thread_id))
-    return lease is not None and lease.is_active()
 
 
 def _now(tables: Tables) -> Expression:
@@ -87,20 +96,23 @@ def _release(tables: Tables) -> Any:
 
 
 class Lease:
-    """One use of a thread's lock. `attempt` and `release` are bodies for `Store.call` or `acall`."""
+    """One row of the lock table. `attempt` and `release` are bodies for `Store.call` or `acall`."""
 
-    def __init__(self, store: Store, thread_id: str, timeout: float | None, lease: float) -> None:
+    def __init__(self, store: Store, thread_id: str, lease: float) -> None:
         self._store = store
         self._thread_id = thread_id
-        self._timeout = timeout
         self._lease = lease
         self.token = secrets.token_hex(16)
-        self._started = time.monotonic()
-        self._pause = 0.005
+        # Hooks on an engine or a pool read the tenant from the holder's context variables.
+        self.context = copy_context()
         self._done = threading.Event()
         self._pid = os.getpid()
         self._safe_until = 0.0
-        self.was_taken = False
+        self.was_taken = self.was_dropped = False
+        self.busy_until = 0.0
+        self.holds: set[Hold] = set()
+        # Re-entrant, since the garbage collector can end a generator's block at any point.
+        self.guard = threading.RLock()
 
     def is_active(self) -> bool:
         return not self._done.is_set() and self._pid == os.getpid()
@@ -124,34 +136,21 @@ class Lease:
 
         return self._write(claim)
 
-    def attempt(self) -> float | None:
-        """Try to take the lock. None on success, else how long to wait before the next try."""
+    def attempt(self) -> bool:
+        """Try once to take the lock."""
         self._store.require_extra_tables("A thread lock")
         if self._claim(_take, _take_over):
             self.was_taken = True
             if self._done.is_set():  # the caller was cancelled meanwhile
                 self.release()
-            return None
-        left = float("inf") if self._timeout is None else self._timeout - (time.monotonic() - self._started)
-        if left <= 0:
-            raise LockTimeoutError(
-                f"Thread {self._thread_id!r} stayed locked by another run for {self._timeout} s. "
-                "Try again later, or pass a longer `timeout`."
-            )
-        self._pause = min(self._pause * 1.5, 0.25)
-        return min(left, self._pause * random.uniform(0.5, 1))
+        return self.was_taken
 
-    def enter(self) -> None:
-        """Called in the holder's own context, once the lock is taken."""
-        _held.set({**_held.get({}), (self._store, self._thread_id): self})
-        _entered.setdefault((self._store, self._thread_id), self)
-        threading.Thread(target=self._keep_alive, name="langgraph-compat-lease", daemon=True).start()
+    def start_renewing(self) -> None:
+        run = self.context.copy().run
+        threading.Thread(target=run, args=(self._keep_alive,), name="langgraph-compat-lease", daemon=True).start()
 
-    def leave(self) -> None:
+    def stop_renewing(self) -> None:
         self._done.set()
-        _held.set({key: lease for key, lease in _held.get({}).items() if lease is not self})
-        if _entered.get((self._store, self._thread_id)) is self:
-            del _entered[self._store, self._thread_id]
 
     def _keep_alive(self) -> None:
         while not self._done.wait(min(self._lease / 4, threading.TIMEOUT_MAX)):
@@ -161,12 +160,109 @@ class Lease:
                     return
             except CompatError as error:
                 logger.warning("Could not renew the lock on thread %r: %s", self._thread_id, error)
+            except Exception as error:  # from a hook of the application, whose next call may succeed
+                logger.warning("Could not renew the lock on thread %r: %s", self._thread_id, type(error).__name__)
 
     def release(self) -> None:
         if self._pid != os.getpid():
             return  # a forked child is leaving its parent's `with` block
+        if self.was_dropped:
+            self._store.sleep(max(0.0, self.busy_until - time.monotonic()))
         try:
             self._write(lambda link: link.run(_release, thread=self._thread_id, holder=self.token))
         except CompatError as error:
             # The work under the lock is done and stored, and the lease runs out by itself.
             logger.warning("Could not release the lock on thread %r: %s", self._thread_id, error)
+
+
+class Hold:
+    """One `with` block of a thread's lock.
+
+    A generator that yields inside its block leaves the block in its consumer's context, even after the consumer
+    has dropped it. A block entered from that context may so be a part of it, or the next request. Such blocks
+    share the generator's lease, one at a time, and the last to end releases it.
+    """
+
+    def __init__(self, store: Store, thread_id: str, timeout: float | None, lease: float, in_generator: bool) -> None:
+        self._key = store, thread_id
+        self._timeout = timeout
+        self.in_generator = in_generator
+        self._started = time.monotonic()
+        self._pause = 0.005
+        self._inner: Hold | None = None
+        self._mark: Token[Any] | None = None
+        self.lease = Lease(store, thread_id, lease)
+        self.outer: Hold | None = None
+        self.ended_elsewhere = False
+
+    def is_open(self) -> bool:
+        """A task that outlives the `with` block, or a forked child, has the context but not the lock."""
+        return self in self.lease.holds and self.lease.is_active()
+
+    def join(self) -> bool | None:
+        """Enter under the caller's own block. False if that must wait, and None if there is no such block."""
+        if (outer := _callers_hold(*self._key)) is None or not outer.is_open():
+            return None
+        if not outer.in_generator:
+            return True
+        with outer.lease.guard:
+            if outer._inner is not None or not outer.is_open():
+                return False
+            outer._inner, self.outer, self.lease = self, outer, outer.lease
+            self._open()
+        return True
+
+    def pause(self) -> float:
+        """How long to wait before the next try."""
+        left = float("inf") if self._timeout is None else self._timeout - (time.monotonic() - self._started)
+        if left <= 0:
+            raise LockTimeoutError(
+                f"Thread {self._key[1]!r} stayed locked by another run for {self._timeout} s. "
+                "Try again later, or pass a longer `timeout`."
+            )
+        self._pause = min(self._pause * 1.5, 0.25)
+        return min(left, self._pause * random.uniform(0.5, 1))
+
+    def enter(self) -> None:
+        """Called in the holder's own context, once the lease is taken."""
+        self._open()
+        _entered.setdefault(self._key, self.lease)
+        self.lease.start_renewing()
+
+    def _open(self) -> None:
+        self.lease.holds.add(self)
+        self._mark = _held.set({**_held.get({}), self._key: self})
+
+    def leave(self) -> bool:
+        """End the block, from any context. True if the lease is now to be released."""
+        if self._mark is not None:
+            self._leave_context(self._mark)
+        with self.lease.guard:
+            self.lease.holds.discard(self)
+            if self.outer is not None:
+                # A block that is still open inside this one keeps the turn.
+                self.outer._inner = self._inner
+                if self._inner is not None:
+                    self._inner.outer = self.outer
+            if self.lease.holds:
+                return False
+            self.lease.stop_renewing()
+            self.lease.was_dropped = self.ended_elsewhere
+        if _entered.get(self._key) is self.lease:
+            del _entered[self._key]
+        return self.lease.was_taken
+
+    def _leave_context(self, mark: Token[Any]) -> None:
+        holds = dict(_held.get({}))
+        try:
+            _held.reset(mark)
+        except ValueError:  # the mark is of another context
+            self.ended_elsewhere = True
+        self._mark = None
+        if (top := holds.get(self._key)) is self or (
+            top is not None and top.ended_elsewhere and not self.ended_elsewhere
+        ):
+            del holds[self._key]
+            if self.outer is not None and self.outer.is_open():
+                holds[self._key] = self.outer
+        _held.set(holds)

@@ -1,10 +1,14 @@
 """prune, delete, stats and verify at the command line."""
 
 import json
+import uuid
 
 import pytest
+from sqlalchemy import make_url
 
+from langgraph_compat import SQLSaver
 from langgraph_compat.cli import main
+from langgraph_compat.errors import RefusedError
 from tests.support import goldens, run_sql
 from tests.support.graphs import log_graph, talk
 from tests.support.savers import config, put
@@ -66,3 +70,26 @@ def test_verify_fails_only_on_damage(saver, run, database):
     run_sql(database, "UPDATE checkpoints SET parent_checkpoint_id = '0' WHERE parent_checkpoint_id IS NOT NULL")
     assert "damage lineage: thread 't', checkpoint" in run("verify", status=1)
     assert run("verify", "--json", status=1)["damaged_threads"] == 1
+
+
+@pytest.mark.parametrize(("kind", "layout"), [("postgres", "python")])
+def test_reclaiming_needs_a_role_that_may_vacuum(saver, database, capsys):
+    talk(log_graph(saver), 2, "chat")
+    before, role = counts(saver), f"role_{uuid.uuid4().hex[:12]}"
+    run_sql(database, f"CREATE ROLE {role} LOGIN PASSWORD 'test'; GRANT ALL ON ALL TABLES IN SCHEMA public TO {role}")
+    if int(run_sql(database, "SHOW server_version_num")[0][0]) >= 170000:
+        run_sql(database, f"REVOKE MAINTAIN ON checkpoints FROM {role}")
+    url = make_url(database).set(username=role, password="test")
+    try:
+        with pytest.raises(SystemExit, match="1"):
+            main(["prune", url.render_as_string(hide_password=False), "--keep-last", "1", "--reclaim"])
+        assert "does not own" in capsys.readouterr().err and counts(saver) == before
+        with SQLSaver(url) as other:
+            with pytest.raises(RefusedError, match="does not own"):
+                other.reclaim_space()
+            run_sql(database, f"ALTER DATABASE {url.database} OWNER TO {role}")
+            stored_in = run_sql(database, "SELECT pg_relation_filenode('checkpoints')")
+            other.reclaim_space()
+            assert run_sql(database, "SELECT pg_relation_filenode('checkpoints')") != stored_in
+    finally:
+        run_sql(database, f"REASSIGN OWNED BY {role} TO CURRENT_USER; DROP OWNED BY {role}; DROP ROLE {role}")

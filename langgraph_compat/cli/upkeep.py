@@ -93,6 +93,8 @@ def prune(
     total = Removed()
     with (reading if dry_run else changing)(database, schema) as store:
         policy = policy._replace(thread_ids=_existing(store, threads) if threads else None)
+        if reclaim:
+            store.read(sizes.require_owner)  # before anything is deleted
         with output.progress("Threads") as advance:
             for removed in retention.apply(store, policy, dry_run=dry_run) if has_rule else ():
                 total += removed

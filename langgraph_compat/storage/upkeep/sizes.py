@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import LargeBinary, Table, func, select, union_all
 from sqlalchemy.dialects.postgresql import JSONB
 
+from langgraph_compat.errors import RefusedError
 from langgraph_compat.storage import piece_rows, sql
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.sql import Expression, constant
@@ -136,10 +137,31 @@ def stats(store: Store, top: int) -> Stats:
     return store.snapshot(read)
 
 
+def require_owner(link: Link) -> None:
+    """Postgres skips, with a mere warning, each table or partition that the role may not vacuum."""
+    if not link.tables.postgres:
+        return
+    # The database's owner may vacuum any table, and from Postgres 17 so may a role with MAINTAIN.
+    skipped = """SELECT relation.oid::regclass::text, pg_get_userbyid(relowner)::text
+        FROM json_array_elements_text($1::text::json) AS name
+        LEFT JOIN pg_partition_tree(name::regclass) AS part ON true
+        JOIN pg_class AS relation ON relation.oid = coalesce(part.relid, name::regclass)
+        WHERE NOT pg_has_role(relowner, 'USAGE')
+        AND NOT (SELECT pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database())
+        AND CASE WHEN current_setting('server_version_num')::int < 170000 THEN true
+            ELSE NOT has_table_privilege(relation.oid, 'MAINTAIN') END"""
+    for table, owner in link.execute(skipped, (sql.json_text([*map(sql.quoted, link.thread_tables)]),)):
+        raise RefusedError(
+            f"This role does not own the table {table}, so it cannot give its space back. "
+            f"Reclaim space as its owner, {owner!r}."
+        )
+
+
 def reclaim(store: Store) -> int:
     """Rewrite the tables without their free space, and return the bytes given back. Writers wait meanwhile."""
 
     def rewrite(link: Link) -> int:
+        require_owner(link)
         before = disk_bytes(link)
         if link.tables.postgres:
             for table in link.thread_tables:

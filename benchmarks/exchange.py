@@ -20,6 +20,7 @@ from typing import Annotated, Any, TypedDict
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph import END, START, MessagesState, StateGraph
 
+from benchmarks.copying import official_loop
 from benchmarks.measuring import fresh_database, machine, table
 from langgraph_compat import copy_threads
 from langgraph_compat.storage.transfer import access
@@ -60,21 +61,6 @@ WORKLOADS: dict[str, Callable[[Any], None]] = {
     "100 chats of 1 turn": lambda saver: _chats(saver, 100, 1),
     "a loop of 1,000 steps": lambda saver: _counter(saver, 1000),
 }
-
-
-def official_loop(source: str, target: str) -> None:
-    """What a user writes without this library, at its best: only changed channels are passed as new."""
-    with official_saver(source, setup=False) as reader, official_saver(target) as writer:
-        stored: dict[Any, Any] = {}
-        for found in reversed(list(reader.list(None))):
-            where = found.config["configurable"]
-            thread = {"thread_id": where["thread_id"], "checkpoint_ns": where["checkpoint_ns"]}
-            versions, before = found.checkpoint["channel_versions"], stored.get(where["thread_id"], {})
-            stored[where["thread_id"]] = versions
-            new = {channel: version for channel, version in versions.items() if before.get(channel) != version}
-            config = writer.put(found.parent_config or {"configurable": thread}, found.checkpoint, found.metadata, new)
-            for task_id, writes in itertools.groupby(found.pending_writes, lambda write: write[0]):
-                writer.put_writes(config, [write[1:] for write in writes], task_id)
 
 
 def _seconds(copy: Callable[[str, str], Any], source: str, target: str) -> float:

@@ -19,7 +19,7 @@ DATABASES = ("sqlite", "postgres")
 
 
 @contextmanager
-def fresh_database(kind: str, server: PostgresServer) -> Iterator[str]:
+def fresh_database(kind: str, server: PostgresServer | None) -> Iterator[str]:
     if kind == "postgres":
         with server.database() as url:
             yield url
@@ -46,7 +46,7 @@ def isolated(function: Callable[..., Any], *arguments: Any) -> tuple[Any, int]:
 
 def machine() -> str:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ("langgraph", "langgraph-checkpoint-postgres", "langgraph-checkpoint-sqlite")
+    packages = ("langgraph", "langchain", "deepagents", "langgraph-checkpoint-postgres", "langgraph-checkpoint-sqlite")
     return ", ".join(
         [
             f"{os.cpu_count()} cores of {processor[1] if processor else platform.machine()}",

@@ -1,26 +1,34 @@
 """The savers that are compared, each with its best set-up and full durability."""
 
+import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import aiosqlite
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, copy_checkpoint
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from psycopg import AsyncConnection, Connection
 from psycopg.rows import dict_row
-from psycopg_pool import AsyncConnectionPool
+from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
-from langgraph_compat import SQLSaver
+from langgraph_compat import SQLSaver, postgres, sqlite
 from tests.support import connect, is_postgres
 
 NO_WORK = "no work"
+POOL_SIZE = 16
+# What the official Postgres savers' `from_conn_string` connects with.
+SETTINGS: dict[str, Any] = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
+
+Lent = Literal["connection", "pool"] | None
 
 
 class NoWorkSaver(BaseCheckpointSaver[int]):
@@ -72,6 +80,10 @@ class Contender:
     name: str
     target: str = ""
     encrypted: bool = False
+    # Every saver gets this from the caller, and ours is then the drop-in class.
+    lent: Lent = None
+    # An empty database of the same kind, for a workload that copies.
+    source: str = ""
 
     @cached_property
     def no_work(self) -> NoWorkSaver:
@@ -81,35 +93,46 @@ class Contender:
     def serde(self) -> Any:
         return EncryptedSerializer.from_pycryptodome_aes(key=bytes(32)) if self.encrypted else None
 
+    def _on(self, connection: Any, official: type, drop_in: type) -> Any:
+        if self.name == "official":
+            return official(connection, serde=self.serde)
+        return drop_in(connection, serde=self.serde, layout=self.name)
+
     @contextmanager
     def open(self) -> Iterator[Any]:
         if self.name == NO_WORK:
             yield self.no_work
-        elif self.name != "official":
+        elif self.name != "official" and not self.lent:
             with SQLSaver(self.target, layout=self.name, serde=self.serde) as saver:
                 yield saver
+        elif not is_postgres(self.target):
+            with closing(sqlite3.connect(self.target, check_same_thread=False)) as connection:
+                connection.execute("PRAGMA synchronous=FULL")
+                yield self._on(connection, SqliteSaver, sqlite.SqliteSaver)
+        elif self.lent == "pool":
+            with ConnectionPool(self.target, min_size=POOL_SIZE, kwargs=SETTINGS, open=False) as pool:
+                pool.wait()
+                yield self._on(pool, PostgresSaver, postgres.PostgresSaver)
         else:
-            with (PostgresSaver if is_postgres(self.target) else SqliteSaver).from_conn_string(self.target) as saver:
-                saver.serde = self.serde or saver.serde
-                if not is_postgres(self.target):
-                    saver.conn.execute("PRAGMA synchronous=FULL")
-                yield saver
+            with Connection.connect(self.target, **SETTINGS) as connection:
+                yield self._on(connection, PostgresSaver, postgres.PostgresSaver)
 
     @asynccontextmanager
     async def aopen(self) -> AsyncIterator[Any]:
-        if self.name != "official":
+        if self.name == NO_WORK or (self.name != "official" and not self.lent):
             with self.open() as saver:
                 yield saver
-        elif is_postgres(self.target):
-            settings = {"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row}
-            async with AsyncConnectionPool(self.target, min_size=16, kwargs=settings, open=False) as pool:
-                await pool.wait()
-                yield AsyncPostgresSaver(pool, serde=self.serde)
+        elif not is_postgres(self.target):
+            async with aiosqlite.connect(self.target) as connection:
+                await connection.execute("PRAGMA synchronous=FULL")
+                yield self._on(connection, AsyncSqliteSaver, sqlite.AsyncSqliteSaver)
+        elif self.lent == "connection":
+            async with await AsyncConnection.connect(self.target, **SETTINGS) as connection:
+                yield self._on(connection, AsyncPostgresSaver, postgres.AsyncPostgresSaver)
         else:
-            async with AsyncSqliteSaver.from_conn_string(self.target) as saver:
-                saver.serde = self.serde or saver.serde
-                await saver.conn.execute("PRAGMA synchronous=FULL")
-                yield saver
+            async with AsyncConnectionPool(self.target, min_size=POOL_SIZE, kwargs=SETTINGS, open=False) as pool:
+                await pool.wait()
+                yield self._on(pool, AsyncPostgresSaver, postgres.AsyncPostgresSaver)
 
     def setup(self) -> None:
         if self.name != NO_WORK:

@@ -1,12 +1,11 @@
-"""Real graphs. Each workload prepares its inputs, then returns the function that is timed."""
+"""Bare graphs at `durability="sync"`. Each workload takes a saver and a size, and returns the seconds that it took."""
 
 import asyncio
 import operator
 import random
 import string
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated, Any, TypedDict
 
@@ -65,10 +64,10 @@ def _talk(graph: Any, questions: list[str]) -> int:
 def chat(contender: Contender, turns: int, state: type = MessagesState, window: int | None = None) -> float:
     with contender.open() as saver:
         graph, questions = _chat_graph(turns, state, window).compile(saver), texts(turns, 40)
-        return timed(lambda: _talk(graph, questions) == (window or 2 * turns))
+        return timed(lambda: _talk(graph, questions) == min(window or 2 * turns, 2 * turns))
 
 
-def chat_with_new_savers(contender: Contender, turns: int = 200) -> float:
+def chat_with_new_savers(contender: Contender, turns: int) -> float:
     graph, questions = _chat_graph(turns).compile(), texts(turns, 40)
 
     def run() -> bool:
@@ -88,21 +87,21 @@ def _loop(contender: Contender, step: Callable[[Any], Any], start: dict[str, Any
         return timed(lambda: graph.invoke(start, THREAD, durability="sync")["count"] == steps)
 
 
-def counter(contender: Contender) -> float:
-    return _loop(contender, lambda state: {"count": state["count"] + 1}, {"count": 0}, 500)
+def counter(contender: Contender, steps: int) -> float:
+    return _loop(contender, lambda state: {"count": state["count"] + 1}, {"count": 0}, steps)
 
 
-def files(contender: Contender) -> float:
-    contents = texts(400, 300)
+def files(contender: Contender, steps: int) -> float:
+    contents = texts(200 + steps, 300)
 
     def edit(state: Any) -> Any:
         count = state["count"]
         return {"count": count + 1, "files": {**state["files"], f"file{count * 7 % 200}": contents[200 + count]}}
 
-    return _loop(contender, edit, {"count": 0, "files": {f"file{n}": contents[n] for n in range(200)}}, 200)
+    return _loop(contender, edit, {"count": 0, "files": {f"file{n}": contents[n] for n in range(200)}}, steps)
 
 
-def fan_out(contender: Contender, runs: int = 10) -> float:
+def fan_out(contender: Contender, runs: int) -> float:
     class State(TypedDict):
         results: Annotated[list[str], operator.add]
 
@@ -115,54 +114,38 @@ def fan_out(contender: Contender, runs: int = 10) -> float:
         return timed(lambda: all(len(invoke(config)["results"]) == 100 for config in configs))
 
 
-def history(contender: Contender, turns: int = 100) -> float:
+def history(contender: Contender, turns: int) -> float:
     with contender.open() as saver:
         graph = _chat_graph(turns).compile(saver)
         _talk(graph, texts(turns, 40))
         return timed(lambda: sum(1 for _ in graph.get_state_history(THREAD)) == 3 * turns)
 
 
-def concurrent(contender: Contender, threads: int = 32, turns: int = 10) -> float:
-    builder, questions = _chat_graph(threads * turns, is_async=True), texts(turns, 40)
+def timed_users(
+    contender: Contender, build: Callable[[Any], Any], user: Callable[[Any, str], Awaitable[bool]], users: int
+) -> float:
+    """Runs `user(graph, thread_id)` for all users at once. Each says whether it ended in the right state."""
 
-    async def talk(graph: Any, number: int) -> int:
-        for question in questions:
-            config = {"configurable": {"thread_id": str(number)}}
-            state = await graph.ainvoke({"messages": [HumanMessage(question)]}, config, durability="sync")
-        return len(state["messages"])
+    async def everyone(graph: Any) -> bool:
+        return all(await asyncio.gather(*(user(graph, str(number)) for number in range(users))))
 
     with asyncio.Runner() as runner:
         opened = contender.aopen()
-        graph = builder.compile(runner.run(opened.__aenter__()))
-
-        async def everyone() -> bool:
-            return set(await asyncio.gather(*(talk(graph, number) for number in range(threads)))) == {2 * turns}
-
+        saver = runner.run(opened.__aenter__())
         try:
-            return timed(lambda: runner.run(everyone()))
+            graph = build(saver)
+            return timed(lambda: runner.run(everyone(graph)))
         finally:
             runner.run(opened.__aexit__(None, None, None))
 
 
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    run: Callable[[Contender], float]
-    # Milliseconds added to each round trip to Postgres.
-    distance: int = 0
-    is_long: bool = False
+def concurrent(contender: Contender, threads: int, turns: int = 10) -> float:
+    builder, questions = _chat_graph(threads * turns, is_async=True), texts(turns, 40)
 
+    async def talk(graph: Any, thread_id: str) -> bool:
+        for question in questions:
+            config = {"configurable": {"thread_id": thread_id}}
+            state = await graph.ainvoke({"messages": [HumanMessage(question)]}, config, durability="sync")
+        return len(state["messages"]) == 2 * turns
 
-WORKLOADS = {
-    "chat": Workload("chat, 200 turns", partial(chat, turns=200)),
-    "chat-100": Workload("chat, 100 turns", partial(chat, turns=100)),
-    "chat-1000": Workload("chat, 1,000 turns", partial(chat, turns=1000), is_long=True),
-    "new-savers": Workload("chat, new saver each turn", chat_with_new_savers),
-    "counter": Workload("counter loop, 500 steps", counter),
-    "files": Workload("200 files, one edited per step", files),
-    "trimmed": Workload("chat trimmed to 100 messages", partial(chat, turns=200, window=100)),
-    "delta": Workload("chat in a DeltaChannel", partial(chat, turns=200, state=DeltaState)),
-    "send": Workload("100-way Send, 10 runs", fan_out),
-    "history": Workload("history of 300 checkpoints", history),
-    "concurrent": Workload("32 async threads (Postgres 4 ms away)", concurrent, distance=4),
-}
+    return timed_users(contender, builder.compile, talk, threads)

@@ -1,0 +1,38 @@
+"""The benchmark's workloads run and end in the right state, and its goals are judged rightly. No time is asserted."""
+
+import pytest
+
+from benchmarks.catalog import HEADLINE, LENT, WORKLOADS
+from benchmarks.reporting import Result, missed_goals
+from benchmarks.savers import Contender
+from tests.support import run_sql
+
+ON_DISK = [name for name, workload in WORKLOADS.items() if not workload.in_memory]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "saver"),
+    [(name, WORKLOADS[name].databases[0], "compact") for name in ON_DISK]
+    + [(name, "postgres", "official") for name in [*HEADLINE, *LENT]],
+)
+def test_a_workload_stores_its_threads(name, kind, saver, make_database):
+    workload = WORKLOADS[name]
+    source = make_database(kind) if workload.copies else ""
+    contender = Contender(saver, make_database(kind), workload.encrypted, workload.lent, source)
+    contender.setup()
+    workload.run(contender, 1)
+    assert run_sql(contender.target, "SELECT count(*) FROM checkpoints")[0][0] >= 3
+
+
+def test_only_the_goals_that_are_missed_are_listed():
+    results = {
+        ("agent", "sqlite", "official"): Result(seconds=6, disk=100, memory=0),
+        ("agent", "sqlite", "python"): Result(seconds=5, disk=100, memory=0),
+        ("agent", "sqlite", "compact"): Result(seconds=3, disk=4, memory=0),
+        ("counter", "postgres", "official"): Result(seconds=1, disk=1, memory=0),
+        ("counter", "postgres", "python"): Result(seconds=2, disk=9, memory=0),
+    }
+    assert list(missed_goals(results)) == [
+        ["agent", "sqlite", "compact", "smaller by 25.00x", "40x"],
+        ["counter", "postgres", "python", "faster by 0.50x", "1x"],
+    ]

@@ -110,3 +110,25 @@ def test_a_limit_that_is_no_count_is_refused(limit, database):
         with pytest.raises(InvalidInputError, match="limit"):
             list(saver.list(None, limit=limit))
         assert len(list(saver.list(None))) == 1
+
+
+@pytest.mark.parametrize("limit", ["2", 2.0])
+def test_a_limit_is_read_as_the_official_savers_read_it(limit, database):
+    with SQLSaver(database) as saver, official_saver(database) as official:
+        for _ in range(3):
+            put(saver, {})
+        assert len(list(saver.list(None, limit=limit))) == len(list(official.list(None, limit=limit))) == 2
+
+
+@pytest.mark.parametrize("before", [{}, config(), {"checkpoint_id": "1"}, {"configurable": None}, "1"])
+def test_a_before_that_names_no_checkpoint_is_refused(before):
+    with SQLSaver(":memory:") as saver, pytest.raises(InvalidInputError, match="before"):
+        list(saver.list(config(), before=before))
+
+
+def test_a_dotted_key_finds_what_the_official_saver_finds(database):
+    with SQLSaver(database) as saver, official_saver(database) as official:
+        for user in {"id": 1, "team": {"name": "a"}}, {"id": 2}, "1":
+            put(saver, {}, metadata={"user": user})
+        for wanted in {"user.id": 1}, {"user.id": 1, "user.team.name": "a"}, {"user.id": 3}:
+            assert list(saver.list(None, filter=wanted)) == list(official.list(None, filter=wanted))

@@ -102,6 +102,8 @@ class _Translation:
         elif self._target == "sqlite" and not is_latest:
             writes = extras.ranked(writes, self._survey.delta_channels[namespace])
         from_js = language_of(record) == "js"
+        if self._to == "js" and not from_js:
+            metadata = checkpoints.metadata_to_js(metadata, self._lose)
         checkpoint = self._checkpoint(record, is_latest, from_js)
         writes = checkpoints.translated_writes(writes, self._to, self._lose, from_js=from_js)
         if is_latest and self._to == "js":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from langgraph_compat.errors import InvalidInputError, SerializationError
 from langgraph_compat.storage.rows import Query
 from langgraph_compat.wire.postgres_form import survives_jsonb
 from langgraph_compat.wire.records import Address, Metadata
+from langgraph_compat.wire.whole import has_field_types
 
 
 def identifier(value: Any, what: str) -> str:
@@ -60,11 +62,51 @@ def query_of(config: RunnableConfig | None, wanted: Mapping[str, Any] | None, be
         thread_id, namespace, checkpoint_id = place_of(config)
         names_namespace = config["configurable"].get("checkpoint_ns") is not None
         query = Query(thread_id, namespace if names_namespace else None, checkpoint_id)
-    before_id = (before or {}).get("configurable", {}).get("checkpoint_id")
     return query._replace(
-        before=identifier(before_id, "checkpoint_id in `before`") if before_id else None,
-        metadata=as_json(wanted) if wanted else None,
+        before=None if before is None else _id_in(before), metadata=as_json(wanted) if wanted else None
     )
+
+
+def _id_in(before: Any) -> str:
+    match before:
+        case {"configurable": {"checkpoint_id": given}} if given:
+            return identifier(given, "checkpoint_id in `before`")
+    raise InvalidInputError(
+        "`before` names no checkpoint. Give the `config` of the last checkpoint that was listed, or "
+        "{'configurable': {'checkpoint_id': ...}}; for the first page, give None."
+    )
+
+
+def limit_of(limit: Any) -> int | None:
+    """A whole number in any spelling, such as the "2" of a query string."""
+    if limit is None:
+        return None
+    with suppress(TypeError, ValueError, ArithmeticError):
+        number = float(limit)
+        if number >= 0 and number.is_integer():
+            return int(number)
+    raise InvalidInputError(f"`limit` is {limit!r}. Give a whole number of at least 0.")
+
+
+def check_checkpoint(checkpoint: Mapping[str, Any], address: Address) -> None:
+    """Refuse what a read would call damage."""
+    if not all(isinstance(checkpoint.get(key), Mapping) for key in ("channel_values", "channel_versions")):
+        raise InvalidInputError(f"{address} lacks channel_values or channel_versions. Give each as a dict.")
+    names = (*checkpoint, *checkpoint["channel_values"])
+    if not has_field_types(checkpoint) or not all(isinstance(name, str) for name in names):
+        raise InvalidInputError(
+            f"{address} does not have a checkpoint's shape. Give `v` as an int, `versions_seen` as a dict of "
+            "dicts, and the name of each field and channel as a string."
+        )
+
+
+def is_run(config: RunnableConfig | None) -> bool:
+    """Whether a running graph calls, as opposed to `get_state`, `update_state` or a script."""
+    return not {"__pregel_runtime", "__pregel_task_id"}.isdisjoint((config or {}).get("configurable") or ())
+
+
+def parents_in(config: RunnableConfig | None) -> Mapping[str, str]:
+    return (config or {}).get("configurable", {}).get("checkpoint_map") or {}
 
 
 def at_least(minimum: float, value: Any, name: str, kind: Any = int | float) -> None:

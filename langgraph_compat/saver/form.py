@@ -1,25 +1,29 @@
 """Reading checkpoints of any layout as live objects, and writing them as the official Python savers do."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import ChannelVersions, CheckpointTuple
 
 from langgraph_compat.errors import DamagedDataError, RefusedError
-from langgraph_compat.saver import transcripts
-from langgraph_compat.saver.arguments import config_of
+from langgraph_compat.saver import lineage, transcripts
+from langgraph_compat.saver.arguments import config_of, is_run
 from langgraph_compat.saver.serializer import Serializer
+from langgraph_compat.saver.sharing import Comparison, KnownPrimitives, is_primitive, is_snapshot
 from langgraph_compat.storage import compacting, locks
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import ChannelHistory, Needs, StaleError
 from langgraph_compat.storage.store import Store, rows
+from langgraph_compat.storage.upkeep import removal
+from langgraph_compat.storage.upkeep.outline import Outline
 from langgraph_compat.wire import codec, packed
 from langgraph_compat.wire.postgres_form import belongs_inline, version_key
 from langgraph_compat.wire.records import (
+    COPIED,
     DELTA_COUNTERS,
     SPECIAL_WRITE_INDEX,
     TASKS,
@@ -31,10 +35,15 @@ from langgraph_compat.wire.records import (
     Value,
     Version,
     Write,
+    updates_in,
 )
+from langgraph_compat.wire.whole import has_field_types
 
 # Forks are told apart by a version's random part, so a program's `random.seed` must not reach it.
 _random = random.SystemRandom().random
+
+# Carries out a put, given the address in its stored form and the function that stores a record.
+Plan: TypeAlias = Callable[[Link, Address, Callable[[CheckpointRecord], None]], None]
 
 
 class Put(NamedTuple):
@@ -46,6 +55,19 @@ class Put(NamedTuple):
     metadata: Metadata
     new_versions: ChannelVersions
     config: RunnableConfig
+
+    @property
+    def checks_parent(self) -> bool:
+        """A run stores its checkpoints in order, so only the one that it starts from can be made up."""
+        return self.parent_id is not None and (not is_run(self.config) or lineage.starts_empty(self.metadata))
+
+    @property
+    def lacks_ancestors(self) -> bool:
+        """Whether it names no parent although a DeltaChannel is built from one."""
+        counters, values = self.metadata.get(DELTA_COUNTERS), self.checkpoint["channel_values"]
+        if self.parent_id is not None or not isinstance(counters, dict):
+            return False
+        return any(channel not in values and updates_in(self.metadata, channel) for channel in counters)
 
 
 class Encoding:
@@ -79,6 +101,7 @@ class Form:
     def __init__(self, store: Store, serializer: Serializer) -> None:
         self.store = store
         self.serializer = serializer
+        self._primitives = KnownPrimitives()
 
     def next_version(self, current: Version | None) -> Version:
         if isinstance(current, int | float):
@@ -120,10 +143,13 @@ class Form:
     def to_tuple(self, record: CheckpointRecord) -> CheckpointTuple:
         """Does no I/O, so that a listing can decode each checkpoint only when it is asked for."""
         address, loads = record.address, self.serializer.loads
+        metadata = record.metadata
+        if COPIED in metadata:
+            metadata = {key: value for key, value in metadata.items() if key != COPIED}
         return CheckpointTuple(
             config_of(*address),
             cast(Any, self._live_checkpoint(record)),
-            cast(Any, record.metadata),
+            cast(Any, metadata),
             config_of(*address[:2], record.parent_id) if record.parent_id else None,
             [(write.task_id, write.channel, loads(write.value, address, write.channel)) for write in record.writes],
         )
@@ -132,7 +158,9 @@ class Form:
         stored, address, loads = record.checkpoint, record.address, self.serializer.loads
         if isinstance(stored, Stored):
             live = loads(stored, address, None)
-            if not isinstance(live, dict) or not isinstance(live.get("channel_values"), dict):
+            if not (
+                isinstance(live, dict) and isinstance(live.get("channel_values", {}), dict) and has_field_types(live)
+            ):
                 raise DamagedDataError(f"The row of {address} holds no checkpoint. Restore it from a backup.")
             return live
         values = {name: loads(value, address, name) for name, value in stored.channel_values.items()}
@@ -160,38 +188,138 @@ class Form:
         """`base_id` is the checkpoint whose values these ones most resemble."""
         return Encoding(self.serializer, address, in_full)
 
+    def note(self, record: CheckpointRecord, live: Mapping[str, Any]) -> None:
+        """Remember a checkpoint that was read, and that a put may build on."""
+        if self.store.postgres and isinstance(record.checkpoint, Checkpoint):
+            values = record.checkpoint.channel_values.items()
+            self._primitives.note(record.address, live, {name for name, value in values if isinstance(value, Stored)})
+
+    def _is_inline(self, value: Any) -> bool:
+        return self.serializer.is_transparent and belongs_inline(value)
+
+    def _readable(self, link: Link, thread_id: str, channel: str, blob: Stored) -> Stored:
+        """A blob as the serializer reads it."""
+        return compacting.Expander(link, thread_id, [blob])(blob)
+
     def put(self, put: Put) -> None:
         values, pointers = transcripts.replace_writes(put.checkpoint["channel_values"])
-        checkpoint = {**put.checkpoint, "channel_values": values}
+        put = put._replace(checkpoint={**put.checkpoint, "channel_values": values})
         if pointers:
             self.store.require_extra_tables("A transcript")
 
         def attempt(encoding: Encoding) -> None:
-            encoding.needs.parent = put.parent_id is not None and builds_on_ancestors(checkpoint, put.metadata)
-            stored = (
-                self._for_postgres(put, checkpoint, encoding) if self.store.postgres else encoding.whole(checkpoint)
-            )
-            record = CheckpointRecord(put.address, put.parent_id, stored, put.metadata)
+            plan = self._plan(put, encoding)
 
             def write(link: Link) -> None:
                 if pointers:
                     transcripts.store(link, self.serializer, put.address, put.parent_id, pointers, put.new_versions)
-                rows(link).put(record, encoding.needs)
+                plan(link, put.address, lambda record: rows(link).put(record, encoding.needs))
 
-            self.store.write(write, atomic=bool(pointers))
+            self.store.write(write, atomic=bool(pointers) or encoding.in_full)
 
         self._write(put.address, put.parent_id, attempt)
 
-    def _for_postgres(self, put: Put, checkpoint: dict[str, Any], encoding: Encoding) -> Checkpoint:
-        versions, values = checkpoint["channel_versions"], dict[str, Value]()
-        may_share = put.parent_id is not None and not encoding.in_full
-        for channel, value in checkpoint["channel_values"].items():
-            if self.serializer.is_transparent and belongs_inline(value):
-                values[channel] = value
-            elif may_share and channel in versions and channel not in put.new_versions and not _is_snapshot(value):
-                encoding.needs.blobs[channel] = version_key(versions[channel])
+    def _plan(self, put: Put, encoding: Encoding) -> Plan:
+        """The first attempt lists what it assumes in `needs`. The second reads the rows instead."""
+        needs = encoding.needs
+        needs.parent = put.parent_id is not None and builds_on_ancestors(put.checkpoint, put.metadata)
+        if encoding.in_full:
+            return partial(self._put_after_reading, put, encoding)
+        # A script's put with no new version is an edit: any value may have changed, and the id may be stored.
+        is_edit = not put.new_versions and bool(put.checkpoint["channel_versions"]) and not is_run(put.config)
+        if is_edit or put.lacks_ancestors:
+            raise StaleError
+        needs.parent |= put.checks_parent
+        if self.store.postgres:
+            self._assume_blobs(put, needs)
+        stored = self._encoded(put, put.checkpoint, needs.blobs, encoding)
+
+        def plan(link: Link, address: Address, store: Callable[[CheckpointRecord], None]) -> None:
+            store(CheckpointRecord(address, put.parent_id, stored, put.metadata))
+            self._note_put(put, put.checkpoint, needs.blobs)
+
+        return plan
+
+    def _in_blobs(self, put: Put) -> set[str]:
+        return {name for name, value in put.checkpoint["channel_values"].items() if not self._is_inline(value)}
+
+    def _note_put(self, put: Put, checkpoint: Mapping[str, Any], shared: Collection[str]) -> None:
+        if self.store.postgres:
+            self._primitives.forget(put.address._replace(checkpoint_id=put.parent_id or ""))
+            self._primitives.note(put.address, checkpoint, self._in_blobs(put).union(shared))
+
+    def _compared(self, put: Put) -> list[str]:
+        """The channels that must not read another value's blob. A run leaves out none that it has a value for."""
+        values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
+        if is_run(put.config):
+            return [channel for channel in values if channel in versions]
+        counters = put.metadata.get(DELTA_COUNTERS)
+        rebuilt = counters if isinstance(counters, dict) else ()
+        return [channel for channel in versions if channel in values or channel not in rebuilt]
+
+    def _assume_blobs(self, put: Put, needs: Needs) -> None:
+        values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
+        parent, running = put.address._replace(checkpoint_id=put.parent_id or ""), is_run(put.config)
+        for channel in self._compared(put):
+            value, key = values.get(channel), version_key(versions[channel])
+            if channel in values and self._primitives.has(parent, channel, versions[channel], value):
+                needs.blobs[channel] = key
+            elif channel not in values or self._is_inline(value) or is_snapshot(value):
+                needs.no_blobs[channel] = key
+            elif channel in put.new_versions:
+                needs.no_blobs[channel] = key
+                if not running:
+                    needs.unused[channel] = key
+            elif put.parent_id and not is_primitive(value):
+                needs.blobs[channel] = key
             else:
+                raise StaleError
+
+    def _put_after_reading(
+        self, put: Put, encoding: Encoding, link: Link, address: Address, store: Callable[[CheckpointRecord], None]
+    ) -> None:
+        rows(link).exclude_writers(address.thread_id)
+        if put.parent_id is not None and put.checks_parent:
+            lineage.check_parent(link, address, put.parent_id, put.metadata)
+        replaced, metadata = rows(link).get(*address), put.metadata
+        if put.lacks_ancestors and replaced is None:
+            raise RefusedError(
+                f"{put.address} has a DeltaChannel that is built from its ancestors' writes, but no parent, so it "
+                "would read as empty. Give its parent's config, or use `copy_thread` to copy the whole thread."
+            )
+        if replaced and COPIED in replaced.metadata:
+            metadata = {**metadata, COPIED: True}
+        checkpoint, shared, moved = put.checkpoint, set[str](), set[str]()
+        if self.store.postgres:
+            readable = partial(self._readable, link, address.thread_id)
+            comparison = Comparison(link, self.serializer, address, readable, checkpoint)
+            checkpoint = comparison.settle(self._compared(put), self._in_blobs(put))
+            shared, moved = comparison.shared, set(comparison.moved)
+        stored = self._encoded(put, checkpoint, shared, encoding)
+        if self.store.postgres and isinstance(stored, Checkpoint):
+            # A value that the caller removed is recorded as such, or `verify` would take it for a lost blob.
+            earlier = replaced.checkpoint if replaced else None
+            held = moved.union(earlier.channel_values if isinstance(earlier, Checkpoint) else ())
+            for channel in held.intersection(self._compared(put)).difference(checkpoint["channel_values"], shared):
+                stored.channel_values[channel] = Stored("empty", b"")
+        store(CheckpointRecord(address, put.parent_id, stored, metadata))
+        if replaced and moved:
+            removal.release(Outline(link, address.thread_id), replaced)
+        self._note_put(put, checkpoint, shared)
+
+    def _encoded(
+        self, put: Put, checkpoint: dict[str, Any], shared: Collection[str], encoding: Encoding
+    ) -> Checkpoint | Stored:
+        if not self.store.postgres:
+            return encoding.whole(checkpoint)
+        values: dict[str, Value] = {}
+        for channel, value in checkpoint["channel_values"].items():
+            if self._is_inline(value):
+                values[channel] = value
+            elif channel not in shared:
                 values[channel] = encoding.value(channel, value)
+            elif is_snapshot(value):
+                values[channel] = True  # the official saver's mark for a snapshot
         return Checkpoint(inert_fields(self.serializer, checkpoint, put.address), values)
 
     def put_writes(
@@ -232,13 +360,9 @@ def replaces_stored(writes: Sequence[tuple[str, Any]]) -> bool:
     return all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
 
 
-def _is_snapshot(value: Any) -> bool:
-    return type(value).__name__ == "_DeltaSnapshot"
-
-
 def builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
     # Even with a snapshot or no value yet: if the thread was just deleted, so were the writes that arrived first.
-    return bool(metadata.get(DELTA_COUNTERS)) or any(map(_is_snapshot, checkpoint["channel_values"].values()))
+    return bool(metadata.get(DELTA_COUNTERS)) or any(map(is_snapshot, checkpoint["channel_values"].values()))
 
 
 def inert_fields(serializer: Serializer, checkpoint: Mapping[str, Any], address: Address) -> dict[str, Any]:

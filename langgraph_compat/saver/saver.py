@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.saver import arguments, clock, transcripts
+from langgraph_compat.saver import arguments, clock, lineage, transcripts
 from langgraph_compat.saver.arguments import at_least, identifier, identifiers
 from langgraph_compat.saver.compact_form import CompactForm
 from langgraph_compat.saver.form import Form, Put
@@ -32,7 +32,7 @@ from langgraph_compat.storage.connections.targets import Target
 from langgraph_compat.storage.listing import Pages
 from langgraph_compat.storage.rows import Query
 from langgraph_compat.storage.store import Store, rows
-from langgraph_compat.storage.upkeep import pruning, threads
+from langgraph_compat.storage.upkeep import pruning, runs, threads
 from langgraph_compat.wire.records import DELTA_COUNTERS, Address, CheckpointRecord, Layout
 
 if TYPE_CHECKING:
@@ -145,10 +145,13 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
 
     def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if (record := self._bridge.get(self._form, config)) is None:
+            lineage.check_start(self._store, config)
             return None
         if lead := clock.lead_to_wait_out(record.address.checkpoint_id):
             self._store.sleep(lead)
-        return self._to_tuple(record)
+        found = self._to_tuple(record)
+        self._form.note(record, found.checkpoint)
+        return found
 
     def _to_tuple(self, record: CheckpointRecord) -> CheckpointTuple:
         if DELTA_COUNTERS in record.metadata:
@@ -187,8 +190,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None,
         limit: int | None,
     ) -> Pages:
-        if limit is not None:
-            at_least(0, limit, "limit", int)
+        limit = arguments.limit_of(limit)
         query = self._bridge.stored_query(arguments.query_of(config, filter, before), config)
         return Pages(self._store, query, limit, partial(self._bridge.complete, self._form))
 
@@ -219,16 +221,18 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
     ) -> RunnableConfig:
         thread_id, namespace, parent_id = arguments.place_of(config)
         address = Address(thread_id, namespace, identifier(checkpoint.get("id"), "checkpoint's id"))
-        if not all(isinstance(checkpoint.get(key), Mapping) for key in ("channel_values", "channel_versions")):
-            raise InvalidInputError(f"{address} lacks channel_values or channel_versions. Give each as a dict.")
+        arguments.check_checkpoint(checkpoint, address)
+        if parent_id == address.checkpoint_id:
+            parent_id = None  # stored again under its own config, it keeps the parent that it has
         clock.check_order(address, parent_id)
         form, excluded = self._form, self._excluded
         # Old releases list channel values under this key. Postgres never stores it, and it is not encrypted.
         if self._store.postgres or not form.serializer.is_transparent:
             excluded = excluded | {"writes"}
         stored_metadata = arguments.stored_metadata(config, metadata, excluded)
-        self._bridge.before_writing(thread_id, parent_id)
+        self._bridge.before_writing(thread_id, arguments.place_of(config)[2], config)
         form.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config))
+        self._bridge.note(address)
         return arguments.config_of(config["configurable"]["thread_id"], namespace, address.checkpoint_id)
 
     def put_writes(
@@ -247,7 +251,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         address = arguments.address_of(config)
         named = [(identifier(channel, "channel's name"), value) for channel, value in writes]
         if named:
-            self._bridge.before_writing(address.thread_id, address.checkpoint_id)
+            self._bridge.before_writing(address.thread_id, address.checkpoint_id, config)
             self._form.put_writes(
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
             )
@@ -327,7 +331,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         threads.copy_thread(self._store, identifier(source, "source thread_id"), identifier(target, "target thread_id"))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        self._store.call(partial(threads.delete_runs, self._store, identifiers(run_ids, "run_id")))
+        self._store.call(partial(runs.delete_runs, self._store, identifiers(run_ids, "run_id")))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await self._store.acall(partial(threads.delete_runs, self._store, identifiers(run_ids, "run_id")))
+        await self._store.acall(partial(runs.delete_runs, self._store, identifiers(run_ids, "run_id")))

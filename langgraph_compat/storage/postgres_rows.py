@@ -6,7 +6,7 @@ from zlib import crc32
 
 from sqlalchemy import Integer, bindparam, case, func, select
 
-from langgraph_compat.storage import piece_rows, postgres_reads, sql
+from langgraph_compat.storage import blob_rows, piece_rows, postgres_reads, sql
 from langgraph_compat.storage.rows import (
     Ancestor,
     ChannelHistory,
@@ -46,6 +46,8 @@ def _guarded_insert(
     holder: bool,
     parent: bool,
     blobs: bool,
+    no_blobs: bool,
+    unused: bool,
     pieces: bool,
 ) -> Any:
     """Check `Needs` and insert into several tables, atomically, in one statement.
@@ -61,10 +63,11 @@ def _guarded_insert(
         row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
         checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
     if blobs:
-        wanted = func.json_each_text(sql.json_param("shared_blobs")).table_valued("key", "value")
-        blob = postgres_reads.blob_at(tables, sql.text_param("thread"), sql.text_param("ns"), *wanted.c)
-        tag = blob.with_only_columns(tables.blobs.c.type).scalar_subquery()
-        checks.append((select(constant(1)).select_from(wanted).where(tag.is_(None)).exists(), _STALE))
+        checks.append((blob_rows.any_missing(tables), _STALE))
+    if no_blobs:
+        checks.append((blob_rows.any_stored(tables), _STALE))
+    if unused:
+        checks.append((blob_rows.any_used_nearby(tables), _STALE))
     if pieces:
         checks.append((piece_rows.any_missing(tables), _STALE))
     outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(_STORED))
@@ -153,13 +156,18 @@ class PostgresRows(Rows):
             needs.holder is not None,
             needs.parent or bool(needs.blobs),
             bool(needs.blobs),
+            bool(needs.no_blobs),
+            bool(needs.unused),
             bool(needs.old_pieces),
             lock=_lock_key(address.thread_id),
             thread=address.thread_id,
             ns=address.namespace,
+            id=address.checkpoint_id,
             parent=parent_id,
             holder=needs.holder,
             shared_blobs=sql.json_text(needs.blobs),
+            no_blobs=sql.json_text(needs.no_blobs),
+            unused=sql.json_text(needs.unused),
             ids=b"".join(sorted(needs.old_pieces)),
             **params,
         )

@@ -22,6 +22,7 @@ from langgraph_compat.wire.records import (
     Stored,
     Value,
     Write,
+    updates_in,
 )
 
 # Opens a checkpoint that only the user's serializer can read.
@@ -29,7 +30,7 @@ Opener: TypeAlias = Callable[[Stored], Checkpoint]
 
 
 class StaleError(Exception):
-    """A write counted on stored rows that are gone. Nothing was stored; send it again in full."""
+    """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
 
 
 @dataclass(slots=True)
@@ -41,6 +42,10 @@ class Needs:
     parent: bool = False
     # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
     blobs: dict[str, str] = field(default_factory=dict)
+    # Postgres: the same for channels whose version must have no blob yet, since a read would prefer that one.
+    no_blobs: dict[str, str] = field(default_factory=dict)
+    # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
+    unused: dict[str, str] = field(default_factory=dict)
     old_pieces: set[PieceId] = field(default_factory=set)
     new_pieces: dict[PieceId, bytes] = field(default_factory=dict)
 
@@ -113,26 +118,61 @@ def lock_lost(thread_id: str) -> LockLostError:
     )
 
 
+def _cut(address: Address, channel: str, source: str) -> DamagedDataError:
+    return DamagedDataError(
+        f"Channel {channel!r} of {address} is built from the writes of {source}. Restore the thread from a backup."
+    )
+
+
+def _was_never_written(metadata: Metadata, channel: str) -> bool:
+    """LangGraph's count of steps starts again at a snapshot, so one that covers the whole thread rules any out."""
+    match metadata.get(DELTA_COUNTERS), metadata.get("step"):
+        case dict(counters), int(step):
+            return channel in counters and counters[channel] == [0, step + 2]
+    return False
+
+
 def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None]) -> ChannelHistory:
     """Collect a channel's history by stepping from a checkpoint's parent to its last stored value."""
+
+    def updates(ancestor: Ancestor) -> int:
+        return updates_in(metadata_of(ancestor.metadata), channel)
+
     walked: dict[str, Ancestor] = {}
     last = step(address.checkpoint_id)
-    while last is not None and last.parent_id is not None and last.parent_id not in walked:
-        if (parent := step(last.parent_id)) is None:
-            counters = metadata_of(last.metadata).get(DELTA_COUNTERS)
-            if isinstance(counters, dict) and (counters.get(channel) or [0])[0]:
-                raise DamagedDataError(
-                    f"Channel {channel!r} of {address} is built from the writes of checkpoint "
-                    f"{last.parent_id!r}, which is gone. Restore the thread from a backup."
-                )
+    while last is not None:
+        parent_id = last.parent_id
+        if parent_id == address.checkpoint_id or parent_id in walked:
+            if _was_never_written(metadata_of(last.metadata), channel):
+                break
+            raise _cut(address, channel, f"its ancestors, but checkpoint {parent_id!r} is stored as its own ancestor")
+        if parent_id is None or (parent := step(parent_id)) is None:
+            if updates(last):
+                source = "an ancestor" if parent_id is None else f"checkpoint {parent_id!r}"
+                raise _cut(address, channel, f"{source}, which is gone")
             break
-        walked[last.parent_id] = parent
-        last = parent
+        if not parent.writes and (counted := updates(last)) and counted > updates(parent):
+            raise _cut(address, channel, f"checkpoint {parent_id!r}, and they are missing")
+        walked[parent_id] = last = parent
         if parent.seed:
             break
     oldest_first = list(reversed(walked.values()))
     writes = [write for ancestor in oldest_first for write in in_order(ancestor.writes)]
     return ChannelHistory(oldest_first[0].seed if oldest_first else (), writes)
+
+
+def _matches(metadata: Metadata, wanted: Metadata) -> bool:
+    """Containment. A key such as "user.id" also matches as a path, which is how the official SQLite saver reads it."""
+
+    def nested(key: str, value: Any) -> Any:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        return value
+
+    return all(
+        jsontext.contains(metadata, {key: value}) or ("." in key and jsontext.contains(metadata, nested(key, value)))
+        for key, value in wanted.items()
+    )
 
 
 def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool) -> Any:
@@ -171,7 +211,10 @@ class Rows(ABC):
 
     @abstractmethod
     def put(self, record: CheckpointRecord, needs: Needs) -> None:
-        """Store a checkpoint, but not its writes. Raises `StaleError` or `LockLostError`."""
+        """Store a checkpoint, but not its writes. Raises `StaleError` or `LockLostError`.
+
+        One that is stored again with no parent keeps the parent that it has.
+        """
 
     @abstractmethod
     def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None: ...
@@ -205,5 +248,5 @@ class Rows(ABC):
         given = tuple(part is not None for part in query)
         rows = self.link.run(_addresses, given, after is not None, limit=limit, **params)
         # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
-        found = [row[:3] for row in rows if len(row) == 3 or jsontext.contains(metadata_of(row[3]), query.metadata)]
+        found = [row[:3] for row in rows if len(row) == 3 or _matches(metadata_of(row[3]), query.metadata or {})]
         return list(map(Address._make, found)), Address._make(rows[-1][:3]) if len(rows) == limit else None

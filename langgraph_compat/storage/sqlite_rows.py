@@ -97,7 +97,8 @@ class SqliteRows(Rows):
         return found
 
     def put(self, record: CheckpointRecord, needs: Needs) -> None:
-        self._store(record.address, "checkpoints", [row_of(record)], CHECKPOINT_CONTENT, needs, record.parent_id)
+        replaced = CHECKPOINT_CONTENT if record.parent_id else CHECKPOINT_CONTENT[1:]
+        self._store(record.address, "checkpoints", [row_of(record)], replaced, needs, record.parent_id)
 
     def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None:
         self._store(address, "writes", write_rows(address, writes), _WRITE_VALUE if replace else "keep", needs)

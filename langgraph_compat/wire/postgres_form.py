@@ -47,6 +47,13 @@ def version_key(version: Version) -> str:
     return format(Decimal(repr(version)), "f") if isinstance(version, float) else str(version)
 
 
+def version_above(version: Version, number: int) -> Version:
+    """The `number`th version just above this one, below any that a later step gives the channel."""
+    if isinstance(version, str):
+        return f"{version}{'' if '.' in version else '.'}{number:07}"
+    return version + number * max(math.ulp(version), 2**-30)
+
+
 def _is_json(value: Any) -> bool:
     if type(value) is dict:
         return all(type(key) is str and survives_jsonb(key) and _is_json(item) for key, item in value.items())

@@ -18,6 +18,8 @@ SPECIAL_WRITE_INDEX = {ERROR: -1, "__scheduled__": -2, INTERRUPT: -3, RESUME: -4
 UNFINISHED_WRITES = (ERROR, "__error_source_node__", INTERRUPT, RESUME)
 # The metadata key that lists the channels whose value is rebuilt from ancestors' writes.
 DELTA_COUNTERS = "counters_since_delta_snapshot"
+# The metadata key that marks a run's checkpoint in a thread that `copy_thread` made. Reads leave it out.
+COPIED = "compat_copied_1"
 
 
 class Stored(NamedTuple):
@@ -128,6 +130,14 @@ class TranscriptEntry(NamedTuple):
 
 
 ThreadItem: TypeAlias = CheckpointRecord | LooseWrites | Transcript | TranscriptEntry
+
+
+def updates_in(metadata: Metadata, channel: str) -> int:
+    """How many writes LangGraph counted for a delta channel since its last snapshot."""
+    match metadata.get(DELTA_COUNTERS):
+        case dict(counters) if isinstance(counted := counters.get(channel), list | tuple) and counted:
+            return counted[0] if isinstance(counted[0], int) else 0
+    return 0
 
 
 def values_in(item: CheckpointRecord | LooseWrites) -> Iterator[tuple[str, Value]]:

@@ -1,6 +1,6 @@
 """A checkpoint serialized in one piece, as SQLite holds it, to one with its values apart and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgpack
@@ -67,16 +67,19 @@ def join_apart(checkpoint: Checkpoint) -> Stored:
         return Stored(APART_TAG, packed.pack([checkpoint.fields, values]))
 
 
-def checked(checkpoint: Checkpoint) -> Checkpoint:
-    """`checkpoint`, if its fields have the types that readers rely on."""
-    fields = checkpoint.fields
-    versions, seen = fields.get("channel_versions", {}), fields.get("versions_seen", {})
-    if not (
+def has_field_types(fields: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's fields have the types that readers rely on."""
+    seen = fields.get("versions_seen", {})
+    return (
         isinstance(fields.get("v", 1), int)
-        and isinstance(versions, dict)
+        and isinstance(fields.get("channel_versions", {}), dict)
         and isinstance(seen, dict)
         and all(isinstance(node, dict) for node in seen.values())
-    ):
+    )
+
+
+def checked(checkpoint: Checkpoint) -> Checkpoint:
+    if not has_field_types(checkpoint.fields):
         raise _not_a_checkpoint()
     return checkpoint
 

@@ -1,13 +1,13 @@
 """Shows JS threads to Python in every layout, and keeps each thread in one language."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.saver.arguments import place_of
+from langgraph_compat.saver.arguments import is_run, parents_in, place_of
 from langgraph_compat.saver.form import Form
 from langgraph_compat.saver.js import reading
 from langgraph_compat.saver.js.recent import Recent
@@ -29,15 +29,6 @@ _ADVICE = {
 }
 
 
-def is_run(config: RunnableConfig) -> bool:
-    """Whether nodes will run on what is read, as opposed to `get_state` and the like."""
-    return not {"__pregel_runtime", "__pregel_task_id"}.isdisjoint(config["configurable"])
-
-
-def parents_in(config: RunnableConfig | None) -> Mapping[str, str]:
-    return (config or {}).get("configurable", {}).get("checkpoint_map") or {}
-
-
 class Bridge:
     """One per saver. On a Python thread in a Python layout it adds no query to a run."""
 
@@ -47,12 +38,15 @@ class Bridge:
         self._graph = graph
         self._accept_loss = accept_loss
         self._steps = Recent[Address, Step](256)
-        # What the last look at each thread found; an empty thread counts as being in our own language.
-        self._languages = Recent[str, Language](4096)
+        # Whether every look at a thread id found our own language, as one at an empty thread does. Tenants can
+        # have the same id, so an id that was seen in the other language is never trusted again.
+        self._own_threads = Recent[str, bool](4096)
+        # Checkpoints in our own language, by thread id and checkpoint id.
+        self._own_checkpoints = Recent[tuple[str, str], bool](16384)
         # Checkpoints that were read with a loss, which must not be stored again as if nothing happened.
         self._lossy = Recent[tuple[str, str], Losses](256)
         # LangGraph can swallow a subgraph's error, so the next write of the same run repeats it.
-        self.refusals = Recent[str, RefusedError](256)
+        self.refusals = Recent[tuple[str, str], RefusedError](256)
         if not _is_factory(graph):
             _ = self.hints
 
@@ -67,17 +61,22 @@ class Bridge:
     def get(self, form: Form, config: RunnableConfig) -> CheckpointRecord | None:
         thread_id, namespace, checkpoint_id = place_of(config)
         running = is_run(config)
-        if running and not namespace:
-            self.refusals.pop(thread_id)
-        record, names = None, None
-        if ":" in namespace and self._may_be_js(thread_id, running):
-            record, names = self._store.snapshot(
+        record = form.get(thread_id, namespace, checkpoint_id) if self._writes != "js" or ":" not in namespace else None
+        names = None
+        if ":" in namespace and self._may_be_js(running) and not (record and language_of(record) != "js"):
+            found, names = self._store.snapshot(
                 lambda link: self._find(link, Address(thread_id, namespace, checkpoint_id or ""), config)
             )
-        record = record or form.get(thread_id, namespace, checkpoint_id)
+            record = found or record
+        if record is None and ":" in namespace and self._writes == "js":
+            record = form.get(thread_id, namespace, checkpoint_id)
         language = (record and language_of(record)) or self._writes
-        if not namespace and (record or checkpoint_id is None):
-            self._languages.set(thread_id, language)
+        if record:
+            self.note(record.address, language)
+            if running and not namespace:
+                self.refusals.pop((thread_id, record.address.checkpoint_id))
+        elif not namespace and checkpoint_id is None:
+            self._note_thread(thread_id, language)
         if running and language != self._writes:
             raise _mixing(thread_id, language)
         if record is None or language != "js":
@@ -89,9 +88,20 @@ class Bridge:
             self.refuse(losses, "Python")
         return translated
 
-    def _may_be_js(self, thread_id: str, running: bool) -> bool:
+    def _may_be_js(self, running: bool) -> bool:
         # A run has already been refused at its root if the thread is in the other language.
-        return self._writes == "js" or not (running or self._languages.get(thread_id) == "python")
+        return self._writes == "js" or not running
+
+    def note(self, address: Address, language: Language | None = None) -> None:
+        """Remember a stored checkpoint's language, which by default is our own."""
+        language = language or self._writes
+        self._own_checkpoints.set((address.thread_id, address.checkpoint_id), language == self._writes)
+        if not address.namespace:
+            self._note_thread(address.thread_id, language)
+
+    def _note_thread(self, thread_id: str, language: Language) -> None:
+        if language != self._writes or self._own_threads.get(thread_id) is None:
+            self._own_threads.set(thread_id, language == self._writes)
 
     def _find(
         self, link: Link, address: Address, config: RunnableConfig
@@ -113,7 +123,7 @@ class Bridge:
     def stored_query(self, query: Query, config: RunnableConfig | None) -> Query:
         """The query with a subgraph's namespace as it is stored."""
         thread_id, namespace = query.thread_id, query.namespace
-        if thread_id is None or not namespace or ":" not in namespace or not self._may_be_js(thread_id, False):
+        if thread_id is None or not namespace or ":" not in namespace or not self._may_be_js(is_run(config)):
             return query
         address = Address(thread_id, namespace, "")
         record, _ = self._store.snapshot(lambda link: self._find(link, address, config or {}))
@@ -125,8 +135,7 @@ class Bridge:
         native = [record for record, is_js in zip(records, foreign, strict=True) if not is_js]
         completed = iter(form.complete(link, native, False))
         for record in records:
-            if not record.address.namespace and self._languages.get(record.address.thread_id) is None:
-                self._languages.set(record.address.thread_id, language_of(record) or self._writes)
+            self.note(record.address, language_of(record))
         return [
             self._translated(link, record, None, lambda *_: None) if is_js else next(completed)
             for record, is_js in zip(records, foreign, strict=True)
@@ -135,7 +144,7 @@ class Bridge:
     def history(
         self, form: Form, address: Address, channels: Sequence[str], config: RunnableConfig
     ) -> dict[str, ChannelHistory]:
-        if self._language(address.thread_id) != "js":
+        if self._language(address.thread_id, address.checkpoint_id, config) != "js":
             return form.history(address, channels)
         losses = Losses(address.thread_id)
 
@@ -149,17 +158,19 @@ class Bridge:
             self.refuse(losses, "Python")
         return found
 
-    def _language(self, thread_id: str) -> Language:
-        """Our own language is taken on trust. The other is looked up again, as the thread may be replaced."""
-        language = self._languages.get(thread_id)
-        if language != self._writes:
-            latest = self._store.read(lambda link: rows(link).get(thread_id, "", None))
-            language = (latest and language_of(latest)) or self._writes
-            self._languages.set(thread_id, language)
+    def _language(self, thread_id: str, checkpoint_id: str | None, config: RunnableConfig | None) -> Language:
+        """The thread id alone is trusted for a run, which has read its thread, and on SQLite, which has no tenants."""
+        if self._own_threads.get(thread_id) and (
+            is_run(config) or not self._store.postgres or self._own_checkpoints.get((thread_id, checkpoint_id or ""))
+        ):
+            return self._writes
+        latest = self._store.read(lambda link: rows(link).get(thread_id, "", None))
+        language = (latest and language_of(latest)) or self._writes
+        self._note_thread(thread_id, language)
         return language
 
-    def before_writing(self, thread_id: str, base_id: str | None) -> None:
-        if self._language(thread_id) != self._writes:
+    def before_writing(self, thread_id: str, base_id: str | None, config: RunnableConfig | None = None) -> None:
+        if self._language(thread_id, base_id, config) != self._writes:
             raise _mixing(thread_id, other(self._writes))
         if self._writes == "js" and base_id and (losses := self._lossy.get((thread_id, base_id))):
             self.refuse(losses, "Python")

@@ -1,27 +1,29 @@
 """Writing in the JS layout."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.saver.form import Encoding, Form, Put, builds_on_ancestors, replaces_stored
-from langgraph_compat.saver.js.bridge import Bridge, is_run, parents_in
+from langgraph_compat.saver.arguments import is_run, parents_in
+from langgraph_compat.saver.form import Encoding, Form, Put, replaces_stored
+from langgraph_compat.saver.js.bridge import Bridge
 from langgraph_compat.saver.js.thread import StoredThread
 from langgraph_compat.saver.js.writing import Writer
 from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.store import Store
+from langgraph_compat.wire import codec
 from langgraph_compat.wire.js import checkpoints, versions
 from langgraph_compat.wire.js.losses import Losses
 from langgraph_compat.wire.js.outline import parents_of
-from langgraph_compat.wire.postgres_form import version_key
+from langgraph_compat.wire.js.to_python import value_to_python
 from langgraph_compat.wire.records import (
     Address,
     Checkpoint,
-    CheckpointRecord,
+    Stored,
     Value,
     Version,
 )
@@ -42,37 +44,46 @@ class JsForm(Form):
     def next_version(self, current: Version | None) -> Version:
         return versions.next_number(current)
 
+    def _is_inline(self, value: Any) -> bool:
+        return False
+
+    def _readable(self, link: Link, thread_id: str, channel: str, blob: Stored) -> Stored:
+        return value_to_python(channel, blob, lambda _: None) or codec.NULL
+
     def put(self, put: Put) -> None:
-        def attempt(encoding: Encoding) -> None:
-            encoding.needs.parent = put.parent_id is not None and builds_on_ancestors(put.checkpoint, put.metadata)
-            losses = Losses(put.address.thread_id)
-            checkpoint = checkpoints.translated_checkpoint(self._encoded(put, encoding), "js", losses.add)
-            self._bridge.refuse(losses, _READER)
-            record = CheckpointRecord(put.address, put.parent_id, checkpoint, put.metadata)
-            self._commit(put.address, put.config, lambda writer: writer.put(record, encoding.needs), put.metadata)
-
-        with self._repeating_refusals(put.address, put.config):
-            self._write(put.address, put.parent_id, attempt)
-
-    def _encoded(self, put: Put, encoding: Encoding) -> Checkpoint:
         if put.checkpoint.get("pending_sends"):
             raise RefusedError(
                 f'{put.address} has the `pending_sends` of a format below 4, which layout="js" cannot store. '
                 "Upgrade LangGraph to 0.5 or later."
             )
-        stored_versions, values = put.checkpoint["channel_versions"], dict[str, Value]()
-        may_share = self.store.postgres and put.parent_id is not None and not encoding.in_full
-        for channel, value in put.checkpoint["channel_values"].items():
+
+        def attempt(encoding: Encoding) -> None:
+            losses = Losses(put.address.thread_id)
+            metadata = checkpoints.metadata_to_js(put.metadata, losses.add)
+            self._bridge.refuse(losses, _READER)
+            numbered = put._replace(checkpoint=versions.translated(put.checkpoint, "js"), metadata=metadata)
+            plan = self._plan(numbered, encoding)
+            self._commit(
+                put.address, put.config, lambda writer: writer.put(put.address, plan, encoding.needs), put.metadata
+            )
+
+        with self._repeating_refusals(put.address, put.config):
+            self._write(put.address, put.parent_id, attempt)
+
+    def _encoded(self, put: Put, checkpoint: dict[str, Any], shared: Collection[str], encoding: Encoding) -> Checkpoint:
+        values, losses = dict[str, Value](), Losses(put.address.thread_id)
+        for channel, value in checkpoint["channel_values"].items():
             if type(value).__name__ in ("_TranscriptWrite", "_TranscriptRef"):
                 raise RefusedError(
                     f"Channel {channel!r} of {put.address} is a TranscriptChannel, which LangGraph.js does not "
                     'have. With layout="js", use add_messages or a DeltaChannel.'
                 )
-            if may_share and channel in stored_versions and channel not in put.new_versions:
-                encoding.needs.blobs[channel] = version_key(versions.as_number(stored_versions[channel]))
-            else:
+            if channel not in shared:
                 values[channel] = encoding.value(channel, value)
-        return Checkpoint({**put.checkpoint, "channel_values": None}, values)
+        encoded = Checkpoint({**checkpoint, "channel_values": None}, values)
+        translated = checkpoints.translated_checkpoint(encoded, "js", losses.add)
+        self._bridge.refuse(losses, _READER)
+        return translated
 
     def put_writes(
         self,
@@ -113,12 +124,15 @@ class JsForm(Form):
 
     @contextmanager
     def _repeating_refusals(self, address: Address, config: RunnableConfig) -> Iterator[None]:
-        refusals = self._bridge.refusals
+        # Tenants can have the same thread id, so a refusal is kept under the root checkpoint of its run.
+        refusals, thread_id = self._bridge.refusals, address.thread_id
         try:
             yield
         except RefusedError as error:
-            if address.namespace and is_run(config):
-                refusals.set(address.thread_id, error)
+            if address.namespace and is_run(config) and (root_id := parents_in(config).get("")):
+                refusals.set((thread_id, root_id), error)
             raise
-        if not address.namespace and is_run(config) and (earlier := refusals.pop(address.thread_id)):
-            raise earlier
+        if not address.namespace and is_run(config):
+            for root_id in address.checkpoint_id, config["configurable"].get("checkpoint_id"):
+                if root_id and (earlier := refusals.pop((thread_id, root_id))):
+                    raise earlier

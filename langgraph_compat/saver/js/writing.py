@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+from langgraph_compat.saver.form import Plan
 from langgraph_compat.saver.js.thread import StoredThread
 from langgraph_compat.storage import js_rows
 from langgraph_compat.storage.rows import Needs, write_rows
@@ -32,15 +33,16 @@ class Writer:
         self._parents = parents
         self._on_loss = on_loss
 
-    def put(self, record: CheckpointRecord, needs: Needs) -> None:
-        namespace, names = self._thread.locate(record.address.namespace, self._parents)
-        record = replace(record, address=record.address._replace(namespace=namespace))
-        if names is None:
-            self._store(record, None, needs)
-            return
-        moved = self._move(names) if namespace else []
-        self._store(record, names, needs)
-        self._settle_all([(record, names), *moved, *self._move_below(record.address.checkpoint_id)])
+    def put(self, address: Address, plan: Plan, needs: Needs) -> None:
+        namespace, names = self._thread.locate(address.namespace, self._parents)
+        moved = self._move(names) if names and namespace else []
+
+        def store(record: CheckpointRecord) -> None:
+            self._store(record, names, needs)
+            if names:
+                self._settle_all([(record, names), *moved, *self._move_below(address.checkpoint_id)])
+
+        plan(self._link, address._replace(namespace=namespace), store)
 
     def put_writes(self, address: Address, writes: tuple[Write, ...], replaces: bool, needs: Needs) -> None:
         namespace, names = self._thread.locate(address.namespace, self._parents)

@@ -16,7 +16,8 @@ from langgraph_compat.storage.upkeep.outline import BlobKey, Outline
 from langgraph_compat.wire import codec, whole
 from langgraph_compat.wire.compact import tree
 from langgraph_compat.wire.compact.tree import Head, PieceId
-from langgraph_compat.wire.records import Address, Stored, Transcript
+from langgraph_compat.wire.postgres_form import version_key
+from langgraph_compat.wire.records import Address, CheckpointRecord, Stored, Transcript
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +110,34 @@ def heads_pointed_at(
     return needed
 
 
+def _unused_pieces(outline: Outline, gone: Collection[Address], freed: Collection[BlobKey]) -> dict[PieceId, int]:
+    pieces = piece_rows.sizes(outline.link, outline.thread_id)
+    for piece_id in pieces_under(outline, *heads_in_use(outline, gone, freed).values()) if pieces else ():
+        pieces.pop(piece_id, None)
+    return pieces
+
+
+def _remove_blobs(outline: Outline, blobs: Collection[BlobKey]) -> None:
+    for (ns, channel), keys in groupby(sorted(blobs), lambda key: key[:2]):
+        versions = sql.json_text([key.version for key in keys])
+        outline.link.run(_delete_blobs, thread=outline.thread_id, ns=ns, channel=channel, versions=versions)
+
+
+def release(outline: Outline, replaced: CheckpointRecord) -> None:
+    """Delete the blobs that only a checkpoint's earlier form used, so that a redacted value does not stay behind."""
+    if isinstance(replaced.checkpoint, Stored):
+        return
+    versions = replaced.checkpoint.channel_versions.items()
+    held = {BlobKey(replaced.address.namespace, channel, version_key(version)) for channel, version in versions}
+    if unused := held.difference(*(entry.blobs for entry in outline.checkpoints.values())):
+        _remove_blobs(outline, unused)
+        piece_rows.remove(outline.link, outline.thread_id, _unused_pieces(outline, (), ()))
+
+
+def remove_writes(outline: Outline, addresses: Collection[Address]) -> None:
+    _for_each_namespace(outline, addresses, _delete_at, "writes")
+
+
 def remove(outline: Outline, doomed: Collection[Address], *, dry_run: bool = False) -> Removed:
     """Call it inside a transaction that excludes the thread's writers."""
     if not doomed:
@@ -121,9 +150,7 @@ def remove(outline: Outline, doomed: Collection[Address], *, dry_run: bool = Fal
         *(entries[a].blobs for a in staying)
     )
     blobs = {key: size for key, size in outline.blob_sizes().items() if key in unused}
-    pieces = piece_rows.sizes(link, thread_id)
-    for piece_id in pieces_under(outline, *heads_in_use(outline, gone, blobs).values()) if pieces else ():
-        pieces.pop(piece_id, None)
+    pieces = _unused_pieces(outline, gone, blobs)
     transcripts = transcript_rows.in_thread(link, thread_id)
     needed = heads_pointed_at(outline, transcripts, staying)
     writes = [totals for address in gone for totals in outline.writes[address].values()]
@@ -132,11 +159,9 @@ def remove(outline: Outline, doomed: Collection[Address], *, dry_run: bool = Fal
     size += sum(transcript_rows.size_after(link, t, needed.get(t, 0)) for t in transcripts)
     if not dry_run:
         _for_each_namespace(outline, gone, _delete_at, "checkpoints")
-        _for_each_namespace(outline, gone, _delete_at, "writes")
+        remove_writes(outline, gone)
         _for_each_namespace(outline, [address for address in staying if entries[address].parent in gone], _orphan)
-        for (ns, channel), keys in groupby(sorted(blobs), lambda key: key[:2]):
-            versions = sql.json_text([key.version for key in keys])
-            link.run(_delete_blobs, thread=thread_id, ns=ns, channel=channel, versions=versions)
+        _remove_blobs(outline, blobs)
         piece_rows.remove(link, thread_id, pieces)
         for transcript in transcripts:
             transcript_rows.truncate(link, transcript, needed.get(transcript))

@@ -15,10 +15,10 @@ from langgraph_compat.storage.store import Store, rows
 from langgraph_compat.storage.tables import Tables
 from langgraph_compat.storage.upkeep import removal
 from langgraph_compat.storage.upkeep.dependence import SCHEDULING, Shape, shape_of
-from langgraph_compat.storage.upkeep.outline import Entry, Outline
+from langgraph_compat.storage.upkeep.outline import BlobKey, Entry, Outline
 from langgraph_compat.wire import codec, ids, whole
 from langgraph_compat.wire.js.language import language_of
-from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, Stored, values_in
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Stored, updates_in, values_in
 
 Kind: TypeAlias = Literal[
     "missing-blob", "missing-piece", "undecodable", "lineage", "delta-chain", "transcript", "mixed-language", "orphan"
@@ -43,11 +43,15 @@ def _addresses(tables: Tables) -> Any:
 
 
 def _updates(entry: Entry, channel: str) -> int:
-    """How many writes LangGraph counted for a delta channel since its last snapshot."""
-    match entry.metadata.get(DELTA_COUNTERS):
-        case dict(counters) if isinstance(counted := counters.get(channel), list) and counted:
-            return counted[0] if isinstance(counted[0], int) else 0
-    return 0
+    return updates_in(entry.metadata, channel)
+
+
+def _is_own_ancestor(outline: Outline, address: Address) -> bool:
+    walked, step = set[Address](), outline.checkpoints[address].parent
+    while step is not None and step in outline.checkpoints and step not in walked:
+        walked.add(step)
+        step = outline.checkpoints[step].parent
+    return address in walked
 
 
 class _Check:
@@ -59,6 +63,7 @@ class _Check:
         self._versions: dict[Address, dict[str, Any]] = {}
         self._marked: dict[Address, set[str]] = {}
         self._languages: dict[str | None, Address] = {}
+        self._blob_keys: set[BlobKey] = set()
         self._seen: set[bytes] = set()
         self._transcripts = transcript_rows.in_thread(link, thread_id)
 
@@ -81,6 +86,7 @@ class _Check:
         self._transcript_entries()
         try:
             outline = Outline(self._link, self._thread_id)
+            self._blob_keys = set(outline.blob_sizes())
             self._links(outline)
             self._orphans(outline)
         except DamagedDataError as error:
@@ -151,7 +157,9 @@ class _Check:
                     self._report("lineage", address, detail, is_damage=address != addresses[0] and not was_pruned)
                 elif parent is not None and parent >= address:
                     detail = f"Its id does not sort after its parent's, {parent.checkpoint_id!r}, so it is hidden."
-                    self._report("lineage", address, detail)
+                    # Ids that tell no time promise no order, and `put` takes them.
+                    is_timed = None not in (ids.time_of(parent.checkpoint_id), ids.time_of(address.checkpoint_id))
+                    self._report("lineage", address, detail, is_damage=is_timed or _is_own_ancestor(outline, address))
                 if address in self._shapes:
                     self._delta_chain(outline, address)
                     if self._link.tables.postgres:
@@ -175,7 +183,9 @@ class _Check:
     def _blobs(self, outline: Outline, address: Address, counted: set[str], is_fork: bool) -> None:
         """A cleared channel has no blob either. One that the step just before wrote to cannot be cleared."""
         entry, shape = outline.checkpoints[address], self._shapes[address]
-        if entry.metadata.get("source") == "input" and "__start__" in shape.versioned - shape.valued:
+        # A blob that is stored and gives no value records that the channel was cleared.
+        absent = shape.versioned - shape.valued - {key.channel for key in entry.blobs & self._blob_keys}
+        if entry.metadata.get("source") == "input" and "__start__" in absent:
             self._report("missing-blob", address, "The run's input is missing.", "__start__")
         # A fork's parent also holds the writes of the other branches.
         if is_fork or entry.parent not in self._versions or address not in self._versions:
@@ -188,7 +198,7 @@ class _Check:
         ):
             return
         before, after = self._versions[entry.parent], self._versions[address]
-        for channel in sorted((shape.versioned - shape.valued - counted).intersection(outline.writes[entry.parent])):
+        for channel in sorted((absent - counted).intersection(outline.writes[entry.parent])):
             if not channel.startswith(SCHEDULING) and before.get(channel) != after[channel]:
                 self._report("missing-blob", address, f"No value is stored for version {after[channel]!r}.", channel)
 
@@ -200,7 +210,7 @@ class _Check:
         heads = removal.heads_in_use(outline) if pieces else {}
         staying = list(outline.checkpoints)
         unused: dict[str, Sized] = {
-            "blobs": set(outline.blob_sizes()).difference(*(entry.blobs for entry in outline.checkpoints.values())),
+            "blobs": self._blob_keys.difference(*(entry.blobs for entry in outline.checkpoints.values())),
             "pieces": pieces - removal.pieces_under(outline, *heads.values()),
             "transcripts": self._transcripts.keys() - removal.heads_pointed_at(outline, self._transcripts, staying),
         }

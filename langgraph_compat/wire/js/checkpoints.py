@@ -6,13 +6,13 @@ from functools import partial
 from typing import NoReturn, TypeAlias
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.wire import codec, whole
+from langgraph_compat.wire import codec, jsontext, whole
 from langgraph_compat.wire.js import extras, versions
 from langgraph_compat.wire.js.language import MARK, MARK_VERSION, Language
 from langgraph_compat.wire.js.tasks import NULL_TASK
 from langgraph_compat.wire.js.to_js import value_to_js
 from langgraph_compat.wire.js.to_python import value_to_python
-from langgraph_compat.wire.records import RESUME, Checkpoint, CheckpointRecord, Stored, Value, Write
+from langgraph_compat.wire.records import RESUME, Checkpoint, CheckpointRecord, Metadata, Stored, Value, Write
 
 # Told the channel, and what in it cannot cross unchanged.
 OnChannelLoss: TypeAlias = Callable[[str, str], None]
@@ -67,6 +67,16 @@ def translated_checkpoint(
         if (translated := _value(channel, value, to, on_loss, from_js)) is not None
     }
     return Checkpoint(fields, values)
+
+
+def metadata_to_js(metadata: Metadata, on_loss: OnChannelLoss) -> Metadata:
+    """Releases before 0.5 list each step's writes in its metadata, in a form that makes LangGraph.js throw."""
+    translated = dict(metadata)
+    for key, value in metadata.items():
+        if isinstance(value, dict | list) and b'"lc":' in (text := jsontext.render_as_python(value)):
+            place = f"metadata.{key}"
+            translated[key] = codec.load(value_to_js(place, Stored("json", text), partial(on_loss, place)))
+    return translated
 
 
 def translated_writes(

@@ -10,7 +10,7 @@ from typing import Any
 
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.wire import codec, jsontext
-from langgraph_compat.wire.js import shapes
+from langgraph_compat.wire.js import old_json, shapes
 from langgraph_compat.wire.js.shapes import TYPES_MODULE, OnLoss
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Stored, Value
 from langgraph_compat.wire.values import Code, Ext, Opaque, Pairs, RawExt
@@ -32,6 +32,8 @@ def value_to_js(channel: str, value: Value, on_loss: OnLoss) -> Stored:
         )
     if isinstance(value, Stored) and value.tag == "bytearray":
         on_loss("a Python bytearray")
+    if isinstance(value, Stored) and value.tag == "json":
+        loaded = old_json.revived(loaded)
     return codec.dump("json", _Translator(on_loss).channel(channel, loaded))
 
 

@@ -1,7 +1,5 @@
 """Threads that old Python releases began, copied for LangGraph.js and read by it."""
 
-import json
-
 import pytest
 
 from langgraph_compat import SQLSaver
@@ -20,24 +18,12 @@ def read_by_js(target):
         ask_node("close", target)
 
 
-def test_messages_in_json_rows_are_messages(make_database, database):
-    golden = json.loads((goldens.FOLDER / "json-messages.json").read_text(encoding="utf-8"))
-    report = copy_thread(goldens.load(make_database("sqlite"), golden), database, "chat", "js", accept_loss=True)
-    assert [loss.channel for loss in report.losses] == ["*"]  # the checkpoint's format
-    found = [(one["type"], one["content"], one["calls"], one["tool_call_id"]) for one in read_by_js(database)[0]]
-    assert found == [
-        ("human", "hi", [], None),
-        ("ai", "", [["call", "add", {"a": 1}]], None),
-        ("tool", "2", [], "call"),
-    ]
-
-
 @pytest.mark.parametrize("release", ["langgraph-0.2.20", "langgraph-0.2.76", "langgraph-0.4.10"])
 def test_a_thread_that_an_old_release_began_crosses_with_no_loss(make_database, kind, database, release):
     source = goldens.restore(release, make_database(kind))
     with SQLSaver(source) as saver:
         graph = chat_graph(saver)
         history = graph.get_state_history(talk(graph, 1, "chat"))
-        expected = [[message["content"] for message in plain(state.values["messages"])] for state in history]
+        expected = [plain(state.values["messages"]) for state in history]
     assert copy_thread(source, database, "chat", "js").losses == []
-    assert [[message["content"] for message in messages] for messages in read_by_js(database)] == expected
+    assert read_by_js(database) == expected

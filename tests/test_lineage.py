@@ -96,6 +96,16 @@ def test_a_read_does_not_hide_a_cut_delta_channel(saver, database, kind, change)
         graph.get_state(config())
 
 
+def test_a_read_does_not_take_the_mark_of_a_lost_snapshot_for_its_value(postgres_url):
+    with SQLSaver(postgres_url) as saver:
+        graph = delta_graph(saver, 3)
+        talk(graph, 2)
+        run_sql(postgres_url, "DELETE FROM checkpoint_blobs WHERE channel = 'log'")
+        assert damage(saver)
+        with pytest.raises(DamagedDataError, match="snapshot is missing"):
+            graph.get_state(config())
+
+
 def test_a_checkpoint_with_no_channels_reads_as_with_the_official_saver(sqlite_path):
     with official_saver(sqlite_path) as official, SQLSaver(sqlite_path) as saver:
         official.put(config(), {"v": 1, "id": "1", "ts": "2024-01-01T00:00:00+00:00"}, {}, {})

@@ -153,6 +153,8 @@ def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None
             break
         if not parent.writes and (counted := updates(last)) and counted > updates(parent):
             raise _cut(address, channel, f"checkpoint {parent_id!r}, and they are missing")
+        if parent.seed and parent.seed[0] is True and updates(last):  # Postgres's mark for a snapshot, with no blob
+            raise _cut(address, channel, f"checkpoint {parent_id!r}, whose snapshot is missing")
         walked[parent_id] = last = parent
         if parent.seed:
             break

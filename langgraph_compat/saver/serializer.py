@@ -11,14 +11,19 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, SerializationError
 from langgraph_compat.saver import message_codec
 from langgraph_compat.saver.surrogates import without_surrogates
+from langgraph_compat.storage import cipher_names
+from langgraph_compat.storage.link import Link
 from langgraph_compat.wire import codec, packed, whole
 from langgraph_compat.wire.compact import tree
+from langgraph_compat.wire.compact.data_keys import has_one_key
 from langgraph_compat.wire.compact.tree import Cipher
 from langgraph_compat.wire.records import Address, Checkpoint, Stored, Value
 from langgraph_compat.wire.values import Code, Ext
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, list, dict)
 _ANY_KEY = ormsgpack.OPT_NON_STR_KEYS
+# A cipher may put a nonce in its name, so the names that are remembered need a bound.
+_MOST_NAMES = 256
 
 
 def _is_unmodified(serde: object, cls: type) -> bool:
@@ -35,7 +40,12 @@ def _where(address: Address, channel: str | None) -> str:
 
 def _unreadable(error: Exception, value: Stored, address: Address, channel: str | None) -> CompatError:
     start = f"Could not read {_where(address, channel)}"
-    if "+" in value.tag or value.tag == tree.BUNDLE_TAG:
+    if isinstance(error, tree.PieceKeyError):
+        fix = (
+            f'Its piece {error} is damaged, or under an earlier key than the rest. Read it with layout="compact" '
+            "and a cipher that tries each earlier key, whatever name it is given, or restore it from a backup."
+        )
+    elif "+" in value.tag or value.tag == tree.BUNDLE_TAG:
         fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."
     elif not codec.is_readable(value.tag):
         fix = "Pass the `serde` that wrote it, or upgrade langgraph-compat if a later release did."
@@ -55,6 +65,13 @@ class Serializer:
         if _is_unmodified(inner, EncryptedSerializer):
             self.cipher, inner = inner.cipher, inner.serde
         self._inner = inner
+        self._cipher_names: frozenset[str] = frozenset()
+        # Whether the bytes under the cipher are LangGraph's own, which need no object built to be understood.
+        self.has_stock_bytes = isinstance(inner, JsonPlusSerializer) and all(
+            getattr(getattr(inner, name), "__func__", None) is getattr(JsonPlusSerializer, name)
+            for name in ("dumps_typed", "loads_typed")
+        )
+        self.reads_pickles = bool(getattr(inner, "pickle_fallback", False))
         stock = _is_unmodified(inner, JsonPlusSerializer)
         # Any other serializer may hide what it is given, so nothing may go around it.
         self.is_transparent = stock and self.cipher is None
@@ -119,13 +136,13 @@ class Serializer:
 
     def open(self, checkpoint: Checkpoint | Stored, address: Address) -> Checkpoint:
         """A checkpoint with its values apart, even if it was encrypted or serialized in an unknown way."""
-        opened = whole.split(checkpoint)
+        opened = self._split(checkpoint)
         if isinstance(opened, Stored):
             try:
                 plain = self.unsealed(opened)
             except Exception as error:
                 raise _unreadable(error, opened, address, None) from error
-            opened = whole.split(plain)
+            opened = self._split(plain)
         if isinstance(opened, Checkpoint):
             return opened
         fields = self.loads(opened, address, None)
@@ -133,13 +150,61 @@ class Serializer:
         apart: dict[str, Value] = {name: self.dumps_plain(value, address, name) for name, value in values}
         return Checkpoint({**fields, "channel_values": None}, apart)
 
+    def _split(self, checkpoint: Checkpoint | Stored) -> Checkpoint | Stored:
+        try:
+            return whole.split(checkpoint)
+        except DamagedDataError:
+            if self.has_stock_bytes or getattr(checkpoint, "tag", None) == whole.APART_TAG:
+                raise
+            return checkpoint  # a custom serializer may put anything under LangGraph's tags
+
     def unsealed(self, value: Stored) -> Stored:
         if self.cipher is None:
             return value
         if value.tag == tree.BUNDLE_TAG:
-            return tree.assemble(*tree.unbundle(value.data), {}, self.cipher)
+            head, pieces = tree.unbundle(value.data)
+            self._remember(head.cipher)
+            return tree.assemble(head, pieces, {}, self.cipher, self._cipher_names)
         tag, sealed, name = value.tag.partition("+")
-        return Stored(tag, self.cipher.decrypt(name, value.data)) if sealed else value
+        if not sealed:
+            return value
+        self._remember(name)
+        return Stored(tag, self.cipher.decrypt(name, value.data))
+
+    def _remember(self, name: str | None) -> None:
+        if name and name not in self._cipher_names and len(self._cipher_names) < _MOST_NAMES:
+            self._cipher_names |= {name}
+
+    def may_mix_keys(self, value: Value) -> bool:
+        """Whether this is a bundle whose pieces a cipher with several keys encrypted one by one."""
+        if self.cipher is None or not isinstance(value, Stored) or value.tag != tree.BUNDLE_TAG:
+            return False
+        return not has_one_key(self.cipher) and not tree.bundled_head(value.data).has_data_key
+
+    def recovered(self, link: Link, thread_id: str, value: Stored) -> Stored:
+        """A bundle whose pieces may be under earlier keys, opened while `link` can still look up their names.
+
+        Any other value, and one that does not open, is returned as it is, for `loads` to read or explain.
+        """
+        if not self.may_mix_keys(value):
+            return value
+        places = [thread_id, None]
+        while True:
+            try:
+                return self.unsealed(value)
+            except tree.PieceKeyError:
+                if not places:
+                    return value
+            except Exception:
+                return value
+            for name in cipher_names.find(link, places.pop(0)):
+                self._remember(name)
+
+    def loads_plain(self, plain: Stored, address: Address, channel: str | None) -> Any:
+        """The object in bytes that `unsealed` gave. It raises where LangGraph would give plain data instead."""
+        if self.has_stock_bytes and plain.tag == "msgpack" and not self._strict:
+            self._check_classes(plain, address, channel)
+        return self._loads(plain, address, channel)
 
     def _loads(self, plain: Stored, address: Address, channel: str | None) -> Any:
         if self._strict and plain.tag == "msgpack":

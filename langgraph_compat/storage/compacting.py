@@ -13,6 +13,7 @@ from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import Needs
 from langgraph_compat.wire import whole
 from langgraph_compat.wire.compact import frames, tree
+from langgraph_compat.wire.compact.data_keys import DataKey
 from langgraph_compat.wire.compact.tree import Cipher, Head, Leaf, PieceId, Small
 from langgraph_compat.wire.records import CheckpointRecord, Stored, Value, values_in, with_values
 
@@ -25,6 +26,8 @@ class KnownTree(NamedTuple):
     ids: frozenset[PieceId]
     # In the value's order. Empty if only the tree's nodes were read.
     leaves: dict[PieceId, Leaf]
+    # The key that named `leaves`, if they are encrypted.
+    key: bytes | None = None
 
 
 class KnownTrees:
@@ -173,18 +176,26 @@ class Compactor:
                 value = Stored(f"{value.tag}+{name}", data)
             # Compressing a small value takes longer than the rest of its write, for a few hundred bytes.
             return tree.write_head(Small(value.tag, frames.frame(value.data, compress=False)))
-        base, key = self._base(channel), None
-        if base is not None and (base.head.cipher is None) != (cipher is None):
-            base = None
+        return self._cut(channel, value, self._base(channel))
+
+    def _cut(self, channel: str, value: Stored, base: KnownTree | None) -> Stored:
+        cipher, key = self._cipher, None
         if cipher is not None:
-            key = os.urandom(tree.KEY_SIZE) if base is None else tree.hashing_key(base.head, cipher)
-        earlier = {} if base is None else base.leaves
+            key = None if base is None else tree.key_to_share(base.head, cipher)
+            if key is None:
+                base, key = None, os.urandom(tree.KEY_SIZE)
+        elif base is not None and base.head.cipher is not None:
+            base = None
+        earlier = base.leaves if base is not None and base.key == key else {}
         head, plain, nodes = tree.build(value, cipher, key, earlier)
+        if base is not None and head.cipher != base.head.cipher:
+            return self._cut(channel, value, None)  # the retired key must not open what is written from now on
         ids = frozenset(plain).union(nodes)
-        new = {i: nodes.get(i) or tree.stored_leaf(plain[i], cipher) for i in self._missing(ids, base)}
+        leaf_cipher = DataKey(key) if key is not None and head.has_data_key else cipher
+        new = {i: nodes.get(i) or tree.stored_leaf(plain[i], leaf_cipher) for i in self._missing(ids, base)}
         self._needs.new_pieces |= new
         leaves = {i: earlier.get(i) or Leaf(new.get(i), data) for i, data in plain.items()}
-        self.trees[channel] = KnownTree(head, ids, leaves)
+        self.trees[channel] = KnownTree(head, ids, leaves, key)
         return tree.write_head(head)
 
     def _unbundled(self, channel: str, value: Stored) -> Stored:

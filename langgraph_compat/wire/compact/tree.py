@@ -1,7 +1,8 @@
 """A value as a head, which stands where the value stood, and a tree of pieces named by their hashes."""
 
 import hmac
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from hashlib import blake2b, sha256
 from itertools import islice, takewhile
 from operator import is_
@@ -12,6 +13,7 @@ import msgpack
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import packed
 from langgraph_compat.wire.compact.cutting import cut
+from langgraph_compat.wire.compact.data_keys import DataKey, has_one_key
 from langgraph_compat.wire.compact.frames import frame, unframe
 from langgraph_compat.wire.records import Stored, Value
 
@@ -34,6 +36,10 @@ class Cipher(Protocol):
     def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes: ...
 
 
+class PieceKeyError(Exception):
+    """The cipher opens a value's head, but not one of its pieces."""
+
+
 class Small(NamedTuple):
     """The head of a value that is too small to cut."""
 
@@ -50,6 +56,8 @@ class Head(NamedTuple):
     height: int
     top: bytes
     cipher: str | None
+    # Whether the hashing key encrypts the leaves too, instead of the cipher.
+    has_data_key: bool = False
 
 
 class Tree(NamedTuple):
@@ -90,7 +98,7 @@ def node_id(children: bytes) -> PieceId:
 
 
 def write_head(head: Head | Small) -> Stored:
-    return Stored(TAG, msgpack.packb(head))
+    return Stored(TAG, msgpack.packb(head if isinstance(head, Small) or head.has_data_key else head[:-1]))
 
 
 def read_head(data: bytes) -> Head | Small:
@@ -101,10 +109,13 @@ def read_head(data: bytes) -> Head | Small:
     match fields:
         case [str(tag), bytes(framed)]:
             return Small(tag, framed)
-        case [str(tag), int(size), bytes(prefix), int(height), bytes(top), str() | None as cipher] if (
-            0 <= height <= MAX_HEIGHT and 0 <= size <= MAX_VALUE and len(top) % ID_SIZE == 0
+        case [str(tag), int(size), bytes(prefix), int(height), bytes(top), str() | None as cipher, *rest] if (
+            0 <= height <= MAX_HEIGHT
+            and 0 <= size <= MAX_VALUE
+            and len(top) % ID_SIZE == 0
+            and (not rest or (rest == [True] and cipher is not None))
         ):
-            return Head(tag, size, prefix, height, top, cipher)
+            return Head(tag, size, prefix, height, top, cipher, bool(rest))
     raise _damaged("A compact value's head does not parse")
 
 
@@ -129,7 +140,9 @@ def build(
     cipher_name = None
     if cipher is not None and key is not None:
         cipher_name, prefix = cipher.encrypt(key + prefix)
-    return Tree(Head(value.tag, len(value.data), prefix, height, b"".join(ids), cipher_name), leaves, nodes)
+    has_data_key = cipher_name is not None and not has_one_key(cipher)
+    head = Head(value.tag, len(value.data), prefix, height, b"".join(ids), cipher_name, has_data_key)
+    return Tree(head, leaves, nodes)
 
 
 def _grouped(ids: list[PieceId]) -> list[bytes]:
@@ -141,7 +154,9 @@ def _grouped(ids: list[PieceId]) -> list[bytes]:
     return groups
 
 
-def stored_leaf(plain: bytes, cipher: Cipher | None) -> bytes:
+def stored_leaf(plain: bytes, cipher: Cipher | DataKey | None) -> bytes:
+    if isinstance(cipher, DataKey):
+        return cipher.encrypt(frame(plain))
     return frame(plain) if cipher is None else cipher.encrypt(frame(plain))[1]
 
 
@@ -172,26 +187,61 @@ def _piece(pieces: Mapping[PieceId, bytes], piece_id: PieceId) -> bytes:
     return data
 
 
-def hashing_key(head: Head, cipher: Cipher) -> bytes:
-    return cipher.decrypt(head.cipher or "", head.prefix)[:KEY_SIZE]
+def key_to_share(head: Head, cipher: Cipher) -> bytes | None:
+    """The head's hashing key, if a value that this cipher encrypts now may use the head's pieces."""
+    if head.cipher is not None and head.has_data_key != has_one_key(cipher):
+        with suppress(Exception):  # each cipher has its own error for another key
+            if len(key := cipher.decrypt(head.cipher, head.prefix)[:KEY_SIZE]) == KEY_SIZE:
+                return key
+    return None
+
+
+def _leaf_opener(
+    head: Head, cipher: Cipher | None, key: bytes | None, other_names: Iterable[str]
+) -> Callable[[PieceId, bytes], bytes]:
+    name = _leaf_namer(key)
+    data_key = DataKey(key) if key is not None and head.has_data_key else None
+
+    def checked(piece_id: PieceId, data: bytes) -> bytes:
+        framed = data if data_key is None else data_key.decrypt(data)
+        if framed is None or name(plain := unframe(framed)) != piece_id:
+            raise _damaged(f"The compact piece {piece_id.hex()} is damaged")
+        return plain
+
+    if cipher is None or head.cipher is None or data_key is not None:
+        return checked
+    names = list(dict.fromkeys([head.cipher, *other_names]))
+
+    def decrypted(piece_id: PieceId, data: bytes) -> bytes:
+        """An early release shared pieces across a change of key, so a piece may be under another name."""
+        for at, cipher_name in enumerate(names):
+            with suppress(Exception):
+                plain = checked(piece_id, cipher.decrypt(cipher_name, data))
+                names.insert(0, names.pop(at))
+                return plain
+        raise PieceKeyError(piece_id.hex())
+
+    return decrypted
 
 
 def assemble(
-    head: Head, pieces: Mapping[PieceId, bytes], opened: dict[PieceId, Leaf], cipher: Cipher | None = None
+    head: Head,
+    pieces: Mapping[PieceId, bytes],
+    opened: dict[PieceId, Leaf],
+    cipher: Cipher | None = None,
+    other_names: Iterable[str] = (),
 ) -> Stored:
     """The whole value, or an error. `opened` collects checked leaves, for values that share them."""
     key, prefix = None, head.prefix
     if cipher is not None and head.cipher is not None:
         secret = cipher.decrypt(head.cipher, prefix)
         key, prefix = secret[:KEY_SIZE], secret[KEY_SIZE:]
-    name, parts, size = _leaf_namer(key), [prefix], len(prefix)
+    open_leaf, parts, size = _leaf_opener(head, cipher, key, other_names), [prefix], len(prefix)
     for piece_id in levels(head, pieces)[-1]:
         data, plain = opened.get(piece_id) or (None, b"")
         if data is None or data != pieces.get(piece_id):
             data = _piece(pieces, piece_id)
-            plain = unframe(data if cipher is None or head.cipher is None else cipher.decrypt(head.cipher, data))
-            if name(plain) != piece_id:
-                raise _damaged(f"The compact piece {piece_id.hex()} is damaged")
+            plain = open_leaf(piece_id, data)
             opened[piece_id] = Leaf(data, plain)
         parts.append(plain)
         size += len(plain)
@@ -215,6 +265,15 @@ def unbundle(data: bytes) -> tuple[Head, dict[PieceId, bytes]]:
             if bundle(head, pieces).data == data:
                 return head, pieces
     raise _damaged("A bundled compact value does not parse")
+
+
+def bundled_head(data: bytes) -> Head:
+    """The head of a bundle that has been checked, without parsing its pieces."""
+    reader = packed.cursor(data)
+    reader.read_array_header()
+    head = read_head(reader.unpack())
+    assert isinstance(head, Head)
+    return head
 
 
 def peek(value: Value) -> Value:

@@ -182,8 +182,6 @@ def test_encryption_is_refused_by_name(database, layout, tmp_path):
     (target := tmp_path / "out.json").write_text("before")
     with SQLSaver(database, layout=layout, serde=encrypting()) as saver:
         Sessions(saver).save("t", {"messages": ["secret"]})
-        with pytest.raises(RefusedError, match="unencrypted"):
-            imported(saver, sample("ralph"), "other")
     for format in set(SAMPLES.values()):
         with pytest.raises(RefusedError, match="encrypted"):
             export_file(database, target, thread="t", format=format)

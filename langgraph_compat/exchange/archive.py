@@ -14,6 +14,7 @@ from langgraph_compat.exchange import files
 from langgraph_compat.exchange.archive_lines import Line, line_of, value_json
 from langgraph_compat.exchange.archive_reader import FORMAT, VERSION, ArchiveReader
 from langgraph_compat.exchange.moving import Mover, Progress, Read, TransferReport
+from langgraph_compat.exchange.serializers import target_serializer
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
 from langgraph_compat.wire import codec, jsontext
@@ -112,7 +113,15 @@ def import_archive(
     At a bad line it raises `InvalidInputError`, and the threads before that line stay stored.
     """
     with access.store_for(database, write=True) as store, closing(files.read_lines(file)) as lines:
-        mover = Mover(store, layout=layout, replace=replace, accept_loss=accept_loss, hints=hints, progress=progress)
+        mover = Mover(
+            store,
+            layout=layout,
+            replace=replace,
+            accept_loss=accept_loss,
+            hints=hints,
+            progress=progress,
+            target=target_serializer(database),
+        )
         import_with(mover, ArchiveReader(file, lines), threads)
         return mover.finish()
 

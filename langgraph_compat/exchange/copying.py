@@ -7,6 +7,7 @@ from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.exchange.moving import Mover, Progress, TransferReport
+from langgraph_compat.exchange.serializers import serializer_of, target_serializer
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
@@ -28,7 +29,8 @@ def copy_threads(
 
     Args:
         source: A `SQLSaver`, or anything that it takes as a database. It is only read.
-        target: The same. Its tables are created if need be.
+        target: The same. Its tables are created if need be. A saver gets what its own serializer would write, so
+            two savers on one database change its key. A URL, path or engine gets the stored bytes as they are.
         threads: The ids to copy. By default, all.
         layout: What to convert to. By default each thread keeps its own, whatever a saver's `layout` is.
         replace: Overwrite a different thread that has the same id, instead of refusing.
@@ -39,15 +41,27 @@ def copy_threads(
     Raises:
         RefusedError: Some threads were left out. The others were copied, as its `report` tells.
     """
+    reader = serializer_of(source)
     with access.store_for(source, write=False) as origin, access.store_for(target, write=True) as store:
-        mover = Mover(store, layout=layout, replace=replace, accept_loss=accept_loss, hints=hints, progress=progress)
+        mover = Mover(
+            store,
+            layout=layout,
+            replace=replace,
+            accept_loss=accept_loss,
+            hints=hints,
+            progress=progress,
+            source=reader,
+            target=target_serializer(target, reader),
+        )
         copy_with(mover, origin, threads)
         return mover.finish()
 
 
 def copy_with(mover: Mover, source: Store, threads: Iterable[str] | None) -> None:
     if source is mover.store:
-        raise InvalidInputError("Source and target are one saver. To convert in place, pass its URL or path twice.")
+        raise InvalidInputError(
+            "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
+        )
     for thread_id in presence.thread_ids(source, threads):
         is_compact = source.call(partial(source.read, partial(presence.is_compact, thread_id=thread_id)))
         if is_compact is not None:  # else deleted since it was listed

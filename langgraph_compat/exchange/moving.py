@@ -7,7 +7,10 @@ from typing import Any, TypeAlias, get_args
 
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.exchange.translation import Hints, InterruptChange, Loss, TranslationReport, translate_thread
+from langgraph_compat.saver.recoding import SerializerRecoding
+from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage.store import Store
+from langgraph_compat.storage.transfer.recoding import Recoding
 from langgraph_compat.storage.transfer.writing import Landing, write_thread
 from langgraph_compat.wire.records import CheckpointRecord, Layout, ThreadItem
 
@@ -55,22 +58,31 @@ class Mover:
         accept_loss: bool = False,
         hints: Any = None,
         progress: Progress | None = None,
+        source: Serializer | None = None,
+        target: Serializer | None = None,
     ) -> None:
+        """`source` and `target` are the serializers at each end. Without `target`, bytes travel as they are."""
         if layout not in (None, *get_args(Layout)):
             raise InvalidInputError(f"There is no layout {layout!r}. Choose 'python', 'js' or 'compact'.")
         self.store, self.layout = store, layout
+        self._source, self._target = source, target
         self.report = TransferReport()
         self.progress = progress
         self._replace, self._accept_loss = replace, accept_loss
         self._hints = Hints() if hints is None else hints if isinstance(hints, Hints) else Hints.from_graph(hints)
         self._failure: type[CompatError] = RefusedError
 
+    def recoding(self, thread_id: str) -> Recoding:
+        if self._target is None:
+            return Recoding()
+        return SerializerRecoding(self._source, self._target, thread_id, self.store.postgres)
+
     def move(self, thread_id: str, read: Read, *, was_compact: bool = False) -> None:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""
-        translation = TranslationReport()
+        translation, recoding = TranslationReport(), self.recoding(thread_id)
         compact = self.layout == "compact" if self.layout else None
         try:
-            with closing(self._items(read, translation)) as items:
+            with closing(self._items(lambda: recoding.from_source(read()), translation)) as items:
                 landing = write_thread(
                     self.store,
                     thread_id,
@@ -79,6 +91,7 @@ class Mover:
                     convert=compact is not None,
                     replace=self._replace,
                     accept_loss=self._accept_loss,
+                    recoding=recoding,
                 )
         except (RefusedError, DamagedDataError) as error:
             self.report.failed[thread_id] = str(error)

@@ -20,10 +20,14 @@ from langgraph_compat.exchange.formats.rust import Rust
 from langgraph_compat.exchange.formats.stored import StoredThread
 from langgraph_compat.exchange.formats.summary import summary_of
 from langgraph_compat.exchange.moving import Mover
+from langgraph_compat.exchange.serializers import target_serializer
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer import access, presence
+from langgraph_compat.storage.transfer.reading import read_thread
+from langgraph_compat.storage.transfer.recoding import Condition, Recoding
+from langgraph_compat.wire import whole
 from langgraph_compat.wire.postgres_form import survives_jsonb
-from langgraph_compat.wire.records import Layout
+from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, Layout, ThreadItem
 
 FORMATS: dict[str, Format] = {format.name: format for format in (Rust(), Ralph(), Codetether(), AgentState())}
 _NAMES = ", ".join(FORMATS)
@@ -67,15 +71,13 @@ def import_file(
         replace: Overwrite a different thread with this id.
         accept_loss: With layout "js", go on where a value cannot cross unchanged.
     """
-    if getattr(getattr(database, "serde", None), "cipher", None) is not None:
-        raise RefusedError(
-            "An import stores the file's values unencrypted, and this saver encrypts. Import into a temporary "
-            "database, and save that state through this saver."
-        )
     parsed = parse_file(files.read_text(file), file, thread, format)
     with access.store_for(database, write=True) as store:
         layout = layout or getattr(database, "_layout", None)
-        return parsed.store(Mover(store, layout=layout, replace=replace, accept_loss=accept_loss), replace)
+        mover = Mover(
+            store, layout=layout, replace=replace, accept_loss=accept_loss, target=target_serializer(database)
+        )
+        return parsed.store(mover, replace)
 
 
 @dataclass
@@ -87,13 +89,33 @@ class ParsedFile:
     def store(self, mover: Mover, replace: bool) -> FileReport:
         report = FileReport(self.format.name, self.thread_id)
         records = self.format.to_thread(self.document, self.thread_id, report._note)
-        if not replace and self._is_in(mover.store):
+        recoding = mover.recoding(self.thread_id)
+        if recoding.hides:
+            report._note("what the state does not hold of the file is dropped, since metadata is never encrypted")
+        if not replace and (
+            self._has_states(mover.store, records, recoding) if recoding.hides else self._is_in(mover.store)
+        ):
             return FileReport(self.format.name, self.thread_id, "unchanged")
         mover.move(self.thread_id, lambda: records)
         moved = mover.finish()
         report.outcome = "replaced" if moved.replaced else "written"
         report.notes += map(str, moved.losses)
         return report
+
+    def _has_states(self, store: Store, records: list[CheckpointRecord], recoding: Recoding) -> bool:
+        """A hidden thread cannot be exported, so the test is whether it has this file's states and no others."""
+
+        def state(item: ThreadItem) -> int:
+            if isinstance(item, CheckpointRecord) and isinstance(held := whole.split(item.checkpoint), Checkpoint):
+                values = Checkpoint({}, held.channel_values)
+                item = CheckpointRecord(item.address._replace(checkpoint_id=""), None, values, {}, item.writes)
+            return recoding.fingerprint(item)
+
+        condition = Condition()
+        with suppress(RefusedError, DamagedDataError), access.transaction(store, write=False) as link:
+            held = recoding.from_target(read_thread(link, self.thread_id, split=False), condition)
+            return list(map(state, held)) == list(map(state, records)) and not condition.is_stale
+        return False
 
     def _is_in(self, store: Store) -> bool:
         """Each import mints new ids, so the test is whether the thread gives this file back."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from langgraph_compat.errors import DatabaseError, RefusedError, SchemaError
 from langgraph_compat.storage import failures, piece_rows, postgres_rows, sqlite_rows
@@ -10,6 +11,8 @@ from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import Needs, write_rows
 from langgraph_compat.storage.sql import Row
 from langgraph_compat.storage.transfer import paging
+from langgraph_compat.storage.transfer.recoding import Recoding
+from langgraph_compat.storage.transfer.sends import has_sends
 from langgraph_compat.storage.transfer.shaping import Shaper
 from langgraph_compat.wire import codec, whole
 from langgraph_compat.wire.compact import tree
@@ -28,31 +31,33 @@ _UNSTORABLE_TEXT = ("22P05", "22P02")
 
 
 class _Packer:
-    """Gives values their compact form. A bundle has no other, so it takes that form in every layout."""
+    """Gives values their stored form. A bundle has only the compact one, so it takes that in every layout."""
 
-    def __init__(self, needs: Needs, compact: bool) -> None:
-        self._compact = compact
-        self._compactor: Compactor = Compactor(needs, lambda channel: self._compactor.trees.get(channel))
+    def __init__(self, needs: Needs, compact: bool, recoding: Recoding) -> None:
+        self._compact, self._recoding = compact, recoding
+        self._compactor: Compactor = Compactor(
+            needs, lambda channel: self._compactor.trees.get(channel), recoding.cipher
+        )
         self._last: dict[str, tuple[Stored, Stored]] = {}
 
     def __call__(self, channel: str, value: Stored) -> Stored:
         if not self._compact and value.tag != tree.BUNDLE_TAG:
-            return value
+            return self._recoding.sealed(channel, value)
         if (last := self._last.get(channel)) is None or last[0] != value:
-            last = self._last[channel] = value, self._compactor(channel, value)
+            last = self._last[channel] = value, self._compactor(channel, self._recoding.serialized(channel, value))
         return last[1]
 
 
 class Batch:
     """Takes each item straight after `shaper` has shaped it."""
 
-    def __init__(self, link: Link, thread_id: str, shaper: Shaper) -> None:
-        self._link, self._thread_id, self._shaper = link, thread_id, shaper
+    def __init__(self, link: Link, thread_id: str, shaper: Shaper, recoding: Recoding) -> None:
+        self._link, self._thread_id, self._shaper, self._recoding = link, thread_id, shaper, recoding
         self._rows = defaultdict[str, list[Row]](list)
         self._count = self._bytes = 0
         self._needs = Needs()
         # Apart, so that a small write does not displace the pieces known for its channel's value.
-        self._pack_value, self._pack_write = _Packer(self._needs, shaper.compact), _Packer(self._needs, shaper.compact)
+        self._pack_value, self._pack_write = (_Packer(self._needs, shaper.compact, recoding) for _ in range(2))
         # Whether an encrypted or custom value took a form that the official savers cannot read.
         self.needs_our_saver = False
 
@@ -60,7 +65,7 @@ class Batch:
         if isinstance(item, Transcript):
             self._queue("transcripts", [item])
         elif isinstance(item, TranscriptEntry):
-            self._queue("entries", [(*item[:-1], *item.value)])
+            self._queue("entries", [(*item[:-1], *self._recoding.sealed("entries", item.value))])
         else:
             if isinstance(item, CheckpointRecord):
                 (self._add_to_postgres if self._shaper.postgres else self._add_to_sqlite)(item)
@@ -75,7 +80,8 @@ class Batch:
             self.flush()
 
     def _add_to_postgres(self, record: CheckpointRecord) -> None:
-        row, blobs = postgres_rows.rows_of(self._shaper.sends.as_stored(record))
+        stored = self._shaper.sends.as_stored(record)
+        row, blobs = postgres_rows.rows_of(self._with_document_sealed(stored) if self._recoding.hides else stored)
         if isinstance(record.checkpoint, Stored):
             self.needs_our_saver = True
         else:
@@ -84,7 +90,30 @@ class Batch:
         self._queue("checkpoints", [row])
         self._queue("blobs", blobs)
 
+    def _with_document_sealed(self, record: CheckpointRecord) -> CheckpointRecord:
+        """Postgres: the record with whatever gets no blob of its own sealed."""
+        if isinstance(checkpoint := record.checkpoint, Stored):
+            return replace(record, checkpoint=self._recoding.sealed_whole(checkpoint))
+        self._refuse_sends(checkpoint)
+        values: dict[str, Value] = {
+            name: value if name in checkpoint.channel_versions else self._recoding.sealed(name, codec.as_stored(value))
+            for name, value in checkpoint.channel_values.items()
+        }
+        return replace(record, checkpoint=Checkpoint(checkpoint.fields, values))
+
+    def _refuse_sends(self, checkpoint: Checkpoint) -> None:
+        if has_sends(checkpoint):
+            raise RefusedError(
+                f"Thread {self._thread_id!r} has the Sends of a format below 4 where the target's serializer would "
+                "not cover them. Finish the thread's run, prune it, and copy it again."
+            )
+
     def _add_to_sqlite(self, record: CheckpointRecord) -> None:
+        if self._recoding.hides:
+            if isinstance(record.checkpoint, Stored) or not self._shaper.compact or has_sends(record.checkpoint):
+                record = replace(record, checkpoint=self._recoding.sealed_whole(record.checkpoint))
+            if isinstance(record.checkpoint, Checkpoint):
+                self._refuse_sends(record.checkpoint)
         if isinstance(checkpoint := record.checkpoint, Checkpoint):
             self.needs_our_saver |= not self._shaper.compact
             values: dict[str, Value] = {

@@ -32,10 +32,10 @@ def _outline(item: ThreadItem) -> list[Any]:
     return [*outline, {**checkpoint.fields, "channel_values": values}]
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(sorted([f"{key!r}:{_spelled(item)}" for key, item in value.items()])) + "}"
-    return "[" + ",".join(map(_spelled, value)) + "]" if isinstance(value, list | tuple) else repr(value)
+        return "{" + ",".join(sorted([f"{key!r}:{spelled(item)}" for key, item in value.items()])) + "}"
+    return "[" + ",".join(map(spelled, value)) + "]" if isinstance(value, list | tuple) else repr(value)
 
 
 def fingerprint(item: ThreadItem) -> int:
@@ -44,4 +44,4 @@ def fingerprint(item: ThreadItem) -> int:
     try:
         return xxh3_128_intdigest(orjson.dumps(outline, repr, _CANONICAL))
     except orjson.JSONEncodeError:  # a huge integer, a lone surrogate, a key that is not text, or great depth
-        return xxh3_128_intdigest(_spelled(outline).encode())
+        return xxh3_128_intdigest(spelled(outline).encode())

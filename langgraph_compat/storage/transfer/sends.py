@@ -30,6 +30,10 @@ def _loaded(sends: Iterable[Stored]) -> list[Any]:
     return [codec.load(send) for send in sends]
 
 
+def has_sends(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.fields.get(_KEY))
+
+
 def _send_writes(tables: Tables) -> Any:
     row = tables.writes.c
     statement = select(row.checkpoint_ns, row.checkpoint_id, *sql.write_columns(tables))

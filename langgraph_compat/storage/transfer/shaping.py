@@ -9,7 +9,7 @@ from typing import Any
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.storage.rows import in_order
 from langgraph_compat.storage.transfer.reading import opened
-from langgraph_compat.storage.transfer.sends import SendPlacer
+from langgraph_compat.storage.transfer.sends import SendPlacer, has_sends
 from langgraph_compat.storage.transfer.versions import BlobVersions
 from langgraph_compat.wire import codec, postgres_form, whole
 from langgraph_compat.wire.js.language import Language, is_js_value, language_of
@@ -24,8 +24,9 @@ _NOT_PRIMITIVE = frozenset([*range(0x80, 0xA0), *range(0xC4, 0xCA), *range(0xD4,
 class Shaper:
     """Follows one thread. What it returns is what reading the target will give."""
 
-    def __init__(self, postgres: bool, compact: bool, lose: Callable[[str, str], None]) -> None:
-        self.postgres, self.compact, self._lose = postgres, compact, lose
+    def __init__(self, postgres: bool, compact: bool, lose: Callable[[str, str], None], hides: bool = False) -> None:
+        """With `hides`, every value is to pass through a cipher or a custom serializer."""
+        self.postgres, self.compact, self._lose, self._hides = postgres, compact, lose, hides
         self.sends = SendPlacer(postgres, lose)
         self.language: Language | None = None
         # Postgres: the channels of the last record whose blobs no earlier record had.
@@ -40,7 +41,12 @@ class Shaper:
             return LooseWrites(item.address, in_order(item.writes))
         if not isinstance(item, CheckpointRecord):
             return item
-        is_js = self._language_of(item) == "js"
+        is_js = self._language_of(item) == "js" and not self._hides
+        if self._hides and self.language == "js":
+            raise RefusedError(
+                f"Thread {item.address.thread_id!r} would be in LangGraph.js form, which cannot hold what the "
+                'target\'s serializer writes. Convert it with layout="python", or give the target as a URL or path.'
+            )
         if len(item.writes) > 1:
             item = CheckpointRecord(item.address, item.parent_id, item.checkpoint, item.metadata, in_order(item.writes))
         record = self.sends.placed(opened(item) if self.postgres or self.compact else item)
@@ -48,8 +54,10 @@ class Shaper:
         if self.postgres:
             metadata = self._for_jsonb(metadata)
             if isinstance(checkpoint, Checkpoint):
-                checkpoint, self.new_blobs = self._versions.distinct(record.address, _for_postgres(checkpoint, is_js))
-        elif isinstance(checkpoint, Checkpoint) and not self.compact:
+                placed = _as_blobs(checkpoint) if self._hides else _for_postgres(checkpoint, is_js)
+                checkpoint, self.new_blobs = self._versions.distinct(record.address, placed)
+        # The compact layout keeps a checkpoint's fields in the clear, and old Sends are among them.
+        elif isinstance(checkpoint, Checkpoint) and (not self.compact or (self._hides and has_sends(checkpoint))):
             checkpoint = _for_sqlite(checkpoint, is_js)
         return CheckpointRecord(record.address, record.parent_id, checkpoint, metadata, record.writes)
 
@@ -84,6 +92,10 @@ class Shaper:
             self._lose(_METADATA, "NaN or an infinity, which Postgres would store as null")
             return None
         return int(Decimal(repr(value))) if value else 0.0  # the same number, as JSONB prints it
+
+
+def _as_blobs(checkpoint: Checkpoint) -> Checkpoint:
+    return Checkpoint(checkpoint.fields, {name: codec.as_stored(v) for name, v in checkpoint.channel_values.items()})
 
 
 def _for_postgres(checkpoint: Checkpoint, is_js: bool) -> Checkpoint:

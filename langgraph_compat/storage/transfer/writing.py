@@ -1,17 +1,18 @@
 """Storing one thread from a stream of records: whole or not at all, and checked before it is committed."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Literal
 
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.store import Store
-from langgraph_compat.storage.transfer import access, presence
+from langgraph_compat.storage.transfer import access, additions, presence
 from langgraph_compat.storage.transfer.batch import Batch
-from langgraph_compat.storage.transfer.fingerprint import fingerprint
 from langgraph_compat.storage.transfer.reading import opened, read_thread
+from langgraph_compat.storage.transfer.recoding import Condition, Recoding
 from langgraph_compat.storage.transfer.shaping import Shaper
 from langgraph_compat.storage.upkeep import threads
 from langgraph_compat.wire.js.losses import Loss, Losses
@@ -46,39 +47,45 @@ def write_thread(
     convert: bool = False,
     replace: bool = False,
     accept_loss: bool = False,
+    recoding: Recoding | None = None,
 ) -> Landing:
     """Store a thread in one transaction. `items` is read once, after other writers have been shut out.
 
     Each record keeps its language. A thread with the same content is left alone, unless `convert` is set and
-    it is not as `compact` asks. One with other content is refused, unless `replace` is set.
+    it is not as `compact` asks, or it is not as `recoding` would seal it. One with other content is refused, unless
+    `replace` is set. `items` have been through `recoding.from_source`.
     """
-    landing, losses = Landing(thread_id), Losses(thread_id)
+    landing, losses, recoding = Landing(thread_id), Losses(thread_id), recoding or Recoding()
     with (
         access.transaction(store, write=True) as link,
-        closing(Shaper(store.postgres, compact, losses.add)) as shaper,
+        closing(Shaper(store.postgres, compact, losses.add, recoding.hides)) as shaper,
     ):
         threads.take(store, link, thread_id)
-        shaped = _counted(map(shaper.shaped, items), landing)
+        items = _counted(items, landing)
         held: int | None = None
         exists, has_values = presence.look(link, thread_id)
         if exists:
             landing.outcome = "replaced"
             if not replace:
-                held = _content(read_thread(link, thread_id))
-                if not convert or compact == presence.is_compact(link, thread_id):
+                items = chain(list(islice(items, 1)), items)
+                held = _held(store, link, thread_id, recoding, condition := Condition())
+                is_stale = condition.is_stale or (condition.may_be_stale and recoding.is_in_place())
+                if not is_stale and (not convert or compact == presence.is_compact(link, thread_id)):
                     landing.outcome = "unchanged"
+        # Shaping can rename a version, so a thread that is rewritten in place equals only what was given.
+        given = _Sum(recoding)
+        shaped = map(shaper.shaped, items if held is None or landing.outcome == "unchanged" else map(given.add, items))
         if landing.outcome == "unchanged":
-            is_same = held == _content(shaped)
+            if held != _content(shaped, recoding):
+                raise _different(store, thread_id)
         else:
-            if exists or has_values:  # a blob that no checkpoint names would win over ours
-                threads.erase(link, thread_id)
-            landing.needs_our_saver = _store_checked(link, thread_id, shaper, shaped)
-            is_same = held is None or held == _content(read_thread(link, thread_id))
-        if not is_same:
-            raise RefusedError(
-                f"{store.connector.description} has a different thread {thread_id!r} already, which was left as it "
-                "is. To overwrite it, pass --replace (replace=True)."
-            )
+            erases = exists or has_values  # a blob that no checkpoint names would win over ours
+            with additions.kept(link, thread_id) if erases else nullcontext():
+                if erases:
+                    threads.erase(link, thread_id)
+                landing.needs_our_saver = _store_checked(link, thread_id, shaper, shaped, recoding)
+                if held not in (None, given.total) and held != _held(store, link, thread_id, recoding):
+                    raise _different(store, thread_id)
         if losses and not accept_loss:
             raise losses.refusal("Postgres" if store.postgres else "SQLite", _ACCEPT)
     landing.losses = list(losses)
@@ -99,21 +106,48 @@ def _counted(items: Iterable[ThreadItem], landing: Landing) -> Iterator[ThreadIt
         )
 
 
-def _content(items: Iterable[ThreadItem]) -> int:
-    return sum(fingerprint(opened(item) if isinstance(item, CheckpointRecord) else item) for item in items)
+def _different(store: Store, thread_id: str, how: str = "") -> RefusedError:
+    return RefusedError(
+        f"{store.connector.description} has a different thread {thread_id!r} already{how}, which was left as it "
+        "is. To overwrite it, pass --replace (replace=True)."
+    )
 
 
-def _store_checked(link: Link, thread_id: str, shaper: Shaper, items: Iterable[ThreadItem]) -> bool:
+def _content(items: Iterable[ThreadItem], recoding: Recoding) -> int:
+    return sum(recoding.fingerprint(opened(item) if isinstance(item, CheckpointRecord) else item) for item in items)
+
+
+class _Sum:
+    """The content of the items that have passed."""
+
+    def __init__(self, recoding: Recoding) -> None:
+        self._recoding, self.total = recoding, 0
+
+    def add(self, item: ThreadItem) -> ThreadItem:
+        self.total += _content([item], self._recoding)
+        return item
+
+
+def _held(store: Store, link: Link, thread_id: str, recoding: Recoding, condition: Condition | None = None) -> int:
+    try:
+        return _content(recoding.from_target(read_thread(link, thread_id, split=False), condition), recoding)
+    except RefusedError as error:
+        if recoding.is_in_place():
+            raise  # overwriting would not help
+        raise _different(store, thread_id, ", under another key or serializer") from error
+
+
+def _store_checked(link: Link, thread_id: str, shaper: Shaper, items: Iterable[ThreadItem], recoding: Recoding) -> bool:
     """Returns whether only our saver can read the result."""
-    batch, sent = Batch(link, thread_id, shaper), 0
+    batch, sent = Batch(link, thread_id, shaper, recoding), 0
     for item in items:
-        sent += fingerprint(item)
+        sent += recoding.fingerprint(item)
         batch.add(item)
     batch.flush()
-    if sent != sum(map(fingerprint, read_thread(link, thread_id, split=False))):
+    if sent != sum(map(recoding.fingerprint, recoding.from_target(read_thread(link, thread_id, split=False)))):
         raise DamagedDataError(
             f"Thread {thread_id!r} did not read back as it was written, so it was not stored. Check that "
-            "the source has no record twice and no entry without its transcript, and that no trigger changes the "
-            "target's rows."
+            "the source has no record twice and no entry without its transcript, that no trigger changes the "
+            "target's rows, and that its serializer gives back what it is given."
         )
     return batch.needs_our_saver

@@ -112,3 +112,15 @@ def test_a_checkpoint_with_no_channels_reads_as_with_the_official_saver(sqlite_p
         assert saver.get_tuple(config()) == official.get_tuple(config())
         assert list(saver.list(None)) == list(official.list(None))
         assert saver.verify() == []
+
+
+def test_a_subgraph_is_not_started_from_an_unknown_checkpoint(saver):
+    inner = chain(State, first=lambda state: {"other": 1}, second=lambda state: {"other": 2})
+    graph = chain(State, sub=inner.compile(interrupt_before=["second"])).compile(saver)
+    graph.invoke({"value": 1}, config())
+    inside = graph.get_state(config(), subgraphs=True).tasks[0].state.config["configurable"]
+    unknown = str(uuid6())
+    where = {"checkpoint_id": unknown, "checkpoint_map": inside["checkpoint_map"] | {inside["checkpoint_ns"]: unknown}}
+    with pytest.raises(RefusedError, match="pruned, or never existed"):
+        graph.update_state({"configurable": inside | where}, {"other": 5}, as_node="first")
+    assert graph.invoke(None, config()) == {"value": 1, "other": 2}

@@ -14,7 +14,7 @@ from langgraph_compat.exchange import files
 from langgraph_compat.exchange.archive_lines import Line, line_of, value_json
 from langgraph_compat.exchange.archive_reader import FORMAT, VERSION, ArchiveReader
 from langgraph_compat.exchange.moving import Mover, Progress, Read, TransferReport
-from langgraph_compat.exchange.serializers import target_serializer
+from langgraph_compat.exchange.serializers import Serializers
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
 from langgraph_compat.wire import codec, jsontext
@@ -120,7 +120,7 @@ def import_archive(
             accept_loss=accept_loss,
             hints=hints,
             progress=progress,
-            target=target_serializer(database),
+            serializers=Serializers(target=database),
         )
         import_with(mover, ArchiveReader(file, lines), threads)
         return mover.finish()

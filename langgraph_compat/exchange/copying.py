@@ -7,7 +7,7 @@ from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.exchange.moving import Mover, Progress, TransferReport
-from langgraph_compat.exchange.serializers import serializer_of, target_serializer
+from langgraph_compat.exchange.serializers import Serializers
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
@@ -41,7 +41,6 @@ def copy_threads(
     Raises:
         RefusedError: Some threads were left out. The others were copied, as its `report` tells.
     """
-    reader = serializer_of(source)
     with access.store_for(source, write=False) as origin, access.store_for(target, write=True) as store:
         mover = Mover(
             store,
@@ -50,8 +49,7 @@ def copy_threads(
             accept_loss=accept_loss,
             hints=hints,
             progress=progress,
-            source=reader,
-            target=target_serializer(target, reader),
+            serializers=Serializers(source, target),
         )
         copy_with(mover, origin, threads)
         return mover.finish()

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, get_args
 
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.exchange.serializers import Serializers
 from langgraph_compat.exchange.translation import Hints, InterruptChange, Loss, TranslationReport, translate_thread
-from langgraph_compat.saver.recoding import SerializerRecoding
-from langgraph_compat.saver.serializer import Serializer
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer.recoding import Recoding
 from langgraph_compat.storage.transfer.writing import Landing, write_thread
@@ -58,14 +57,13 @@ class Mover:
         accept_loss: bool = False,
         hints: Any = None,
         progress: Progress | None = None,
-        source: Serializer | None = None,
-        target: Serializer | None = None,
+        serializers: Serializers | None = None,
     ) -> None:
-        """`source` and `target` are the serializers at each end. Without `target`, bytes travel as they are."""
+        """Without `serializers`, bytes travel as they are."""
         if layout not in (None, *get_args(Layout)):
             raise InvalidInputError(f"There is no layout {layout!r}. Choose 'python', 'js' or 'compact'.")
         self.store, self.layout = store, layout
-        self._source, self._target = source, target
+        self._serializers = serializers or Serializers()
         self.report = TransferReport()
         self.progress = progress
         self._replace, self._accept_loss = replace, accept_loss
@@ -73,9 +71,7 @@ class Mover:
         self._failure: type[CompatError] = RefusedError
 
     def recoding(self, thread_id: str) -> Recoding:
-        if self._target is None:
-            return Recoding()
-        return SerializerRecoding(self._source, self._target, thread_id, self.store.postgres)
+        return self._serializers.recoding(thread_id, self.store.postgres)
 
     def move(self, thread_id: str, read: Read, *, was_compact: bool = False) -> None:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""

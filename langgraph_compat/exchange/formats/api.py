@@ -20,7 +20,7 @@ from langgraph_compat.exchange.formats.rust import Rust
 from langgraph_compat.exchange.formats.stored import StoredThread
 from langgraph_compat.exchange.formats.summary import summary_of
 from langgraph_compat.exchange.moving import Mover
-from langgraph_compat.exchange.serializers import target_serializer
+from langgraph_compat.exchange.serializers import Serializers
 from langgraph_compat.storage.store import Store
 from langgraph_compat.storage.transfer import access, presence
 from langgraph_compat.storage.transfer.reading import read_thread
@@ -75,7 +75,7 @@ def import_file(
     with access.store_for(database, write=True) as store:
         layout = layout or getattr(database, "_layout", None)
         mover = Mover(
-            store, layout=layout, replace=replace, accept_loss=accept_loss, target=target_serializer(database)
+            store, layout=layout, replace=replace, accept_loss=accept_loss, serializers=Serializers(target=database)
         )
         return parsed.store(mover, replace)
 

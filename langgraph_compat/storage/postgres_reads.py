@@ -6,12 +6,13 @@ join that scans a whole thread, whatever it believes about the thread's size.
 
 from typing import Any
 
-from sqlalchemy import FromClause, Text, case, cast, column, func, null, select, true
+from sqlalchemy import FromClause, Text, case, cast, column, false, func, null, select, true
 from sqlalchemy.dialects.postgresql import array
 
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.sql import Expression, constant
 from langgraph_compat.storage.tables import Tables
+from langgraph_compat.wire.postgres_form import SEALED
 
 _ONE = constant(1)
 
@@ -98,7 +99,10 @@ def several(tables: Tables) -> Any:
 
 
 def history(tables: Tables) -> Any:
-    """For each channel, the checkpoint and its ancestors back to the first that stores the channel."""
+    """For each channel, the checkpoint and its ancestors back to the first that stores the channel.
+
+    SQL cannot see what a sealed checkpoint stores, so the walk marks it and goes on.
+    """
     table, thread, ns = tables.checkpoints, sql.text_param("thread"), sql.text_param("ns")
     listed = func.array(select(func.json_array_elements_text(sql.json_param("channels"))).scalar_subquery())
     wanted = func.unnest(listed).table_valued("channel").render_derived()
@@ -109,6 +113,7 @@ def history(tables: Tables) -> Any:
             table.c.parent_checkpoint_id,
             cast(null(), Text).label("inline"),
             cast(null(), Text).label("version"),
+            false().label("is_sealed"),
             table.c.metadata,
         )
         .select_from(table.join(wanted, true()))
@@ -133,6 +138,7 @@ def history(tables: Tables) -> Any:
             parent.c.parent_checkpoint_id,
             func.nullif(inline, constant("'null'")),
             stored_version.scalar_subquery(),
+            _field(_field(parent.c.checkpoint, "channel_versions"), SEALED).is_not(None),
             parent.c.metadata,
         )
         .select_from(walk.join(parent, true()))
@@ -149,4 +155,5 @@ def history(tables: Tables) -> Any:
         case((walk.c.version.is_not(None), seed.scalar_subquery())),
         writes,
         cast(walk.c.metadata, Text),
+        walk.c.is_sealed,
     )

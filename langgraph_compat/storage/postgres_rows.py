@@ -1,11 +1,13 @@
 """Checkpoints and writes in the official Postgres tables."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 from zlib import crc32
 
 from sqlalchemy import Integer, bindparam, case, func, select
 
+from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.storage import blob_rows, piece_rows, postgres_reads, sql
 from langgraph_compat.storage.rows import (
     Ancestor,
@@ -23,7 +25,7 @@ from langgraph_compat.storage.rows import (
 )
 from langgraph_compat.storage.sql import OnConflict, Row, constant
 from langgraph_compat.storage.tables import Tables
-from langgraph_compat.wire import jsontext, postgres_form
+from langgraph_compat.wire import jsontext, postgres_form, whole
 from langgraph_compat.wire.records import Address, CheckpointRecord, Stored, Value, Write
 
 # Writers share an advisory lock on their thread, and whatever deletes or copies its rows takes it alone.
@@ -177,7 +179,8 @@ class PostgresRows(Rows):
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address
         found: dict[str, dict[str, Ancestor]] = {channel: {} for channel in channels}
-        for channel, ancestor_id, parent_id, inline, blob, writes, metadata in self.link.run(
+        sealed: set[str] = set()
+        for channel, ancestor_id, parent_id, inline, blob, writes, metadata, is_sealed in self.link.run(
             postgres_reads.history,
             thread=thread_id,
             ns=namespace,
@@ -186,7 +189,20 @@ class PostgresRows(Rows):
         ):
             seed: tuple[Value, ...] = (_stored(*blob),) if blob else (jsontext.parse(inline),) if inline else ()
             found[channel][ancestor_id] = Ancestor(parent_id, seed, _writes(writes), metadata)
-        return {channel: follow(address, channel, ancestors.get) for channel, ancestors in found.items()}
+            if is_sealed:
+                sealed.add(ancestor_id)
+
+        def step(channel: str, ancestor_id: str) -> Ancestor | None:
+            """A snapshot inside a sealed checkpoint may be all that a prune left of the channel's past."""
+            ancestor = found[channel].get(ancestor_id)
+            if ancestor is None or ancestor_id not in sealed:
+                return ancestor
+            record = self.get(thread_id, namespace, ancestor_id)
+            if record is None or not isinstance(record.checkpoint, Stored):
+                raise DamagedDataError(f"An ancestor of {address} changed while it was read. Read the thread again.")
+            return ancestor._replace(seed=whole.value_of(record.checkpoint, channel, opener))
+
+        return {channel: follow(address, channel, partial(step, channel)) for channel in found}
 
     def exclude_writers(self, thread_id: str) -> None:
         self.link.run(_exclude_writers, lock=_lock_key(thread_id))

@@ -18,7 +18,7 @@ _NOT_IN_JSONB = re.compile("[\0\ud800-\udfff]")
 # What the official form has no place for: values without a version, and fields that are not JSON.
 _STOWED = "compat_stowed_1"
 # A checkpoint that SQLite held encrypted in one piece stays so, as the one blob of this channel.
-_SEALED = "compat-sealed-1"
+SEALED = "compat-sealed-1"
 
 
 class Blob(NamedTuple):
@@ -63,9 +63,9 @@ def _is_json(value: Any) -> bool:
 def to_rows(checkpoint: Checkpoint | Stored, checkpoint_id: str) -> tuple[str, list[Blob]]:
     if isinstance(checkpoint, Stored):
         # The tag is wrapped so that an official saver fails instead of reading it as a channel.
-        value = Stored(f"{_SEALED}:{checkpoint.tag}", checkpoint.data)
-        fields = {"v": 4, "id": checkpoint_id, "channel_versions": {_SEALED: checkpoint_id}}
-        checkpoint = Checkpoint({**fields, "channel_values": None}, {_SEALED: value})
+        value = Stored(f"{SEALED}:{checkpoint.tag}", checkpoint.data)
+        fields = {"v": 4, "id": checkpoint_id, "channel_versions": {SEALED: checkpoint_id}}
+        checkpoint = Checkpoint({**fields, "channel_values": None}, {SEALED: value})
     document, versions = dict(checkpoint.fields), checkpoint.channel_versions
     inline: dict[str, Any] = {}
     blobs, unversioned = [], {}
@@ -103,8 +103,8 @@ def from_rows(document: str, blobs: Iterable[tuple[str, Stored]]) -> Checkpoint 
     if "channel_values" in fields:
         fields["channel_values"] = None
     for channel, value in blobs:
-        if channel == _SEALED:
-            return Stored(value.tag.removeprefix(f"{_SEALED}:"), value.data)
+        if channel == SEALED:
+            return Stored(value.tag.removeprefix(f"{SEALED}:"), value.data)
         if value.tag != "empty":  # how some writers record a cleared channel
             values[channel] = value
     if _STOWED in fields:
@@ -112,6 +112,6 @@ def from_rows(document: str, blobs: Iterable[tuple[str, Stored]]) -> Checkpoint 
         fields |= stowed.fields
         values |= stowed.channel_values
     checkpoint = checked(Checkpoint(fields, values))
-    if _SEALED in checkpoint.channel_versions:
+    if SEALED in checkpoint.channel_versions:
         raise DamagedDataError("An encrypted checkpoint's blob is missing. Restore it from a backup.")
     return checkpoint

@@ -97,6 +97,8 @@ def test_a_data_key_encrypts_as_the_format_says():
 @pytest.mark.parametrize("name", RINGS)
 def test_a_thread_with_pieces_under_several_keys_is_read_and_goes_on_under_one(database, kind, name):
     restore_mixed_keys(database, kind)
+    with SQLSaver(database, serde=EncryptedSerializer(RINGS[name](*reversed(VERSIONS)))) as saver:
+        assert values_at(saver, config(name)) == {"pages": PAGES}
     with compact(database, RINGS[name](*reversed(VERSIONS))) as saver:
         assert values_at(saver, config(name)) == {"pages": PAGES}
         assert pages_of(saver, name) == list(VERSIONS.values())

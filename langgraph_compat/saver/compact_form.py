@@ -1,17 +1,14 @@
 """Writing in the compact layout."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from langgraph_compat.saver.form import Encoding, Form, inert_fields
 from langgraph_compat.storage import compacting
 from langgraph_compat.storage.compacting import Compactor, KnownTree
 from langgraph_compat.storage.link import Link
-from langgraph_compat.storage.rows import ChannelHistory
 from langgraph_compat.storage.store import rows
 from langgraph_compat.wire import whole
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Stored, Value, with_values
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Stored, Value
 
 
 class _CompactEncoding(Encoding):
@@ -53,27 +50,7 @@ class _CompactEncoding(Encoding):
 
 class CompactForm(Form):
     def expand(self, link: Link, records: list[CheckpointRecord], to_continue: bool) -> list[CheckpointRecord]:
-        records = compacting.expand(link, records, self.store.known_trees if to_continue else None)
-        return records if self.serializer.cipher is None else [self._recovered(link, record) for record in records]
-
-    def _recovered(self, link: Link, record: CheckpointRecord) -> CheckpointRecord:
-        return with_values(record, lambda _, value: self.serializer.recovered(link, record.address.thread_id, value))
-
-    def history(self, address: Address, channels: Sequence[str]) -> dict[str, ChannelHistory]:
-        found = super().history(address, channels)
-
-        def recover(link: Link) -> dict[str, ChannelHistory]:
-            opened = partial(self.serializer.recovered, link, address.thread_id)
-            return {
-                channel: ChannelHistory(
-                    tuple(opened(value) if isinstance(value, Stored) else value for value in seed),
-                    [write._replace(value=opened(write.value)) for write in writes],
-                )
-                for channel, (seed, writes) in found.items()
-            }
-
-        values = (value for seed, writes in found.values() for value in (*seed, *(write.value for write in writes)))
-        return self.store.read(recover) if any(map(self.serializer.may_mix_keys, values)) else found
+        return self.recovered(link, compacting.expand(link, records, self.store.known_trees if to_continue else None))
 
     def encoding(self, address: Address, base_id: str | None, in_full: bool) -> Encoding:
         self.store.require_extra_tables("The compact layout")

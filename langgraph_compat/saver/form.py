@@ -36,6 +36,7 @@ from langgraph_compat.wire.records import (
     Version,
     Write,
     updates_in,
+    with_values,
 )
 from langgraph_compat.wire.whole import has_field_types
 
@@ -122,7 +123,15 @@ class Form:
         return [self._with_pending_sends(link, record) for record in self.expand(link, records, to_continue)]
 
     def expand(self, link: Link, records: list[CheckpointRecord], to_continue: bool) -> list[CheckpointRecord]:
-        return compacting.expand(link, records)
+        return self.recovered(link, compacting.expand(link, records))
+
+    def recovered(self, link: Link, records: list[CheckpointRecord]) -> list[CheckpointRecord]:
+        """The records with each value opened whose pieces may be under several keys."""
+
+        def opened(record: CheckpointRecord) -> CheckpointRecord:
+            return with_values(record, lambda _, v: self.serializer.recovered(link, record.address.thread_id, v))
+
+        return records if self.serializer.cipher is None else list(map(opened, records))
 
     def _with_pending_sends(self, link: Link, record: CheckpointRecord) -> CheckpointRecord:
         """Before format 4, Postgres kept a checkpoint's Sends only as writes of its parent."""
@@ -173,7 +182,11 @@ class Form:
         def read(link: Link) -> dict[str, ChannelHistory]:
             found = rows(link).history(address, channels, partial(self.serializer.open, address=address))
             values = [value for seed, writes in found.values() for value in (*seed, *(w.value for w in writes))]
-            whole_value = compacting.Expander(link, address.thread_id, values)
+            expander = compacting.Expander(link, address.thread_id, values)
+
+            def whole_value(value: Stored) -> Stored:
+                return self.serializer.recovered(link, address.thread_id, expander(value))
+
             return {
                 channel: ChannelHistory(
                     tuple(whole_value(value) if isinstance(value, Stored) else value for value in seed),

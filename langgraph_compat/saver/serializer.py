@@ -42,8 +42,8 @@ def _unreadable(error: Exception, value: Stored, address: Address, channel: str 
     start = f"Could not read {_where(address, channel)}"
     if isinstance(error, tree.PieceKeyError):
         fix = (
-            f'Its piece {error} is damaged, or under an earlier key than the rest. Read it with layout="compact" '
-            "and a cipher that tries each earlier key, whatever name it is given, or restore it from a backup."
+            f"Its piece {error} is damaged, or under an earlier key than the rest. Read it with a cipher that "
+            "tries each earlier key, whatever name it is given, or restore it from a backup."
         )
     elif "+" in value.tag or value.tag == tree.BUNDLE_TAG:
         fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."

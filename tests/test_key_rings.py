@@ -1,10 +1,10 @@
 """The compact layout under a cipher with several keys."""
 
-import hmac
 import json
 from hashlib import shake_256
 
 import pytest
+from Crypto.Cipher import AES
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
 from fixtures.compact.key_rings import FOLDER, PAGES, RINGS, VERSIONS, NamingRing, TryingRing, with_key
@@ -87,9 +87,8 @@ def test_a_changed_piece_is_damage(sqlite_path):
 def test_a_data_key_encrypts_as_the_format_says():
     key, plain = bytes(range(32)), b"\0a frame"
     derived = shake_256(b"compat data key 1" + key).digest(64)
-    nonce = hmac.digest(derived[:32], plain, "sha256")[:16]
-    stream = shake_256(derived[32:] + nonce).digest(len(plain))
-    stored = nonce + bytes(a ^ b for a, b in zip(plain, stream, strict=True))
+    ciphertext, tag = AES.new(derived, AES.MODE_SIV).encrypt_and_digest(plain)
+    stored = tag + ciphertext
     assert (DataKey(key).encrypt(plain), DataKey(key).decrypt(stored)) == (stored, plain)
     assert DataKey(key[::-1]).decrypt(stored) is DataKey(key).decrypt(stored[:-1]) is None
 

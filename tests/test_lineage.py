@@ -124,3 +124,15 @@ def test_a_subgraph_is_not_started_from_an_unknown_checkpoint(saver):
     with pytest.raises(RefusedError, match="pruned, or never existed"):
         graph.update_state({"configurable": inside | where}, {"other": 5}, as_node="first")
     assert graph.invoke(None, config()) == {"value": 1, "other": 2}
+
+
+def test_storing_a_checkpoint_again_under_its_child_closes_no_loop(saver):
+    def stored(parent, name):
+        _, checkpoint, metadata, versions = put_arguments({})
+        return saver.put(parent, checkpoint | {"id": name}, metadata, versions)
+
+    first = stored(config(), "a")
+    second = stored(first, "b")
+    stored(second, "a")
+    assert saver.get_tuple(first).parent_config is None
+    assert saver.get_delta_channel_history(config=second, channels=["log"]) == {"log": {"writes": []}}

@@ -32,7 +32,7 @@ def identifier(value: Any, what: str) -> str:
 
 def identifiers(values: Iterable[Any], what: str) -> list[str]:
     if isinstance(values, str | bytes):
-        raise InvalidInputError(f"Expected a list of {what}s, not one string. Put it in a list.")
+        raise InvalidInputError(f"Expected a list of {what}s, not a string. Put it in a list.")
     return list(dict.fromkeys(identifier(value, what) for value in values))
 
 

@@ -97,7 +97,9 @@ class SqliteRows(Rows):
         return found
 
     def put(self, record: CheckpointRecord, needs: Needs) -> None:
-        replaced = CHECKPOINT_CONTENT if record.parent_id else CHECKPOINT_CONTENT[1:]
+        # A checkpoint that is stored again keeps its parent, unless the new one is older and so closes no loop.
+        is_older = record.parent_id and record.parent_id < record.address.checkpoint_id
+        replaced = CHECKPOINT_CONTENT if is_older else CHECKPOINT_CONTENT[1:]
         self._store(record.address, "checkpoints", [row_of(record)], replaced, needs, record.parent_id)
 
     def put_writes(self, address: Address, writes: Sequence[Write], replace: bool, needs: Needs) -> None:

@@ -54,12 +54,12 @@ class Dependence:
         parent = self._outline.checkpoints[address].parent
         return parent if parent in self._outline.checkpoints else None
 
-    def reason_to_keep_parent(self, address: Address) -> str | None:
+    def reason_to_keep_parent(self, address: Address, *, for_sends: bool = True) -> str | None:
         """The channel whose value here would change if the parent were deleted."""
         if (parent := self._parent(address)) is None:
             return None
         shape = self.shape(address)
-        if shape.borrows_sends and TASKS in self._outline.writes[parent]:
+        if for_sends and shape.borrows_sends and TASKS in self._outline.writes[parent]:
             return TASKS
         if not shape.is_known:
             return min(shape.counted, default=None)
@@ -92,11 +92,17 @@ class Dependence:
         return bool(answer)
 
     def with_ancestors(self, addresses: Iterable[Address]) -> set[Address]:
-        """These checkpoints, and every ancestor that the state of one that is kept depends on."""
-        kept, unchecked = set(addresses), list(addresses)
+        """These checkpoints, and every ancestor that their state is read from.
+
+        An ancestor's own Sends are no reason to keep its parent, or a thread of Sends could never be pruned.
+        """
+        wanted = set(addresses)
+        kept, unchecked = set(wanted), list(wanted)
         while unchecked:
             parent = self._parent(address := unchecked.pop())
-            if parent is not None and parent not in kept and self.reason_to_keep_parent(address):
+            if parent is None or parent in kept:
+                continue
+            if self.reason_to_keep_parent(address, for_sends=address in wanted):
                 kept.add(parent)
                 unchecked.append(parent)
         return kept

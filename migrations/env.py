@@ -3,7 +3,8 @@
 import sqlalchemy as sa
 from alembic import context
 
-from langgraph_compat.storage.tables import VERSION_TABLE
+from langgraph_compat.storage.sql import quoted
+from langgraph_compat.storage.tables import ADOPTED_MARK, CREATED_MARK, VERSION_TABLE
 
 given = context.config.attributes
 if "found" not in given:
@@ -26,3 +27,6 @@ if not given["abilities"].has_schema:
 if given["from_scratch"] and VERSION_TABLE in given["found"].columns:
     context.execute(sa.schema.DropTable(tables.version))
 context.run_migrations()
+if tables.postgres and VERSION_TABLE not in given["found"].columns:
+    mark = ADOPTED_MARK if given["found"].has_official_tables else CREATED_MARK
+    given["output"].write(f"COMMENT ON TABLE {quoted(tables.version)} IS '{mark}'")

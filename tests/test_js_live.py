@@ -6,7 +6,7 @@ import pytest
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.storage.store import Store
+from langgraph_compat.storage.readiness import Readiness
 from tests.js import twins
 from tests.js.crossing import LANGUAGES, play, shared_database
 from tests.js.scenarios import SCENARIOS, resume, start, take_turn, uncrossed
@@ -111,14 +111,14 @@ def test_a_subgraphs_config_works_in_a_saver_that_has_read_nothing(shared):
 
 def test_a_turn_reads_no_more_as_the_thread_grows(shared, monkeypatch):
     fetched = []
-    describe = Store._describe
+    describe = Readiness.describe
 
-    def counting(store, link, found):
-        describe(store, link, found)
+    def counting(readiness, link, *given, **options):
+        describe(readiness, link, *given, **options)
         execute = type(link).execute
         link.execute = lambda *arguments: fetched.append(rows := execute(link, *arguments)) or rows
 
-    monkeypatch.setattr(Store, "_describe", counting)
+    monkeypatch.setattr(Readiness, "describe", counting)
     counts = []
     for _ in range(6):
         with SQLSaver(shared, layout="js") as saver:

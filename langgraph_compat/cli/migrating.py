@@ -22,7 +22,9 @@ def migrate(
         raise typer.BadParameter("give --status or --sql, not both.")
     with reading(database, schema) if status or sql else Store(database_of(database), schema) as store:
         found = store.bare(schemas.inspect) if status or sql else store.migrate()
-        statements = store.bare(lambda link: schemas.pending_statements(link, found)) if sql else []
+        statements = (
+            store.bare(lambda link: schemas.pending_statements(link, found, qualified=bool(schema))) if sql else []
+        )
     latest = schemas.REVISIONS[-1]
     if as_json:
         state = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}

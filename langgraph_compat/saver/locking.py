@@ -56,6 +56,8 @@ class _Block:
 class ThreadLock(_Block, ContextDecorator):
     def __enter__(self) -> None:
         hold = self._new_hold()
+        if hold.may_change_tenant:
+            self._store.call(hold.check_tenant)
         try:
             while not (joined := hold.join()):
                 if joined is None and self._store.call(hold.lease.attempt):
@@ -82,6 +84,8 @@ class ThreadLock(_Block, ContextDecorator):
 class AsyncThreadLock(_Block, AsyncContextDecorator):
     async def __aenter__(self) -> None:
         hold = self._new_hold()
+        if hold.may_change_tenant:
+            await self._store.aread(hold.check_tenant)
         try:
             while not (joined := hold.join()):
                 if joined is None and await self._store.acall(hold.lease.attempt):

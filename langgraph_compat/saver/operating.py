@@ -35,7 +35,7 @@ class Operating:
         return self._store.call(partial(self._list_threads, after, limit))
 
     async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
-        return await self._store.acall(partial(self._list_threads, after, limit))
+        return await self._store.aread(partial(self._list_threads, after, limit))
 
     def _list_threads(self, after: str | None, limit: int) -> list[ThreadInfo]:
         at_least(0, limit, "limit", int)
@@ -98,14 +98,14 @@ class Operating:
 
     async def astats(self, *, top: int = 10) -> Stats:
         at_least(1, top, "top", int)
-        return await self._store.acall(partial(sizes.stats, self._store, top))
+        return await self._store.aread(partial(sizes.stats, self._store, top))
 
     def verify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
         """Damage and leftovers in these threads, or in all. It changes nothing."""
         return self._store.call(partial(self._verify, thread_ids))
 
     async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
-        return await self._store.acall(partial(self._verify, thread_ids))
+        return await self._store.aread(partial(self._verify, thread_ids))
 
     def _verify(self, thread_ids: Sequence[str] | None) -> list[Finding]:
         self._store.refresh()

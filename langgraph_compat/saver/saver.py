@@ -141,7 +141,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         return self._store.call(partial(self._get_tuple, config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._store.acall(partial(self._get_tuple, config))
+        return await self._store.aread(partial(self._get_tuple, config))
 
     def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if (record := self._bridge.get(self._form, config)) is None:
@@ -178,9 +178,9 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        pages = await self._store.acall(partial(self._pages, config, filter, before, limit))
+        pages = await self._store.aread(partial(self._pages, config, filter, before, limit))
         while not pages.finished:
-            for record in await self._store.acall(pages.next):
+            for record in await self._store.aread(pages.next):
                 yield self._to_tuple(record)
 
     def _pages(
@@ -264,7 +264,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._store.acall(partial(self._get_history, config, channels))
+        return await self._store.aread(partial(self._get_history, config, channels))
 
     def _get_history(self, config: RunnableConfig, channels: Sequence[str]) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
@@ -292,7 +292,7 @@ class SQLSaver(Operating, BaseCheckpointSaver[Any]):
         return self._store.call(partial(self._get_transcript, config, ref))
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
-        return await self._store.acall(partial(self._get_transcript, config, ref))
+        return await self._store.aread(partial(self._get_transcript, config, ref))
 
     def _get_transcript(self, config: RunnableConfig, ref: _TranscriptRef) -> _Transcript:
         thread_id, namespace, _ = arguments.place_of(config)

@@ -34,6 +34,9 @@ class _Joined(Store):
     def write(self, operation: Callable[[Link], T], *, atomic: bool = True) -> T:
         return operation(self._link)
 
+    def require_extra_tables(self, feature: str) -> None:
+        """The link checks, when it uses them."""
+
 
 class SessionThread:
     def __init__(self, form: Form, link: Link, session_id: str) -> None:

@@ -1,25 +1,57 @@
 """One borrowed connection, the same to every operation whichever driver is behind it."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Literal, TypeAlias
 
-from sqlalchemy import Table
+from sqlalchemy import Table, select, union_all
 
+from langgraph_compat.errors import SchemaError
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.sql import OnConflict, Row, Statement
 from langgraph_compat.storage.tables import Tables
+
+# Our own tables are "absent" for a role that may neither create nor read them, and "unsecured" if row-level
+# security keeps tenants apart in the official tables but not in ours.
+ExtraTables: TypeAlias = Literal["usable", "absent", "unsecured"]
+
+_NO_EXTRA_TABLES = (
+    "The compact layout, transcripts and thread locks need the compat_* tables beside the checkpoint tables, and "
+    "this role may not create or use them. Run `langgraph-compat migrate` once with a role that may create tables. "
+    "Then grant this role access to them."
+)
+_UNSECURED = (
+    "Row-level security applies to the checkpoint tables, but would not keep tenants apart in compat_pieces, "
+    "compat_transcripts and compat_transcript_entries, where compact values and transcripts are stored. Give those "
+    "tables the same policy, and if it reads a tenant column, make that column part of their primary keys."
+)
+
+
+def _extra_row(tables: Tables) -> Any:
+    found = (select(sql.constant(1)).where(sql.in_thread(table)) for table in (tables.pieces, tables.transcripts))
+    return union_all(*found).limit(sql.constant(1))
+
+
+class ExtraTablesError(SchemaError):
+    """Our own tables are needed, and were not usable when the schema was last inspected."""
 
 
 class Link(ABC):
     """Outside `transaction`, each statement commits by itself."""
 
     tables: Tables
-    # False on an official database that this role may use but not migrate.
-    has_extra_tables = True
-    # True if the connection came with its owner's transaction open.
+    extra_tables: ExtraTables = "usable"
+    # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
+    # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
+    locate: Callable[["Link"], None] | None = None
+    # An engine's `schema_translate_map`.
+    schema_map: Mapping[str | None, str | None] = {}
+    # True if the connection came with a transaction open.
     inherited = False
+    # True if that transaction is the application's, which goes on after this call.
+    in_callers_transaction = False
     in_transaction = False
     # True if a lone write commits. A lent sqlite3 connection may open a transaction for it instead.
     autocommits = False
@@ -32,7 +64,11 @@ class Link(ABC):
             self.execute(text, row)
 
     def run(self, statement: Statement, *options: Hashable, **params: Any) -> list[Row]:
-        text, names, constants = sql.compiled(statement, self.tables, options)
+        compiled = sql.compiled(statement, self.tables, options)
+        if compiled.uses_extra_tables and (self.locate or self.extra_tables != "usable"):
+            self._check_extra_tables(compiled.fills_extra_tables)
+            compiled = sql.compiled(statement, self.tables, options)
+        text, names, constants, *_ = compiled
         if constants:
             params = constants | params
         return self.execute(text, [params[name] for name in names])
@@ -55,9 +91,31 @@ class Link(ABC):
                 self.insert(table, rows, conflict)
 
     @property
+    def has_extra_tables(self) -> bool:
+        if self.locate:
+            self.locate(self)
+        return self.extra_tables == "usable"
+
+    def _check_extra_tables(self, fills: bool) -> None:
+        if not self.has_extra_tables and (fills or self.extra_tables == "absent"):
+            raise ExtraTablesError(_NO_EXTRA_TABLES if self.extra_tables == "absent" else _UNSECURED)
+
+    def check_not_shared(self, thread_id: str) -> None:
+        """Refuse to treat a thread as a whole if rows under its id may be another tenant's."""
+        if not self.has_extra_tables and self.extra_tables == "unsecured" and self.run(_extra_row, thread=thread_id):
+            raise SchemaError(f"Thread {thread_id!r} has compact values or transcripts. {_UNSECURED}")
+
+    @property
     def thread_tables(self) -> list[Table]:
         """Every table that holds a part of a thread."""
-        return self.tables.official + (self.tables.extra if self.has_extra_tables else [])
+        return self.tables.official + self.tables.extra if self.has_extra_tables else self.tables.official
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def outside_transaction(self) -> AbstractContextManager[None]:
+        """For statements that no transaction may hold, such as VACUUM."""
+        return nullcontext()
 
     @contextmanager
     def transaction(self, *, write: bool = True) -> Iterator[None]:
@@ -67,21 +125,38 @@ class Link(ABC):
             return
         self.in_transaction = True
         try:
-            self.execute("SAVEPOINT compat" if self.inherited else self._begin(write))
-            yield
-            self.execute("RELEASE SAVEPOINT compat" if self.inherited else "COMMIT")
-        except BaseException:
-            # The first error is the one to report; a connection that is gone has rolled back already.
-            with suppress(Exception):
-                self.execute("ROLLBACK TO SAVEPOINT compat" if self.inherited else "ROLLBACK")
-                if self.inherited:
-                    self.execute("RELEASE SAVEPOINT compat")
-            raise
+            with self._atomic(write):
+                yield
         finally:
             self.in_transaction = False
 
-    def _begin(self, write: bool) -> str:
-        if not self.tables.postgres:
+    @contextmanager
+    def _atomic(self, write: bool) -> Iterator[None]:
+        try:
+            self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
+            yield
+            self.execute("RELEASE SAVEPOINT compat") if self.inherited else self._end(commit=True)
+        except BaseException:
+            # The first error is the one to report; a connection that is gone has rolled back already.
+            with suppress(Exception):
+                if self.inherited:
+                    self.execute("ROLLBACK TO SAVEPOINT compat")
+                    self.execute("RELEASE SAVEPOINT compat")
+                else:
+                    self._end(commit=False)
+            raise
+
+    def _begin(self, write: bool) -> None:
+        if self.tables.postgres:
+            self.execute(f"BEGIN {postgres_isolation(write)}")
+        else:
             # A deferred transaction that turns to writing fails at once instead of waiting its turn.
-            return "BEGIN IMMEDIATE" if write else "BEGIN"
-        return f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}"
+            self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def _end(self, *, commit: bool) -> None:
+        self.execute("COMMIT" if commit else "ROLLBACK")
+
+
+def postgres_isolation(write: bool) -> str:
+    """A writer must see what was committed while it waited for a thread's lock."""
+    return f"ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}"

@@ -12,12 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar, Token, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import Double, bindparam, cast, delete, extract, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from langgraph_compat.errors import CompatError, LockTimeoutError
+from langgraph_compat.errors import CompatError, LockLostError, LockTimeoutError
 from langgraph_compat.storage import sql
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.rows import is_holder
@@ -33,15 +34,15 @@ logger = logging.getLogger("langgraph_compat")
 _WRITE_IN_FLIGHT = 0.25
 
 # LangGraph copies the context into the threads and tasks that save for a run.
-_held: ContextVar[Mapping[tuple[Store, str], "Hold"]] = ContextVar("langgraph_compat_locks")
+_held: ContextVar[Mapping[tuple[object, str], "Hold"]] = ContextVar("langgraph_compat_locks")
 # This process's leases, for writers that the context does not reach, as under a web framework's dependency.
-_entered: dict[tuple[Store, str], "Lease"] = {}
+_entered: dict[tuple[object, str], "Lease"] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_entered.clear)
 
 
-def _callers_hold(store: Store, thread_id: str) -> "Hold | None":
-    hold = outer = _held.get({}).get((store, thread_id))
+def _callers_hold(key: tuple[object, str]) -> "Hold | None":
+    hold = outer = _held.get({}).get(key)
     while outer and outer.ended_elsewhere:
         outer = outer.outer
     return outer if outer and outer.is_open() else hold
@@ -49,7 +50,8 @@ def _callers_hold(store: Store, thread_id: str) -> "Hold | None":
 
 def current_holder(store: Store, thread_id: str) -> str | None:
     """The token that a write must still hold, if it is made under a thread's lock."""
-    hold, lease = _callers_hold(store, thread_id), _entered.get((store, thread_id))
+    key = store.identity, thread_id
+    hold, lease = _callers_hold(key), _entered.get(key)
     # A block that ended elsewhere could not take itself out of this context. The writer is then a later request
     # or what is left of the block's run, so it is stopped only while the lock has a new holder.
     if hold and (not hold.ended_elsewhere or lease not in (None, hold.lease)):
@@ -108,6 +110,7 @@ class Lease:
         self._done = threading.Event()
         self._pid = os.getpid()
         self._safe_until = 0.0
+        self._tables: Tables | None = None
         self.was_taken = self.was_dropped = False
         self.busy_until = 0.0
         self.holds: set[Hold] = set()
@@ -123,7 +126,15 @@ class Lease:
     def _write(self, operation: Callable[[Link], T]) -> T:
         # On Postgres, a process that froze inside a transaction would keep the row locked. On SQLite, a
         # lent connection may open a transaction by itself, which only ours would commit.
-        return self._store.write(operation, atomic=not self._store.postgres)
+        return self._store.write(partial(self._where_taken, operation), atomic=not self._store.postgres)
+
+    def _where_taken(self, operation: Callable[[Link], T], link: Link) -> T:
+        """Another request may have changed a shared connection's search path since the lock was taken."""
+        if self._tables is not None:
+            link.tables, link.extra_tables, link.locate = self._tables, "usable", None
+        result = operation(link)
+        self._tables = link.tables
+        return result
 
     def _claim(self, *statements: sql.Statement) -> bool:
         def claim(link: Link) -> bool:
@@ -184,7 +195,8 @@ class Hold:
     """
 
     def __init__(self, store: Store, thread_id: str, timeout: float | None, lease: float, in_generator: bool) -> None:
-        self._key = store, thread_id
+        self._key = store.identity, thread_id
+        self._store = store
         self._timeout = timeout
         self.in_generator = in_generator
         self._started = time.monotonic()
@@ -199,9 +211,25 @@ class Hold:
         """A task that outlives the `with` block, or a forked child, has the context but not the lock."""
         return self in self.lease.holds and self.lease.is_active()
 
+    @property
+    def may_change_tenant(self) -> bool:
+        """Whether it is entered inside a block for the same thread id, which may be another tenant's thread."""
+        outer = _callers_hold(self._key)
+        return self._store.postgres and self._store.connector.is_lent and outer is not None and outer.is_open()
+
+    def check_tenant(self) -> None:
+        outer, thread_id = _callers_hold(self._key), self._key[1]
+        if outer is None or self._store.read(lambda link: rows(link).holds_lock(thread_id, outer.lease.token)):
+            return
+        if outer.is_open():
+            raise LockLostError(
+                f"The enclosing block's lock on thread {thread_id!r} is another tenant's, or was lost. "
+                "Leave that block before you take this lock."
+            )
+
     def join(self) -> bool | None:
         """Enter under the caller's own block. False if that must wait, and None if there is no such block."""
-        if (outer := _callers_hold(*self._key)) is None or not outer.is_open():
+        if (outer := _callers_hold(self._key)) is None or not outer.is_open():
             return None
         if not outer.in_generator:
             return True

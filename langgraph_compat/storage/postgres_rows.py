@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
-from zlib import crc32
 
-from sqlalchemy import Integer, bindparam, case, func, select
+from sqlalchemy import case, select
 
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.storage import blob_rows, piece_rows, postgres_reads, sql
+from langgraph_compat.storage import advisory_locks, blob_rows, piece_rows, postgres_reads, sql
 from langgraph_compat.storage.rows import (
     Ancestor,
     ChannelHistory,
@@ -28,18 +27,8 @@ from langgraph_compat.storage.tables import Tables
 from langgraph_compat.wire import jsontext, postgres_form, whole
 from langgraph_compat.wire.records import Address, CheckpointRecord, Stored, Value, Write
 
-# Writers share an advisory lock on their thread, and whatever deletes or copies its rows takes it alone.
-_LOCK_CLASS = constant(0x6C676370)
 _STORED, _LOCK_LOST, _STALE = range(3)
 _WRITE_VALUE = ("channel", "type", "blob")
-
-
-def _lock_key(thread_id: str) -> int:
-    return crc32(thread_id.encode()) >> 1
-
-
-def _exclude_writers(tables: Tables) -> Any:
-    return select(func.pg_advisory_xact_lock(_LOCK_CLASS, bindparam("lock", type_=Integer)).is_(None))
 
 
 def _guarded_insert(
@@ -57,8 +46,8 @@ def _guarded_insert(
     The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
     committed in between: a parent or a top piece that is still there has everything it refers to.
     """
-    shared = func.pg_advisory_xact_lock_shared(_LOCK_CLASS, bindparam("lock", type_=Integer))
-    checks: list[tuple[Any, int]] = [(shared.is_(None), _STALE)]  # never true; CASE takes it before the row locks
+    # Never true. CASE takes these locks before the row locks.
+    checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in advisory_locks.as_writer()]
     if holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
     if parent:
@@ -161,7 +150,7 @@ class PostgresRows(Rows):
             bool(needs.no_blobs),
             bool(needs.unused),
             bool(needs.old_pieces),
-            lock=_lock_key(address.thread_id),
+            lock=advisory_locks.writer_key(self.link, address.thread_id),
             thread=address.thread_id,
             ns=address.namespace,
             id=address.checkpoint_id,
@@ -205,4 +194,4 @@ class PostgresRows(Rows):
         return {channel: follow(address, channel, partial(step, channel)) for channel in found}
 
     def exclude_writers(self, thread_id: str) -> None:
-        self.link.run(_exclude_writers, lock=_lock_key(thread_id))
+        advisory_locks.exclude_writers(self.link, thread_id)

@@ -4,6 +4,7 @@ A statement is a module-level function from `Tables` (and hashable options) to a
 compiled once and then run on the driver's cursor, which saves Core's cost per call.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -31,7 +32,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.postgresql import asyncpg
 from sqlalchemy.sql import ClauseElement
 
-from langgraph_compat.storage.tables import Tables
+from langgraph_compat.storage.tables import Tables, tables_for
 
 Statement: TypeAlias = Callable[..., ClauseElement]
 Row: TypeAlias = tuple[Any, ...]
@@ -41,19 +42,43 @@ OnConflict: TypeAlias = Literal["keep"] | tuple[str, ...]
 
 # asyncpg's dialect writes `$1::TYPE`, which psycopg's raw cursor takes too.
 _DIALECTS = {True: asyncpg.dialect(), False: sqlite.dialect()}  # type: ignore[no-untyped-call]
+_ANY_SCHEMA = "__any_schema__"
+_PLACEHOLDER = re.compile(r"""'[^']*'|"[^"]*"|\$(\d+)""")
 
 
 class Compiled(NamedTuple):
     text: str
     names: tuple[str, ...]
     constants: dict[str, Any]
+    uses_extra_tables: bool
+    # Whether it stores a part of a thread's content there.
+    fills_extra_tables: bool
 
 
-@lru_cache(maxsize=2048)
+@lru_cache(maxsize=4096)
 def compiled(statement: Statement, tables: Tables, options: tuple[Hashable, ...]) -> Compiled:
+    if tables.schema not in (None, _ANY_SCHEMA):
+        # Compiling takes milliseconds, which each of thousands of tenants would otherwise pay for each statement.
+        shared = compiled(statement, tables_for(tables.postgres, _ANY_SCHEMA, tables.has_task_path), options)
+        schema = _DIALECTS[True].identifier_preparer.quote_identifier(tables.schema)
+        return shared._replace(text=shared.text.replace(_ANY_SCHEMA, schema))
     result: Any = statement(tables, *options).compile(dialect=_DIALECTS[tables.postgres])
     constants = {name: bind.value for bind, name in result.bind_names.items() if not bind.required}
-    return Compiled(str(result), tuple(result.positiontup), constants)
+    text = str(result)
+    uses = any(table.name in text for table in (*tables.extra, tables.locks))
+    fills = any(f"INSERT INTO {quoted(table)} " in text for table in tables.extra)
+    return Compiled(text, tuple(result.positiontup), constants, uses, fills)
+
+
+@lru_cache(maxsize=4096)
+def in_format_style(text: str) -> str:
+    """The statement with psycopg's `%(1)s` for each `$1`, except inside quotes."""
+    return _PLACEHOLDER.sub(lambda found: f"%({found[1]})s" if found[1] else found[0], text.replace("%", "%%"))
+
+
+def by_number(args: Sequence[Any]) -> dict[str, Any]:
+    """The arguments of a statement `in_format_style`."""
+    return {str(number): arg for number, arg in enumerate(args, 1)}
 
 
 def text_param(name: str) -> Expression:

@@ -8,6 +8,10 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 VERSION_TABLE = "compat_schema_version"
 LEDGER_TABLE = "checkpoint_migrations"
+LAST_OFFICIAL_MIGRATION = 9
+# Comments on the version table. Release 0.1.0 wrote none, and let tenants' rows land in another schema's tables.
+CREATED_MARK = "langgraph-compat created these tables"
+ADOPTED_MARK = "langgraph-compat adopted these tables"
 
 
 def _key(*names: str) -> list[Column[Any]]:

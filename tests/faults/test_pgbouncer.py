@@ -1,9 +1,12 @@
 """Behind PgBouncer in transaction mode, where each transaction may run in another server session."""
 
 import asyncio
+import uuid
 
 import psycopg
 import pytest
+from sqlalchemy import NullPool, make_url
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
@@ -73,3 +76,11 @@ def test_a_run_survives_a_restart_behind_it(server, pooled_url):
         take_turn(build(saver), "t")
         server.restart("immediate")
         assert take_turn(build(saver), "t") == 2 * ENTRIES_PER_TURN
+
+
+async def test_sqlalchemys_asyncpg_recipe(pooled_url, layout):
+    url = make_url(pooled_url).set(drivername="postgresql+asyncpg", query={})
+    names = {"prepared_statement_name_func": lambda: f"__asyncpg_{uuid.uuid4()}__"}
+    async with SQLSaver(create_async_engine(url, poolclass=NullPool, connect_args=names), layout=layout) as saver:
+        lengths = await asyncio.gather(*(atake_turn(build(saver), str(number)) for number in range(4)))
+    assert lengths == [ENTRIES_PER_TURN] * 4

@@ -3,16 +3,20 @@
 import asyncio
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.storage.connections import lent_sqlite
 from langgraph_compat.storage.connections.connector import Connector, Options
-from langgraph_compat.storage.connections.drivers import LINKS, entered
+from langgraph_compat.storage.connections.drivers import entered
 from langgraph_compat.storage.connections.runners import LoopRunner, ThreadRunner
 from langgraph_compat.storage.link import Link
+
+T = TypeVar("T")
 
 
 class _Turns:
@@ -44,7 +48,7 @@ def inherited(what: str) -> RefusedError:
 
 
 class LentConnection(Connector):
-    has_own_connections = False
+    is_lent = True
 
     def __init__(self, connection: Any, driver: str) -> None:
         self._connection = connection
@@ -52,44 +56,62 @@ class LentConnection(Connector):
         self._is_async = driver in ("psycopg_async", "aiosqlite")
         self._turns = turns_of(connection)
         self.postgres = driver.startswith("psycopg")
-        self.runner = LoopRunner(private=False) if self._is_async else ThreadRunner(1)
+        self.runner = LoopRunner() if self._is_async else ThreadRunner(1)
         self.description = f"the {'Postgres' if self.postgres else 'SQLite'} connection"
         # A SQLite connection holds no file lock until it is used.
         self._pid = os.getpid() if self.postgres else None
 
-    @contextmanager
-    def link(self, write: bool) -> Iterator[Link]:
+    def _check_process(self) -> None:
         pid = os.getpid()
         if self._pid not in (pid, None) and not self._is_in_memory():
             raise inherited(self.description)
         self._pid = pid
-        with self._turns.take(self._is_async), LINKS[self._driver](self._connection, write) as link:
+
+    @contextmanager
+    def link(self, write: bool) -> Iterator[Link]:
+        self._check_process()
+        borrow: AbstractContextManager[Link]
+        if self.postgres:
+            from langgraph_compat.storage.connections import lent_psycopg  # psycopg is optional
+
+            borrow = lent_psycopg.shared_link(self._connection, write)
+        else:
+            borrow = (lent_sqlite.aiosqlite_link if self._is_async else lent_sqlite.sqlite_link)(self._connection)
+        with self._turns.take(self._is_async), borrow as link:
             yield link
+
+    def run(self, operation: Callable[[Link], T], *, write: bool, brief: bool = False) -> T:
+        if self._driver == "aiosqlite":
+            self._check_process()
+            return lent_sqlite.on_its_thread(self._connection, operation)
+        attempt = partial(super().run, operation, write=write)
+        return attempt() if self.postgres else lent_sqlite.despite_interruptions(attempt)
 
     def _is_in_memory(self) -> bool:
         if self._driver != "pysqlite":
             return False
-        with LINKS["pysqlite"](self._connection, False) as link:
-            return not any(path for *_, path in link.execute("PRAGMA database_list"))
+        return not any(row[2] for row in lent_sqlite.LentSqliteLink(self._connection).execute("PRAGMA database_list"))
 
 
 class LentPsycopgPool(Connector):
     postgres = True
     reconnects = True
-    has_own_connections = False
+    is_lent = True
     description = "the Postgres pool"
 
     def __init__(self, pool: Any, is_async: bool, options: Options) -> None:
         self._pool = pool
         self._is_async = is_async
-        self.runner = LoopRunner(private=False) if is_async else ThreadRunner(options.pool_size)
+        self.runner = LoopRunner() if is_async else ThreadRunner(options.pool_size)
         self._pid = None if pool.closed else os.getpid()
 
     @contextmanager
     def link(self, write: bool) -> Iterator[Link]:
+        from langgraph_compat.storage.connections import lent_psycopg  # psycopg is optional
+
         if self._pid not in (os.getpid(), None):
             raise inherited(self.description)
-        self._pid = os.getpid()
+        self._pid, self.pooled_connections = os.getpid(), self._pool.max_size
         borrowed = entered(self._pool.connection()) if self._is_async else self._pool.connection()
-        with borrowed as connection, LINKS["psycopg"](connection, write) as link:
+        with borrowed as connection, lent_psycopg.pooled_link(connection) as link:
             yield link

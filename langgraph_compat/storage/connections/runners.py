@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -30,7 +30,7 @@ class ThreadRunner:
     def call(self, body: Callable[[], T]) -> T:
         return body()
 
-    async def acall(self, body: Callable[[], T]) -> T:
+    async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
         executor = self._executors.get(os.getpid()) or self._executors.setdefault(
             os.getpid(), ThreadPoolExecutor(self._workers, "langgraph-compat")
         )
@@ -47,7 +47,7 @@ class ThreadRunner:
 _background_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
-def _background_loop() -> asyncio.AbstractEventLoop:
+def background_loop() -> asyncio.AbstractEventLoop:
     if (loop := _background_loops.get(os.getpid())) is None:
         new = asyncio.new_event_loop()
         if (loop := _background_loops.setdefault(os.getpid(), new)) is new:
@@ -57,57 +57,72 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
 
 
+def is_background() -> bool:
+    """Whether the caller runs on our own loop."""
+    return (loop := running_loop()) is not None and loop is _background_loops.get(os.getpid())
+
+
+def on_loop(body: Callable[[], T], loop: asyncio.AbstractEventLoop) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), loop)
+
+
+def sync_call_on_loop() -> SyncCallOnLoopError:
+    return SyncCallOnLoopError(
+        "A sync call would block the event loop that this saver's connection needs. Use the async "
+        "form (`await graph.ainvoke(...)`, `await saver.aget_tuple(...)`), or call from another thread."
+    )
+
+
 class LoopRunner:
     """For async drivers, whose connections belong to one loop at a time.
 
-    With `private`, that is always a background loop of ours. Otherwise it is the owner's loop while
-    that runs, and the caller's after it has stopped.
+    That is the owner's loop while it runs, and the caller's after it has stopped.
     """
 
-    def __init__(self, *, private: bool) -> None:
-        self._private = private
-        self.loop = None if private else _running_loop()
+    def __init__(self) -> None:
+        self.loop = running_loop()
         self._pid = os.getpid()
 
-    def _home(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop:
-        if self._private:
-            return _background_loop()
+    def home(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop:
+        """The loop to run on, for an async caller's loop, or None for a sync caller."""
         if self._pid != os.getpid():
             self.loop, self._pid = None, os.getpid()  # the parent's loop only seems to run here
         if self.loop is not None and self.loop.is_running():
             return self.loop
         if caller is None:
-            return _background_loop()
+            return background_loop()
         self.loop = caller
         return caller
 
-    def _submit(self, body: Callable[[], T], home: asyncio.AbstractEventLoop) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), home)
-
     def call(self, body: Callable[[], T]) -> T:
-        if (home := self._home(None)) is _running_loop():
-            raise SyncCallOnLoopError(
-                "A sync call would block the event loop that this saver's connection needs. Use the async "
-                "form (`await graph.ainvoke(...)`, `await saver.aget_tuple(...)`), or call from another thread."
-            )
-        return self._submit(body, home).result()
+        if (home := self.home(None)) is running_loop():
+            raise sync_call_on_loop()
+        return on_loop(body, home).result()
 
-    async def acall(self, body: Callable[[], T]) -> T:
+    async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
         caller = asyncio.get_running_loop()
-        home = self._home(caller)
-        work = greenlet_spawn(body) if home is caller else asyncio.wrap_future(self._submit(body, home))
-        # A cancelled caller leaves at once, but the body finishes, so no transaction is left open.
-        return await asyncio.shield(work)
+        home = self.home(caller)
+        work = caller.create_task(greenlet_spawn(body)) if home is caller else asyncio.wrap_future(on_loop(body, home))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            # Once only: a cancel scope cancels again and again, which would cut the driver's clean-up short.
+            if cancellable:
+                work.cancel()
+            raise
 
     def sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds))
 
     def close(self) -> None:
         pass
+
+
+Runner: TypeAlias = ThreadRunner | LoopRunner

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from langgraph_compat.errors import DatabaseError, InvalidInputError
-from langgraph_compat.storage import failures
 from langgraph_compat.storage.connections.connector import Options
 from langgraph_compat.storage.link import Link
 from langgraph_compat.storage.sql import Row
@@ -32,11 +31,12 @@ class _RelayedLink(Link):
 
     def __init__(self, store: Store, link: Link) -> None:
         self._store, self._link = store, link
-        self.tables, self.has_extra_tables = link.tables, link.has_extra_tables
+        self.tables, self.extra_tables = link.tables, link.extra_tables
+        self.in_callers_transaction = link.in_callers_transaction
         self.inherited, self.in_transaction = link.inherited, True
 
     def _relay(self, body: Callable[[], T]) -> T:
-        with failures.explaining(self._store.connector.description, self._store.connector.secrets):
+        with self._store.explaining():
             return self._store.call(body)
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:

@@ -36,6 +36,7 @@ def read_thread(link: Link, thread_id: str, *, split: bool = True) -> Iterator[T
 
     Compact values are expanded. Without `split`, a checkpoint that SQLite holds in one piece stays so.
     """
+    link.check_not_shared(thread_id)
     sends = ParentSends(link, thread_id)
     try:
         for item in _expanded(link, _with_writes(link, thread_id)):

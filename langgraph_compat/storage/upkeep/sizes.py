@@ -163,12 +163,14 @@ def reclaim(store: Store) -> int:
     def rewrite(link: Link) -> int:
         require_owner(link)
         before = disk_bytes(link)
-        if link.tables.postgres:
-            for table in link.thread_tables:
-                link.execute(f"VACUUM (FULL, ANALYZE) {sql.quoted(table)}")
-        else:
-            link.execute("VACUUM")
-            link.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        tables = link.thread_tables
+        with link.outside_transaction():
+            if link.tables.postgres:
+                for table in tables:
+                    link.execute(f"VACUUM (FULL, ANALYZE) {sql.quoted(table)}")
+            else:
+                link.execute("VACUUM")
+                link.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return max(0, before - disk_bytes(link))
 
     return store.write(rewrite, atomic=False)

@@ -76,6 +76,7 @@ def _ids(tables: Tables) -> Any:
 
 def take(store: Store, link: Link, thread_id: str) -> None:
     """Start changing a thread inside a write transaction: no other writer, and no holder that lost its lock."""
+    link.check_not_shared(thread_id)
     rows(link).exclude_writers(thread_id)
     rows(link).check_holder(thread_id, locks.current_holder(store, thread_id))
 

@@ -221,6 +221,7 @@ class _Check:
 
 def verify_thread(store: Store, thread_id: str) -> list[Finding]:
     def run(link: Link) -> list[Finding]:
+        link.check_not_shared(thread_id)
         check = _Check(link, thread_id)
         check.run()
         return check.findings

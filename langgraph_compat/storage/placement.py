@@ -1,0 +1,104 @@
+"""Which Postgres schema holds a saver's tables. They are all in one: that of `checkpoints`."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from langgraph_compat.errors import SchemaError
+from langgraph_compat.storage import sql
+from langgraph_compat.storage.link import Link
+from langgraph_compat.storage.tables import CREATED_MARK, tables_for
+
+# What to do when the search path starts with a schema that has no tables, and leads on to one that has:
+# "follow" uses those, as an official saver does until its `setup()`; "setup" makes new ones, as that does; and
+# "first use" makes new ones only where that can hide nobody's threads.
+Intent: TypeAlias = Literal["follow", "first use", "setup"]
+
+_PLACE = """
+SELECT current_schema()::text AS first_schema, nspname::text AS home, current_user::text AS role,
+    pg_class.oid::bigint AS checkpoints, row_security_active(pg_class.oid) AS secured,
+    to_regclass(quote_ident(nspname) || '.compat_pieces')::oid::bigint AS pieces,
+    to_regclass('compat_pieces')::oid::bigint AS pieces_on_path,
+    (SELECT bool_and(to_regclass(name) = to_regclass(quote_ident(nspname) || '.' || name))
+     FROM unnest(ARRAY['checkpoint_blobs', 'checkpoint_writes']) AS name) AS on_path
+FROM to_regclass(concat(quote_ident($1::text) || '.', 'checkpoints')) AS found
+LEFT JOIN pg_class ON pg_class.oid = found LEFT JOIN pg_namespace ON pg_namespace.oid = relnamespace"""
+_ORIGIN = """
+SELECT has_table_privilege($2::bigint::oid, 'SELECT') AS readable, version IS NOT NULL AS migrated,
+    obj_description(version, 'pg_class') AS mark, has_schema_privilege(current_schema(), 'CREATE') AS may_create
+FROM to_regclass(quote_ident($1::text) || '.compat_schema_version') AS version"""
+
+
+class Place(NamedTuple):
+    """Where a connection finds the tables now. What was inspected for one place holds for an equal one."""
+
+    # The schema that `schema=` or a `schema_translate_map` names.
+    named: str | None
+    first_schema: str | None
+    home: str | None
+    role: str
+    # Tables go by their ids, which change if they are dropped or their creation is rolled back.
+    checkpoints: int | None
+    secured: bool | None
+    pieces: int | None
+    pieces_on_path: int | None
+    # Whether the search path finds the other official tables in the same schema.
+    on_path: bool | None
+
+    @property
+    def has_strays(self) -> bool:
+        """Whether the search path finds our own tables in another schema than the official ones."""
+        return self.named is None and self.pieces_on_path not in (None, self.pieces)
+
+
+def find(link: Link, schema: str | None) -> Place:
+    named = link.schema_map.get(schema, schema)
+    return Place(named, *link.execute(_PLACE, (named,))[0])
+
+
+def schema_for(link: Link, place: Place, given: str | None, intent: Intent) -> str | None:
+    """The schema to use. It refuses a choice that would take stored threads out of view."""
+    if place.named is not None:
+        if place.named != given and place.pieces is None:
+            ignoring_map = Place(given, *link.execute(_PLACE, (given,))[0])
+            if ignoring_map.home not in (None, place.named) and _origin(link, ignoring_map).may_be_shared:
+                raise _would_hide(place.named, ignoring_map)
+        return place.named
+    if place.home is None or place.first_schema is None or place.home == place.first_schema or intent == "follow":
+        return place.home or place.first_schema
+    origin = _origin(link, place)
+    if not origin.may_create:
+        if intent == "first use":
+            return place.home
+        raise SchemaError(
+            f"The search path starts with schema {place.first_schema!r}, where this role may not create the "
+            f"checkpoint tables. Run `langgraph-compat migrate DB --schema {place.first_schema}` with a role that "
+            f"may. To use the tables in {place.home!r} instead, pass schema={place.home!r}."
+        )
+    was_used_here = place.has_strays and origin.has_threads
+    if was_used_here or origin.may_be_shared or (intent == "first use" and origin.has_threads and not origin.is_new):
+        raise _would_hide(place.first_schema, place)
+    return place.first_schema
+
+
+class _Origin(NamedTuple):
+    has_threads: bool
+    # Release 0.1.0 has served these tables, so their threads may be those of any tenant.
+    may_be_shared: bool
+    # No official saver had these tables before us.
+    is_new: bool
+    may_create: bool
+
+
+def _origin(link: Link, place: Place) -> _Origin:
+    [(readable, migrated, mark, may_create)] = link.execute(_ORIGIN, (place.home, place.checkpoints))
+    table = sql.quoted(tables_for(True, place.home).checkpoints)
+    has_threads = readable and bool(link.execute(f"SELECT 1 FROM {table} LIMIT 1"))
+    return _Origin(has_threads, has_threads and migrated and mark is None, mark == CREATED_MARK, bool(may_create))
+
+
+def _would_hide(schema: str, other: Place) -> SchemaError:
+    return SchemaError(
+        f"This saver's tables belong in schema {schema!r}, but threads of it may have been stored in schema "
+        f"{other.home!r}, and would vanish from view. Move them with `langgraph-compat copy DB DB --source-schema "
+        f"{other.home} --target-schema {schema} --thread ID`. If there are none, run `langgraph-compat migrate DB "
+        f"--schema {schema}`. To go on using {other.home!r}, pass schema={other.home!r}."
+    )

@@ -23,9 +23,9 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from benchmarks.copying import official_loop
 from benchmarks.measuring import fresh_database, machine, table
 from langgraph_compat import copy_threads
-from langgraph_compat.storage.transfer import access
-from langgraph_compat.storage.transfer.reading import read_thread
-from langgraph_compat.storage.transfer.writing import write_thread
+from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.transfer import access
+from langgraph_compat.transfer.thread_writer import write_thread
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Write
 from tests.support import KINDS, PostgresServer, official_saver, run_sql
@@ -119,13 +119,13 @@ def memory(new_database: NewDatabase, folder: str, lengths: list[int]) -> Iterat
     """One thread, the hardest case, through each reader and each writer."""
     with official_saver(seed := new_database("sqlite")) as saver:
         _counter(saver, 2)
-    with access.store_for(seed, write=False) as store, access.transaction(store, write=False) as link:
+    with access.database_for(seed, write=False) as store, access.transaction(store, write=False) as link:
         *_, template = read_thread(link, "0")
     assert isinstance(template, CheckpointRecord)
     peaks: dict[str, list[float]] = {}
     for length in lengths:
         sqlite, postgres, archive = new_database("sqlite"), new_database("postgres"), f"{folder}/{length}.jsonl"
-        with access.store_for(sqlite, write=True) as store:
+        with access.database_for(sqlite, write=True) as store:
             write_thread(store, "long", _long_thread(template, length))
         for name, arguments in {
             "copy, sqlite to postgres": ("copy", sqlite, postgres),

@@ -1,6 +1,6 @@
 """Fuzz each parser with atheris, in a process of its own, under a time and a memory cap.
 
-An input that fails is saved in `fuzz/findings`, from where `tests/test_fuzz_findings.py` replays it.
+An input that fails is saved in `fuzz/findings`, from where `tests/wire/test_fuzz_findings.py` replays it.
 """
 
 import argparse

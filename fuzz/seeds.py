@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fixtures.python.tables import load_cell
 from fuzz.targets import CHECKPOINT_TAGS, VALUE_TAGS
-from langgraph_compat.exchange.archive import export_archive
-from langgraph_compat.wire import packed, whole
-from langgraph_compat.wire.compact import frames, tree
-from langgraph_compat.wire.records import Checkpoint, Stored
+from langgraph_compat.archive.api import export_archive
+from langgraph_compat.layouts.compact import compactor
+from langgraph_compat.wire import compact, msgpack_codec, sqlite_document
+from langgraph_compat.wire.records import Checkpoint, Serialized
 from tests.support import run_sql
 from tests.support.goldens import CURRENT, goldens, restore
 
@@ -21,12 +21,12 @@ def _last_checkpoints(kind):
 
 
 def _checkpoints():
-    stored = [Stored(row["type"], load_cell(row["checkpoint"])) for row in _last_checkpoints("sqlite")]
-    return [one for one in stored if isinstance(whole.split(one), Checkpoint)]
+    stored = [Serialized(row["type"], load_cell(row["checkpoint"])) for row in _last_checkpoints("sqlite")]
+    return [one for one in stored if isinstance(sqlite_document.split(one), Checkpoint)]
 
 
 def _values():
-    return sorted({held for one in _checkpoints() for held in whole.split(one).channel_values.values()})
+    return sorted({held for one in _checkpoints() for held in sqlite_document.split(one).channel_values.values()})
 
 
 def _tagged(tags, stored):
@@ -34,21 +34,24 @@ def _tagged(tags, stored):
 
 
 def whole_checkpoint():
-    return _tagged(CHECKPOINT_TAGS, [*_checkpoints(), *(whole.join_apart(whole.split(one)) for one in _checkpoints())])
+    return _tagged(
+        CHECKPOINT_TAGS,
+        [*_checkpoints(), *(sqlite_document.join_container(sqlite_document.split(one)) for one in _checkpoints())],
+    )
 
 
 def postgres_checkpoint():
-    stowed = packed.pack([{"pending_sends": [b"\0"]}, {"note": ["msgpack", b"\x01"]}])
+    stowed = msgpack_codec.pack([{"pending_sends": [b"\0"]}, {"note": ["msgpack", b"\x01"]}])
     return [b"\1" + stowed, *(b"\0" + load_cell(row["checkpoint"]).encode() for row in _last_checkpoints("postgres"))]
 
 
 def compact_read():
     seeds = []
     for held in _values():
-        head, leaves, nodes = tree.build(held)
-        pieces = nodes | {name: tree.stored_leaf(plain, None) for name, plain in leaves.items()}
-        small = tree.write_head(tree.Small(held.tag, framed := frames.frame(held.data)))
-        seeds += b"\0" + framed, b"\1" + small.data, b"\2" + tree.bundle(head, pieces).data
+        head, leaves, nodes = compactor.build(held)
+        pieces = nodes | {name: compactor.stored_leaf(plain, None) for name, plain in leaves.items()}
+        small = compact.write_head(compact.Small(held.tag, framed := compact.frame(held.data)))
+        seeds += b"\0" + framed, b"\1" + small.data, b"\2" + compact.bundle(head, pieces).data
     return seeds
 
 

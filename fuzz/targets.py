@@ -11,20 +11,20 @@ from functools import cache
 
 import msgpack
 
+from langgraph_compat.archive import files
+from langgraph_compat.archive.api import export_archive, import_archive
+from langgraph_compat.archive.lines import ArchiveReader, item_of, line_of
+from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
-from langgraph_compat.exchange import files
-from langgraph_compat.exchange.archive import export_archive, import_archive
-from langgraph_compat.exchange.archive_lines import item_of, line_of, value_json
-from langgraph_compat.exchange.archive_reader import ArchiveReader
-from langgraph_compat.storage.store import Store
-from langgraph_compat.storage.upkeep import threads
-from langgraph_compat.wire import codec, jsontext, postgres_form, whole
-from langgraph_compat.wire.compact import frames, tree
-from langgraph_compat.wire.records import Stored
+from langgraph_compat.layouts.compact import compactor
+from langgraph_compat.maintenance import threads
+from langgraph_compat.wire import codec, compact, json_codec, postgres_document, sqlite_document
+from langgraph_compat.wire.records import Serialized
+from langgraph_compat.wire.tagged_json import value_json
 
 # An input's first byte chooses among a target's forms.
 VALUE_TAGS = ("msgpack", "json")
-CHECKPOINT_TAGS = ("msgpack", "json", whole.APART_TAG)
+CHECKPOINT_TAGS = ("msgpack", "json", sqlite_document.CONTAINER_TAG)
 
 
 def chosen(options, data):
@@ -32,7 +32,7 @@ def chosen(options, data):
 
 
 def value(data):
-    stored = Stored(*chosen(VALUE_TAGS, data))
+    stored = Serialized(*chosen(VALUE_TAGS, data))
     try:
         codec.check(stored)
     except DamagedDataError:
@@ -54,21 +54,21 @@ def meaning(checkpoint):
 
 
 def whole_checkpoint(data):
-    stored = Stored(*chosen(CHECKPOINT_TAGS, data))
+    stored = Serialized(*chosen(CHECKPOINT_TAGS, data))
     try:
-        whole.value_of(stored, "log", None)
-        checkpoint = whole.split(stored)
+        sqlite_document.value_of(stored, "log", None)
+        checkpoint = sqlite_document.split(stored)
         expected = meaning(checkpoint)
     except DamagedDataError:
         return False
     assert all(type(name) is str for name in (*checkpoint.fields, *checkpoint.channel_values))
     for name, held in checkpoint.channel_values.items():
-        assert whole.value_of(stored, name, None) == (held,)
+        assert sqlite_document.value_of(stored, name, None) == (held,)
     if stored.tag == "json":
         assert expected[1] == {name: repr(held) for name, held in codec.load(stored).get("channel_values", {}).items()}
     with suppress(CompatError):  # msgpack has no place for some of JSON's integers and strings
-        for joined in whole.join(checkpoint), whole.join_apart(checkpoint):
-            assert meaning(whole.split(joined)) == expected
+        for joined in sqlite_document.join(checkpoint), sqlite_document.join_container(checkpoint):
+            assert meaning(sqlite_document.split(joined)) == expected
     return True
 
 
@@ -77,32 +77,32 @@ def postgres_checkpoint(data):
     stowed = {"v": 4, "compat_stowed_1": b64encode(text).decode()}
     document = json.dumps(stowed) if is_stowed else text.decode(errors="replace")
     try:
-        checkpoint = postgres_form.from_rows(document, [("log", Stored("msgpack", b"\x90"))])
+        checkpoint = postgres_document.from_rows(document, [("log", Serialized("msgpack", b"\x90"))])
         expected = meaning(checkpoint)
     except DamagedDataError:
         return False
     assert all(type(name) is str for name in (*checkpoint.fields, *checkpoint.channel_values))
     if "NaN" not in document and "Infinity" not in document and "inf" not in repr(expected):  # not in JSONB
         with suppress(CompatError):
-            document, blobs = postgres_form.to_rows(checkpoint, "id")
-            again = postgres_form.from_rows(document, [(blob.channel, blob.value) for blob in blobs])
+            document, blobs = postgres_document.to_rows(checkpoint, "id")
+            again = postgres_document.from_rows(document, [(blob.channel, blob.value) for blob in blobs])
             assert meaning(again) == expected
     return True
 
 
 def _read_compact(data):
-    head = tree.read_head(data)
-    tree.peek(Stored(tree.TAG, data))
-    return frames.unframe(head.framed) if isinstance(head, tree.Small) else tree.assemble(head, {}, {})
+    head = compact.read_head(data)
+    compact.peek(Serialized(compact.TAG, data))
+    return compact.unframe(head.framed) if isinstance(head, compact.Small) else compact.assemble(head, {}, {})
 
 
 def _read_bundle(data):
-    head, pieces = tree.unbundle(data)
-    assert len(tree.assemble(head, pieces, {}).data) == head.size
+    head, pieces = compact.unbundle(data)
+    assert len(compact.assemble(head, pieces, {}).data) == head.size
 
 
 def compact_read(data):
-    read, stored = chosen((frames.unframe, _read_compact, _read_bundle), data)
+    read, stored = chosen((compact.unframe, _read_compact, _read_bundle), data)
     try:
         read(stored)
     except DamagedDataError:
@@ -111,10 +111,10 @@ def compact_read(data):
 
 
 def _cut_and_assemble(stored, earlier):
-    head, leaves, nodes = tree.build(stored, earlier=earlier)
-    pieces = nodes | {name: tree.stored_leaf(plain, None) for name, plain in leaves.items()}
+    head, leaves, nodes = compactor.build(stored, earlier=earlier)
+    pieces = nodes | {name: compactor.stored_leaf(plain, None) for name, plain in leaves.items()}
     opened = {}
-    assert tree.assemble(tree.read_head(tree.write_head(head).data), pieces, opened) == stored
+    assert compact.assemble(compact.read_head(compact.write_head(head).data), pieces, opened) == stored
     return head, pieces, opened
 
 
@@ -125,23 +125,23 @@ def compact_write(data):
     versions = [listed(count) + item * count for count in (repeats, repeats + 1)] if repeats else [item[:-9], item]
     earlier = {}
     for version in versions:
-        head, pieces, earlier = _cut_and_assemble(stored := Stored("msgpack", version or b"\xc0"), earlier)
+        head, pieces, earlier = _cut_and_assemble(stored := Serialized("msgpack", version or b"\xc0"), earlier)
     if pieces:
         name = sorted(pieces)[len(data) % len(pieces)]
         changed = bytearray(pieces[name])
         changed[len(data) % len(changed)] ^= 1
         with suppress(DamagedDataError):
-            assert tree.assemble(head, pieces | {name: bytes(changed)}, earlier) == stored
+            assert compact.assemble(head, pieces | {name: bytes(changed)}, earlier) == stored
     return True
 
 
 @cache
 def _database():
-    return Store(":memory:")
+    return Database(":memory:")
 
 
 def _line(item):
-    return jsontext.render(line_of(item, lambda _, held: value_json(held)))
+    return json_codec.render(line_of(item, lambda _, held: value_json(held)))
 
 
 def archive(data):

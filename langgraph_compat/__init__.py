@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from langgraph_compat.errors import CompatError
 
 if TYPE_CHECKING:
-    from langgraph_compat.exchange.archive import export_archive, import_archive
-    from langgraph_compat.exchange.copying import copy_threads
-    from langgraph_compat.exchange.formats.api import export_file, import_file, summarize
+    from langgraph_compat.archive.api import export_archive, import_archive
+    from langgraph_compat.formats.api import export_file, import_file, summarize
+    from langgraph_compat.layouts.js.hints import Hints
     from langgraph_compat.saver.saver import SQLSaver
-    from langgraph_compat.sessions.sessions import Sessions
-    from langgraph_compat.wire.js.hints import Hints
+    from langgraph_compat.sessions.api import Sessions
+    from langgraph_compat.transfer.copy import copy_threads
 
 __all__ = [
     "CompatError",
@@ -29,18 +29,25 @@ __all__ = [
 # Imported on first use, so that the command line and the wire format load without LangGraph.
 _HOMES = {
     "SQLSaver": "saver.saver",
-    "Sessions": "sessions.sessions",
-    "Hints": "wire.js.hints",
-    "copy_threads": "exchange.copying",
-    "export_archive": "exchange.archive",
-    "import_archive": "exchange.archive",
-    "export_file": "exchange.formats.api",
-    "import_file": "exchange.formats.api",
-    "summarize": "exchange.formats.api",
+    "Sessions": "sessions.api",
+    "Hints": "layouts.js.hints",
+    "copy_threads": "transfer.copy",
+    "export_archive": "archive.api",
+    "import_archive": "archive.api",
+    "export_file": "formats.api",
+    "import_file": "formats.api",
+    "summarize": "formats.api",
 }
+_MODULES = ("errors", "postgres", "sqlite", "types")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_MODULES])

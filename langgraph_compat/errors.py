@@ -1,5 +1,12 @@
 """Every error that this library raises. Each message names the cause and the fix."""
 
+import asyncio
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from langgraph_compat.transfer.copy import TransferReport
+
 __all__ = [
     "CompatError",
     "DamagedDataError",
@@ -10,11 +17,16 @@ __all__ = [
     "RefusedError",
     "SchemaError",
     "SerializationError",
+    "SyncCallOnLoopError",
+    "TranscriptConflictError",
 ]
 
 
 class CompatError(Exception):
     """The base of every error raised by langgraph-compat."""
+
+    # What a copy or an import did, if it left some threads out.
+    report: "TransferReport | None" = None
 
 
 # The built-in bases are those that the official savers raise, so existing `except` clauses still match.
@@ -48,3 +60,24 @@ class LockTimeoutError(CompatError, TimeoutError):
 
 class LockLostError(CompatError):
     """A thread's lock passed to another holder, so this one may no longer write."""
+
+
+class SyncCallOnLoopError(CompatError, asyncio.InvalidStateError):
+    """A sync call would block the loop that the connection needs. The official savers raise the second base."""
+
+
+if TYPE_CHECKING:
+
+    class TranscriptConflictError(CompatError): ...
+
+else:
+
+    @cache
+    def __getattr__(name: str) -> type[CompatError]:
+        # It derives from LangGraph's error too, and the command line starts without loading LangGraph.
+        if name != "TranscriptConflictError":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from langgraph.checkpoint import base
+
+        members = {"__doc__": "Another writer has already appended at this place.", "__module__": __name__}
+        return type(name, (CompatError, getattr(base, name, Exception)), members)

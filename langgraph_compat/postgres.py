@@ -5,29 +5,45 @@ import inspect
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial, wraps
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, Unpack, cast
 
+import psycopg
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from psycopg import AsyncConnection, AsyncCursor, AsyncPipeline, Capabilities, Connection, Cursor, Pipeline
+from psycopg import AsyncCursor, AsyncPipeline, Capabilities, Cursor, Pipeline
 from psycopg.rows import DictRow, dict_row
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from langgraph_compat.db.connect import borrowed_psycopg
+from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.postgres import connect, connecting
+from langgraph_compat.db.connect.targets import Target
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver import official_postgres
 from langgraph_compat.saver.drop_in import AsyncDropInSaver, DropInSaver, SyncDropInSaver, Unhonoured
-from langgraph_compat.saver.saver import SQLSaver
-from langgraph_compat.storage.connections import lent_psycopg
-from langgraph_compat.storage.connections.drivers import entered
-from langgraph_compat.storage.connections.own_postgres import connect, connecting
-from langgraph_compat.storage.link import Link
+from langgraph_compat.saver.saver import OpeningOptions, SaverOptions, SQLSaver
+
+if TYPE_CHECKING:
+    from psycopg_pool import AsyncConnectionPool, ConnectionPool
+
+    # None is for a subclass whose `_cursor` finds the connection.
+    _Lent: TypeAlias = (
+        psycopg.Connection[Any]
+        | psycopg.AsyncConnection[Any]
+        | ConnectionPool[Any]
+        | AsyncConnectionPool[Any]
+        | Target
+        | None
+    )
 
 __all__ = ["AsyncPostgresSaver", "PostgresSaver"]
 
 
 class _OnPostgres(DropInSaver):
-    _IS_POSTGRES = True
+    _DIALECT = POSTGRES
     MIGRATIONS: ClassVar[builtins.list[str]] = [*official_postgres.MIGRATIONS]
 
     SELECT_SQL = Unhonoured()
@@ -51,66 +67,75 @@ class _OnPostgres(DropInSaver):
 
     def __init__(
         self,
-        conn: Any,
+        conn: "_Lent",
         pipe: Pipeline | AsyncPipeline | None = None,
         serde: SerializerProtocol | None = None,
-        **options: Any,
+        **options: Unpack[SaverOptions],
     ) -> None:
         """`conn` is a psycopg connection or pool. `options` are those of `SQLSaver`, such as `layout`."""
-        if pipe is not None and not isinstance(conn, Connection | AsyncConnection):
+        if pipe is not None and not isinstance(conn, psycopg.Connection | psycopg.AsyncConnection):
             raise InvalidInputError("A pipeline belongs to one connection, not to a pool. Leave `pipe` out.")
         self.pipe = pipe
         self.supports_pipeline = Capabilities().has_pipeline()
         super().__init__(conn, serde=serde, **options)
 
-    def _own_migrations(self) -> builtins.list[str] | None:
+    def _compat_own_migrations(self) -> builtins.list[str] | None:
         return None if tuple(self.MIGRATIONS) == official_postgres.MIGRATIONS else self.MIGRATIONS
 
-    def _setup(self) -> None:
-        if migrations := self._own_migrations():
+    def _compat_setup(self) -> None:
+        if migrations := self._compat_own_migrations():
             # As a read, since a write's transaction could not hold CREATE INDEX CONCURRENTLY.
-            with self._store.explaining(), self._connector.link(False) as link:
-                official_postgres.run_migrations(link, migrations)
-        super()._setup()
+            with self._compat.db.translate_errors(), self._compat_connector.borrow(False) as conn:
+                official_postgres.run_migrations(conn, migrations)
+        super()._compat_setup()
 
-    def _link_through_override(self, write: bool) -> AbstractContextManager[Link] | None:
-        return self._link_on_cursor(write) if self._overrides("_cursor") else None
+    def _compat_borrow_through_override(self, write: bool) -> AbstractContextManager[Connection] | None:
+        return self._compat_borrow_cursor(write) if self._compat_overrides("_cursor") else None
 
     @contextmanager
-    def _link_on_cursor(self, write: bool) -> Iterator[Link]:
+    def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self._cursor(pipeline=True) if write else self._cursor()
-        with entered(manager) if self._IS_ASYNC else manager as cursor, lent_psycopg.link_on_cursor(cursor) as link:
-            yield link
+        with entered(manager) if self._IS_ASYNC else manager as cursor, borrowed_psycopg.borrow_cursor(cursor) as conn:
+            yield conn
 
     @contextmanager
-    def _stock_cursor(self, pipeline: bool) -> Iterator[Any]:
+    def _compat_stock_cursor(self, pipeline: bool) -> Iterator[Any]:
         with ExitStack() as stack:
-            link = cast(lent_psycopg.LentPsycopgLink, stack.enter_context(self._connector.stock_link(pipeline)))
+            conn = cast(
+                borrowed_psycopg.BorrowedPsycopgConnection,
+                stack.enter_context(self._compat_connector.borrow_stock(pipeline)),
+            )
             if pipeline:  # the official one is atomic too, and a local setting lasts as long
-                stack.enter_context(link.transaction())
-            yield stack.enter_context(link.enter(link.connection.cursor(binary=True, row_factory=dict_row)))
-            link.claim()
-            link.settle()
+                stack.enter_context(conn.transaction())
+            yield stack.enter_context(conn.enter(conn.connection.cursor(binary=True, row_factory=dict_row)))
+            conn.claim()
+            conn.settle()
 
-    def _shown(self, found: CheckpointTuple) -> CheckpointTuple:
+    def _compat_shown(self, found: CheckpointTuple) -> CheckpointTuple:
         shown = self._load_checkpoint_tuple(official_postgres.row_of(found, self.serde))
         return cast(CheckpointTuple, await_only(shown) if inspect.isawaitable(shown) else shown)
 
-    def _get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        found = super()._get_tuple(config)
-        return self._shown(found) if found and self._overrides("_load_checkpoint_tuple") else found
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        found = super().get_tuple(config)
+        is_hooked = self._compat_overrides("_load_checkpoint_tuple")
+        return self._compat.db.call(partial(self._compat_shown, found)) if found and is_hooked else found
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        found = await super().aget_tuple(config)
+        is_hooked = self._compat_overrides("_load_checkpoint_tuple")
+        return await self._compat.db.acall(partial(self._compat_shown, found)) if found and is_hooked else found
 
     @wraps(SQLSaver.list)
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
-        is_hooked = self._overrides("_load_checkpoint_tuple")
+        is_hooked = self._compat_overrides("_load_checkpoint_tuple")
         for found in super().list(config, **options):
-            yield self._store.call(partial(self._shown, found)) if is_hooked else found
+            yield self._compat.db.call(partial(self._compat_shown, found)) if is_hooked else found
 
     @wraps(SQLSaver.alist)
     async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
-        is_hooked = self._overrides("_load_checkpoint_tuple")
+        is_hooked = self._compat_overrides("_load_checkpoint_tuple")
         async for found in super().alist(config, **options):
-            yield await self._store.acall(partial(self._shown, found)) if is_hooked else found
+            yield await self._compat.db.acall(partial(self._compat_shown, found)) if is_hooked else found
 
 
 class PostgresSaver(SyncDropInSaver, _OnPostgres):
@@ -118,18 +143,20 @@ class PostgresSaver(SyncDropInSaver, _OnPostgres):
 
     @classmethod
     @contextmanager
-    def from_conn_string(cls, conn_string: str, *, pipeline: bool = False, **options: Any) -> Iterator[Self]:
+    def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Unpack[OpeningOptions]
+    ) -> Iterator[Self]:
         with ExitStack() as stack:
             with connecting(conn_string) as params:
                 conn = stack.enter_context(connect(params))
             conn.row_factory = dict_row
-            pipe = (stack.enter_context(conn.pipeline()),) if pipeline else ()
+            pipe: Any = (stack.enter_context(conn.pipeline()),) if pipeline else ()
             yield cls(conn, *pipe, **options)
 
     @contextmanager
     def _cursor(self, *, pipeline: bool = False) -> Iterator[Cursor[DictRow]]:
         """Every statement goes through an override of this. `pipeline` is true for a write."""
-        with self._stock_cursor(pipeline) as cursor:
+        with self._compat_stock_cursor(pipeline) as cursor:
             yield cursor
 
     def _load_checkpoint_tuple(self, value: DictRow) -> CheckpointTuple:
@@ -141,12 +168,14 @@ class AsyncPostgresSaver(AsyncDropInSaver, _OnPostgres):
 
     @classmethod
     @asynccontextmanager
-    async def from_conn_string(cls, conn_string: str, *, pipeline: bool = False, **options: Any) -> AsyncIterator[Self]:
+    async def from_conn_string(
+        cls, conn_string: str, *, pipeline: bool = False, **options: Unpack[OpeningOptions]
+    ) -> AsyncIterator[Self]:
         async with AsyncExitStack() as stack:
             with connecting(conn_string) as params:
                 conn = await stack.enter_async_context(await greenlet_spawn(connect, params, is_async=True))
             conn.row_factory = dict_row
-            pipe = {"pipe": await stack.enter_async_context(conn.pipeline())} if pipeline else {}
+            pipe: Any = {"pipe": await stack.enter_async_context(conn.pipeline())} if pipeline else {}
             yield cls(conn, **pipe, **options)
 
     async def setup(self) -> None:  # type: ignore[override]
@@ -155,7 +184,7 @@ class AsyncPostgresSaver(AsyncDropInSaver, _OnPostgres):
     @asynccontextmanager
     async def _cursor(self, *, pipeline: bool = False) -> AsyncIterator[AsyncCursor[DictRow]]:
         """Every statement goes through an override of this. `pipeline` is true for a write."""
-        manager = self._stock_cursor(pipeline)
+        manager = self._compat_stock_cursor(pipeline)
         cursor = await greenlet_spawn(manager.__enter__)
         try:
             yield cursor

@@ -6,18 +6,20 @@ import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import aiosqlite
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from sqlalchemy.util import await_only
 
+from langgraph_compat.db.connect.borrowed_sqlite import borrow_sqlite
+from langgraph_compat.db.connect.targets import Target, require_path
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.sqlite import SQLITE
+from langgraph_compat.db.driver_errors import translate_errors
 from langgraph_compat.saver.drop_in import AsyncDropInSaver, DropInSaver, SyncDropInSaver
-from langgraph_compat.storage.connections.lent_sqlite import sqlite_link
-from langgraph_compat.storage.connections.targets import require_path
-from langgraph_compat.storage.failures import explaining
-from langgraph_compat.storage.link import Link
+from langgraph_compat.saver.saver import OpeningOptions, SaverOptions
 
 __all__ = ["AsyncSqliteSaver", "SqliteSaver"]
 
@@ -25,49 +27,55 @@ _setting_up: ContextVar[object] = ContextVar("langgraph_compat_setup", default=N
 
 
 class _OnSqlite(DropInSaver):
-    _IS_POSTGRES = False
-    _said_setup = False
+    _DIALECT = SQLITE
+    _compat_said_setup = False
 
-    def __init__(self, conn: Any, *, serde: SerializerProtocol | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        conn: sqlite3.Connection | aiosqlite.Connection | Target | None,
+        *,
+        serde: SerializerProtocol | None = None,
+        **options: Unpack[SaverOptions],
+    ) -> None:
         """`conn` is a sqlite3 or aiosqlite connection. `options` are those of `SQLSaver`, such as `layout`."""
         self.jsonplus_serde = JsonPlusSerializer()
         super().__init__(conn, serde=serde, **options)
 
     @property
     def is_setup(self) -> bool:
-        return self._said_setup or self._store.readiness.last is not None
+        return self._compat_said_setup or self._compat.db.readiness.last is not None
 
     @is_setup.setter
     def is_setup(self, is_setup: bool) -> None:
-        self._said_setup = is_setup
-        if not is_setup and hasattr(self, "_store"):
-            self._store.readiness.forget()
+        self._compat_said_setup = is_setup
+        if not is_setup and hasattr(self, "_compat_core"):
+            self._compat.db.readiness.forget()
 
     @contextmanager
-    def _in_setup(self) -> Iterator[None]:
+    def _compat_in_setup(self) -> Iterator[None]:
         token = _setting_up.set(self)
         try:
             yield
         finally:
             _setting_up.reset(token)
 
-    def _setup(self) -> None:
+    def _compat_setup(self) -> None:
         # Code written for the official savers calls `setup` before each statement.
-        if (found := self._store.readiness.last) is None or not found.is_current:
-            with self._in_setup():
-                super()._setup()
+        if (found := self._compat.db.readiness.last) is None or not found.is_current:
+            with self._compat_in_setup():
+                super()._compat_setup()
 
-    def _before_use(self) -> bool:
+    def _compat_before_use(self) -> bool:
         if _setting_up.get() is self:
             return self._IS_ASYNC  # the official sync `setup` is called with the lock held
-        if self._overrides("setup") and not self.is_setup:
-            with self._in_setup():
+        if self._compat_overrides("setup") and not self.is_setup:
+            with self._compat_in_setup():
                 if inspect.isawaitable(started := self.setup()):  # type: ignore[func-returns-value]
                     await_only(started)
         return True
 
 
-def _settings(options: dict[str, Any]) -> dict[str, Any]:
+def _settings(options: SaverOptions) -> dict[str, Any]:
     return {"timeout": options.get("busy_timeout", 30.0), "check_same_thread": False}
 
 
@@ -76,9 +84,9 @@ class SqliteSaver(_OnSqlite, SyncDropInSaver):
 
     @classmethod
     @contextmanager
-    def from_conn_string(cls, conn_string: str, **options: Any) -> Iterator[Self]:
+    def from_conn_string(cls, conn_string: str, **options: Unpack[OpeningOptions]) -> Iterator[Self]:
         require_path(os.fspath(conn_string))
-        with explaining(f"SQLite database {conn_string!r}"):
+        with translate_errors(f"SQLite database {conn_string!r}"):
             conn = sqlite3.connect(conn_string, **_settings(options))
         with closing(conn), cls(conn, **options) as saver:
             yield saver
@@ -90,23 +98,27 @@ class SqliteSaver(_OnSqlite, SyncDropInSaver):
         Every statement but those of `setup` goes through an override of this.
         """
         if not self.is_setup and _setting_up.get() is not self:
-            with self._in_setup():
+            with self._compat_in_setup():
                 self.setup()
-        with self._connector.stock_link(transaction), closing(self.conn.cursor()) as cursor:
+        with self._compat_connector.borrow_stock(transaction), closing(self.conn.cursor()) as cursor:
             try:
                 yield cursor
             finally:
                 if transaction:
                     self.conn.commit()
 
-    def _link_through_override(self, write: bool) -> AbstractContextManager[Link] | None:
-        return self._link_on_cursor(write) if self._overrides("cursor") and _setting_up.get() is not self else None
+    def _compat_borrow_through_override(self, write: bool) -> AbstractContextManager[Connection] | None:
+        return (
+            self._compat_borrow_cursor(write)
+            if self._compat_overrides("cursor") and _setting_up.get() is not self
+            else None
+        )
 
     @contextmanager
-    def _link_on_cursor(self, write: bool) -> Iterator[Link]:
+    def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self.cursor() if write else self.cursor(transaction=False)
-        with manager as cursor, sqlite_link(cursor.connection, cursor) as link:
-            yield link
+        with manager as cursor, borrow_sqlite(cursor.connection, cursor) as conn:
+            yield conn
 
 
 class AsyncSqliteSaver(_OnSqlite, AsyncDropInSaver):
@@ -114,9 +126,9 @@ class AsyncSqliteSaver(_OnSqlite, AsyncDropInSaver):
 
     @classmethod
     @asynccontextmanager
-    async def from_conn_string(cls, conn_string: str, **options: Any) -> AsyncIterator[Self]:
+    async def from_conn_string(cls, conn_string: str, **options: Unpack[OpeningOptions]) -> AsyncIterator[Self]:
         require_path(os.fspath(conn_string))
-        with explaining(f"SQLite database {conn_string!r}"):
+        with translate_errors(f"SQLite database {conn_string!r}"):
             conn = await aiosqlite.connect(conn_string, **_settings(options))
         try:
             yield cls(conn, **options)

@@ -1,10 +1,10 @@
-"""Renders the revisions as SQL for `langgraph_compat.storage.revisions`, which runs them under a lock."""
+"""Renders the revisions as SQL for `langgraph_compat.db.revisions`, which runs them under a lock."""
 
 import sqlalchemy as sa
 from alembic import context
 
-from langgraph_compat.storage.sql import quoted
-from langgraph_compat.storage.tables import ADOPTED_MARK, CREATED_MARK, VERSION_TABLE
+from langgraph_compat.db.sql import quoted
+from langgraph_compat.db.tables import ADOPTED_MARK, CREATED_MARK, VERSION_TABLE
 
 given = context.config.attributes
 if "found" not in given:
@@ -12,7 +12,7 @@ if "found" not in given:
 tables = given["found"].tables
 
 context.configure(
-    dialect_name="postgresql" if tables.postgres else "sqlite",
+    dialect_name=tables.dialect.name,
     dialect_opts={"paramstyle": "named"},  # leaves a "%" in a schema's name alone
     version_table=VERSION_TABLE,
     version_table_schema=tables.schema,
@@ -20,13 +20,13 @@ context.configure(
     literal_binds=True,
     transactional_ddl=False,  # the caller opens the transaction
     found=given["found"],
-    abilities=given["abilities"],
+    features=given["features"],
 )
-if not given["abilities"].has_schema:
+if not given["features"].has_schema:
     context.execute(sa.schema.CreateSchema(tables.schema))
 if given["from_scratch"] and VERSION_TABLE in given["found"].columns:
     context.execute(sa.schema.DropTable(tables.version))
 context.run_migrations()
-if tables.postgres and VERSION_TABLE not in given["found"].columns:
+if tables.dialect.has_schemas and VERSION_TABLE not in given["found"].columns:
     mark = ADOPTED_MARK if given["found"].has_official_tables else CREATED_MARK
     given["output"].write(f"COMMENT ON TABLE {quoted(tables.version)} IS '{mark}'")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_compat.cli import formats, history, migrating, moving, output, showing, upkeep
+from langgraph_compat.cli import inspect, maintain, output, transfer
 from langgraph_compat.errors import CompatError
 
 # typer does not export this base class, and its releases take it from different packages.
@@ -25,23 +25,23 @@ app = typer.Typer(
 # Each panel of `--help`, with its commands.
 _COMMANDS: dict[str, dict[str, Any]] = {
     "Look": {
-        "threads": history.threads,
-        "history": history.history,
-        "show": showing.show,
-        "diff": showing.diff,
-        "summary": formats.summary,
+        "threads": inspect.threads,
+        "history": inspect.history,
+        "show": inspect.show,
+        "diff": inspect.diff,
+        "summary": transfer.summary,
     },
     "Move": {
-        "copy": moving.copy,
-        "export": moving.export,
-        "import": moving.import_,
+        "copy": transfer.copy,
+        "export": transfer.export,
+        "import": transfer.import_,
     },
     "Maintain": {
-        "migrate": migrating.migrate,
-        "prune": upkeep.prune,
-        "delete": upkeep.delete,
-        "stats": upkeep.stats,
-        "verify": upkeep.verify,
+        "migrate": maintain.migrate,
+        "prune": maintain.prune,
+        "delete": maintain.delete,
+        "stats": maintain.stats,
+        "verify": maintain.verify,
     },
 }
 for _panel, _commands in _COMMANDS.items():

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from langgraph_compat.storage.connections.connector import Options
-from langgraph_compat.storage.store import Store
+from langgraph_compat.db.database import Database
+from langgraph_compat.transfer.access import open_database
 
 DB_VARIABLE = "LANGGRAPH_COMPAT_DB"
 
-Database = Annotated[
+DatabaseArgument = Annotated[
     str | None,
     typer.Argument(metavar="DB", help=f"A Postgres URL or a SQLite path. By default, ${DB_VARIABLE}."),
 ]
@@ -39,11 +39,11 @@ def shifted(*given: str | None, names: str) -> list[str]:
     raise typer.BadParameter(f"give DB {names}, or set {DB_VARIABLE} and give {names}.")
 
 
-def reading(database: str | None, schema: str | None) -> Store:
-    """A store that never creates or alters anything. Use it in a `with` block."""
-    return Store(database_of(database), schema, Options(read_only=True))
+def reading(database: str | None, schema: str | None) -> Database:
+    """A database that never creates or alters anything. Use it in a `with` block."""
+    return open_database(database_of(database), schema, read_only=True)
 
 
-def changing(database: str | None, schema: str | None) -> Store:
-    """A store for a database that must have checkpoint tables already."""
-    return Store(database_of(database), schema, Options(must_exist=True))
+def changing(database: str | None, schema: str | None) -> Database:
+    """A database that must have checkpoint tables already."""
+    return open_database(database_of(database), schema, must_exist=True)

@@ -6,15 +6,162 @@ import copy
 import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
+from langgraph_compat._util import LRUCache
+from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPoolConnector
+from langgraph_compat.db.connect.connector import (
+    Connector,
+    LoopRunner,
+    Options,
+    Runner,
+    ThreadRunner,
+    despite_interruptions,
+    running_loop,
+    sync_call_on_loop,
+)
+from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.targets import connector_for
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.saver.drop_in_connector import DropInConnector
 from langgraph_compat.saver.saver import SQLSaver
-from langgraph_compat.storage.connections.runners import running_loop, sync_call_on_loop
-from langgraph_compat.storage.link import Link
+
+T = TypeVar("T")
+
+# `conn` can be a property that gives each request another connection.
+_CONNECTIONS_REMEMBERED = 32
+
+
+class _Unknown(Connector):
+    """For a `conn` that only the application's own `_cursor` knows how to use."""
+
+    is_borrowed = True
+
+    def __init__(self, dialect: Dialect, error: InvalidInputError) -> None:
+        self.dialect, self._message = dialect, str(error)
+        self.description = f"the {dialect.title} connection"
+
+    def borrow(self, write: bool) -> AbstractContextManager[Connection]:
+        raise InvalidInputError(self._message)
+
+
+class DropInConnector(Connector):
+    follows_search_path = True
+
+    def __init__(self, saver: Any) -> None:
+        self._saver = saver
+        self._options = Options()
+        self._lock_owner: int | None = None
+        self._known = LRUCache[int, tuple[Any, Connector]](_CONNECTIONS_REMEMBERED)
+        self._last: tuple[Any, Connector] | None = None
+        self.loop_runner = LoopRunner()
+        self._thread_runner = ThreadRunner(1)
+        self.dialect = self.target.dialect
+
+    def start(self, options: Options) -> None:
+        self._options, self._thread_runner = options, ThreadRunner(options.pool_size)
+        self._known, self._last = LRUCache(_CONNECTIONS_REMEMBERED), None
+        is_usable = not isinstance(target := self.target, _Unknown)
+        if not (is_usable or self._saver.conn is None or self._saver._compat_borrow_through_override(False)):
+            target.borrow(False)
+
+    def for_copy(self, saver: Any) -> "DropInConnector":
+        twin = copy.copy(self)
+        twin._saver = saver
+        return twin
+
+    @property
+    def target(self) -> Connector:
+        conn, last = self._saver.conn, self._last
+        if last is None or last[0] is not conn:
+            if (last := self._known.get(id(conn))) is None:
+                try:
+                    last = conn, connector_for(conn, self._options)
+                except InvalidInputError as error:
+                    last = conn, _Unknown(self._saver._DIALECT, error)
+                self._known.set(id(conn), last)
+            self._last = last
+        return last[1]
+
+    @property
+    def runner(self) -> Runner:  # type: ignore[override]
+        target = self.target
+        if isinstance(target, _Unknown):
+            return self.loop_runner if self._saver._IS_ASYNC else self._thread_runner
+        # One loop for every connection that the saver is given, as `saver.loop` says.
+        is_plain = isinstance(target, BorrowedConnector | BorrowedPoolConnector) and isinstance(
+            target.runner, LoopRunner
+        )
+        return self.loop_runner if is_plain else target.runner
+
+    description = property(lambda self: self.target.description)
+    reconnects = property(lambda self: self.target.reconnects)
+    fails_over = property(lambda self: self.target.fails_over)
+    is_borrowed = property(lambda self: self.target.is_borrowed)
+    pooled_connections = property(lambda self: self.target.pooled_connections)
+    secrets = property(lambda self: self.target.secrets)
+
+    @property
+    def has_own_migrations(self) -> bool:
+        return self._saver._compat_own_migrations() is not None
+
+    @property
+    def last_official_migration(self) -> int:
+        return max(LAST_OFFICIAL_MIGRATION, len(self._saver._compat_own_migrations() or ()) - 1)
+
+    def borrow(self, write: bool) -> AbstractContextManager[Connection]:
+        takes_lock = self._saver._compat_before_use()
+        override: AbstractContextManager[Connection] | None = self._saver._compat_borrow_through_override(write)
+        return override or self.borrow_stock(write, takes_lock)
+
+    @contextmanager
+    def borrow_stock(self, write: bool, takes_lock: bool = True) -> Iterator[Connection]:
+        target = self.target
+        with self._locked(target) if takes_lock else nullcontext(), target.borrow(write) as conn:
+            yield conn
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        takes_lock, target = self._saver._compat_before_use(), self.target
+        if self._saver._compat_borrow_through_override(write):
+            return despite_interruptions(lambda: Connector.run(self, operation, write=write))
+        with self._locked(target) if takes_lock else nullcontext():
+            return target.run(operation, write=write, brief=brief)
+
+    def _locked(self, target: Connector) -> AbstractContextManager[Any]:
+        """A pool needs no lock, so its calls run in parallel."""
+        lock = self._saver.lock
+        if not isinstance(target, BorrowedConnector):
+            return nullcontext()
+        if not hasattr(lock, "__aenter__"):
+            return self._holding(lock) if isinstance(target.runner, ThreadRunner) else nullcontext()
+        if isinstance(target.runner, ThreadRunner):
+            return nullcontext()
+        if getattr(lock, "_loop", None) not in (None, running_loop()) and not lock.locked():
+            lock = self._saver.lock = asyncio.Lock()  # the old one is tied to an earlier loop
+        return entered(lock)
+
+    @contextmanager
+    def _holding(self, lock: Any) -> Iterator[None]:
+        if self._lock_owner == threading.get_ident():  # a progress callback of a copy may call the saver
+            yield
+            return
+        with lock:
+            self._lock_owner = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._lock_owner = None
+
+    def close(self) -> None:
+        self.target.close()
+
+    async def aclose(self) -> None:
+        await self.target.aclose()
+
 
 # Each has an async twin, whose name starts with "a".
 _OPERATIONS = (
@@ -56,7 +203,7 @@ class Unhonoured:
 
 
 class DropInSaver(SQLSaver):
-    _IS_POSTGRES: ClassVar[bool]
+    _DIALECT: ClassVar[Dialect]
     _IS_ASYNC: ClassVar[bool] = False
     _UNHONOURED: ClassVar[dict[str, Unhonoured]] = {}
 
@@ -68,58 +215,56 @@ class DropInSaver(SQLSaver):
         super().__init_subclass__(**options)
         if own := {name: part for name, part in vars(cls).items() if isinstance(part, Unhonoured)}:
             cls._UNHONOURED = cls._UNHONOURED | own
-        cls._refuse_unhonoured()
+        cls._compat_refuse_unhonoured()
         if cls.__module__.startswith("langgraph_compat."):
             _stock.update(part for base in cls.__mro__ for part in vars(base).values() if inspect.isfunction(part))
 
     @classmethod
-    def _refuse_unhonoured(cls) -> None:
+    def _compat_refuse_unhonoured(cls) -> None:
         for name, part in cls._UNHONOURED.items():
             if inspect.getattr_static(cls, name) is not part:
                 part.refuse()
 
     def __init__(self, conn: Any, **options: Any) -> None:
-        self._refuse_unhonoured()
+        self._compat_refuse_unhonoured()
         self.conn = conn
         self.lock = asyncio.Lock() if self._IS_ASYNC else threading.Lock()
-        self._connector = DropInConnector(self)
-        super().__init__(self._connector, **options)  # type: ignore[arg-type]
-        self._connector.start(self._store.options)
+        self._compat_connector = DropInConnector(self)
+        super().__init__(self._compat_connector, **options)  # type: ignore[arg-type]
+        self._compat_connector.start(self._compat.db.options)
 
     def __copy__(self) -> Self:
         """The copy has its own `conn` and attributes, which its own `_cursor` must see."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._connector = self._connector.for_copy(twin)
-        twin._store, twin._last_form = self._store.with_connector(twin._connector), None
-        twin._bridge = copy.copy(self._bridge)
-        twin._bridge._store = twin._store
+        twin._compat_connector = self._compat_connector.for_copy(twin)
+        twin._compat_core = self._compat.copied(self._compat.db.with_connector(twin._compat_connector), self.serde)
         return twin
 
     def setup(self) -> None:
         """Create or migrate the tables now. On Postgres they go in the first schema of the search path."""
-        self._store.call(self._setup)
+        self._compat.db.call(self._compat_setup)
 
     async def asetup(self) -> None:
-        await self._store.acall(self._setup)
+        await self._compat.db.acall(self._compat_setup)
 
-    def _setup(self) -> None:
-        self._store.setup()
+    def _compat_setup(self) -> None:
+        self._compat.db.setup()
 
-    def _overrides(self, name: str) -> bool:
+    def _compat_overrides(self, name: str) -> bool:
         """Whether a subclass, or a patch of the class or the instance, has replaced a method of ours."""
         method = getattr(self, name)
         return getattr(method, "__func__", None) not in _stock or method.__self__ is not self
 
-    def _link_through_override(self, write: bool) -> AbstractContextManager[Link] | None:
-        """A link through the application's own `_cursor` or `cursor`, if it has one."""
+    def _compat_borrow_through_override(self, write: bool) -> AbstractContextManager[Connection] | None:
+        """A connection through the application's own `_cursor` or `cursor`, if it has one."""
         return None
 
-    def _before_use(self) -> bool:
+    def _compat_before_use(self) -> bool:
         """Called before each borrow. Returns whether `lock` is to be taken."""
         return True
 
-    def _own_migrations(self) -> builtins.list[str] | None:
+    def _compat_own_migrations(self) -> builtins.list[str] | None:
         return None
 
 
@@ -127,10 +272,10 @@ def _through_sync(name: str) -> Callable[..., Any]:
     stock = getattr(SQLSaver, f"a{name}")
 
     @wraps(stock)
-    async def method(self: DropInSaver, *args: Any, **kwargs: Any) -> Any:
-        if self._overrides(name) and not self._overrides(f"a{name}"):
+    async def method(self: "SyncDropInSaver", *args: Any, **kwargs: Any) -> Any:
+        if self._compat_overrides(name) and not self._compat_overrides(f"a{name}"):
             return await asyncio.to_thread(getattr(self, name), *args, **kwargs)
-        return await stock(self, *args, **kwargs)
+        return await getattr(super(SyncDropInSaver, self), f"a{name}")(*args, **kwargs)
 
     return method
 
@@ -139,7 +284,7 @@ class SyncDropInSaver(DropInSaver):
     """Its async methods call a sync one that is overridden, so that no redaction or audit is skipped."""
 
     async def alist(self, config: Any, **options: Any) -> AsyncIterator[Any]:
-        if self._overrides("list") and not self._overrides("alist"):
+        if self._compat_overrides("list") and not self._compat_overrides("alist"):
             listed = await asyncio.to_thread(lambda: iter(self.list(config, **options)))
             while (found := await asyncio.to_thread(next, listed, _END)) is not _END:
                 yield found
@@ -153,9 +298,9 @@ def _through_async(name: str) -> Callable[..., Any]:
 
     @wraps(stock)
     def method(self: "AsyncDropInSaver", *args: Any, **kwargs: Any) -> Any:
-        if self._overrides(f"a{name}"):
-            return self._wait_for(partial(getattr(self, f"a{name}"), *args, **kwargs))
-        return stock(self, *args, **kwargs)
+        if self._compat_overrides(f"a{name}"):
+            return self._compat_wait_for(partial(getattr(self, f"a{name}"), *args, **kwargs))
+        return getattr(super(AsyncDropInSaver, self), name)(*args, **kwargs)
 
     return method
 
@@ -167,27 +312,27 @@ class AsyncDropInSaver(DropInSaver):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop | None:
-        return self._connector.loop_runner.loop
+        return self._compat_connector.loop_runner.loop
 
     @loop.setter
     def loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        if hasattr(self, "_connector"):
-            self._connector.loop_runner.loop = loop
+        if hasattr(self, "_compat_connector"):
+            self._compat_connector.loop_runner.loop = loop
 
-    def _wait_for(self, start: Callable[[], Any]) -> Any:
+    def _compat_wait_for(self, start: Callable[[], Any]) -> Any:
         async def run() -> Any:
             return await start()
 
-        if (loop := self._connector.loop_runner.home(None)) is running_loop():
+        if (loop := self._compat_connector.loop_runner.home(None)) is running_loop():
             raise sync_call_on_loop()
         return asyncio.run_coroutine_threadsafe(run(), loop).result()
 
     def list(self, config: Any, **options: Any) -> Iterator[Any]:
-        if not self._overrides("alist"):
+        if not self._compat_overrides("alist"):
             yield from super().list(config, **options)
             return
         listed = aiter(self.alist(config, **({"filter": None, "before": None, "limit": None} | options)))
-        while (found := self._wait_for(lambda: anext(listed, _END))) is not _END:
+        while (found := self._compat_wait_for(lambda: anext(listed, _END))) is not _END:
             yield found
 
 

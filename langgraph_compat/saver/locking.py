@@ -12,10 +12,10 @@ from contextlib import AsyncContextDecorator, ContextDecorator
 from types import FrameType
 from typing import Self
 
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.locks import Hold
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.saver.arguments import at_least, identifier
-from langgraph_compat.storage.locks import Hold
-from langgraph_compat.storage.store import Store
+from langgraph_compat.serde.arguments import at_least, identifier
 
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
 
@@ -34,13 +34,13 @@ def _is_in_generator(frame: FrameType | None) -> bool:
 class _Block:
     _hold: Hold
 
-    def __init__(self, store: Store, thread_id: str, timeout: float | None, lease: float) -> None:
-        self._store = store
+    def __init__(self, db: Database, thread_id: str, timeout: float | None, lease: float) -> None:
+        self._database = db
         self._arguments = thread_id, timeout, lease
 
     def _recreate_cm(self) -> Self:
         """As a decorator, each call gets a block of its own."""
-        return type(self)(self._store, *self._arguments)
+        return type(self)(self._database, *self._arguments)
 
     def _new_hold(self) -> Hold:
         thread_id, timeout, lease = self._arguments
@@ -49,7 +49,7 @@ class _Block:
         at_least(0.1, lease, "lease")
         if hasattr(self, "_hold"):
             raise RefusedError("This lock object has been entered already. Ask the saver for a new one each time.")
-        self._hold = Hold(self._store, thread_id, timeout, lease, _is_in_generator(sys._getframe(1)))
+        self._hold = Hold(self._database, thread_id, timeout, lease, _is_in_generator(sys._getframe(1)))
         return self._hold
 
 
@@ -57,10 +57,10 @@ class ThreadLock(_Block, ContextDecorator):
     def __enter__(self) -> None:
         hold = self._new_hold()
         if hold.may_change_tenant:
-            self._store.call(hold.check_tenant)
+            self._database.call(hold.check_tenant)
         try:
             while not (joined := hold.join()):
-                if joined is None and self._store.call(hold.lease.attempt):
+                if joined is None and self._database.call(hold.lease.attempt):
                     return hold.enter()
                 time.sleep(hold.pause())
         except BaseException:
@@ -73,7 +73,7 @@ class ThreadLock(_Block, ContextDecorator):
             lease = self._hold.lease
 
             def release() -> None:
-                lease.context.copy().run(self._store.call, lease.release)
+                lease.context.copy().run(self._database.call, lease.release)
 
             try:
                 release()
@@ -85,10 +85,10 @@ class AsyncThreadLock(_Block, AsyncContextDecorator):
     async def __aenter__(self) -> None:
         hold = self._new_hold()
         if hold.may_change_tenant:
-            await self._store.aread(hold.check_tenant)
+            await self._database.aread(hold.check_tenant)
         try:
             while not (joined := hold.join()):
-                if joined is None and await self._store.acall(hold.lease.attempt):
+                if joined is None and await self._database.acall(hold.lease.attempt):
                     return hold.enter()
                 await asyncio.sleep(hold.pause())
         except BaseException:
@@ -104,4 +104,4 @@ class AsyncThreadLock(_Block, AsyncContextDecorator):
             return
         lease = self._hold.lease
         # Shielded, since a cancel scope cancels every await.
-        await asyncio.shield(loop.create_task(self._store.acall(lease.release), context=lease.context.copy()))
+        await asyncio.shield(loop.create_task(self._database.acall(lease.release), context=lease.context.copy()))

@@ -6,8 +6,8 @@ from typing import Any
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from langgraph_compat.saver.arguments import config_of
-from langgraph_compat.storage.link import Link
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.serde.arguments import config_of
 
 _PLACE = "thread_id text NOT NULL, checkpoint_ns text NOT NULL DEFAULT ''"
 _TABLES = {
@@ -40,14 +40,14 @@ MIGRATIONS = (
 )
 
 
-def run_migrations(link: Link, migrations: Sequence[str]) -> None:
+def run_migrations(conn: Connection, migrations: Sequence[str]) -> None:
     """Run those of an application's statements that the ledger lacks, and enter them."""
-    with link.outside_transaction():
-        link.execute(migrations[0])
-        [(done,)] = link.execute("SELECT coalesce(max(v), -1) FROM checkpoint_migrations")
+    with conn.outside_transaction():
+        conn.execute(migrations[0])
+        [(done,)] = conn.execute("SELECT coalesce(max(v), -1) FROM checkpoint_migrations")
         for number in range(done + 1, len(migrations)):
-            link.execute(migrations[number])
-            link.execute(f"INSERT INTO checkpoint_migrations VALUES ({number})")
+            conn.execute(migrations[number])
+            conn.execute(f"INSERT INTO checkpoint_migrations VALUES ({number})")
 
 
 def row_of(found: CheckpointTuple, serde: SerializerProtocol) -> dict[str, Any]:

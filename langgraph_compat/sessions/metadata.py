@@ -1,11 +1,16 @@
-"""A session's metadata: what the caller gave over all saves, and what each save derives from the state."""
+"""A session's metadata, and its state's keys as text."""
 
-from collections.abc import Collection, Mapping
+import ast
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.saver.arguments import as_json, identifier
-from langgraph_compat.wire.records import Metadata
+from langgraph_compat.errors import InvalidInputError, SerializationError
+from langgraph_compat.serde.arguments import as_json, identifier
+from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.wire.records import Address, Metadata, Serialized
+from langgraph_compat.wire.session_format import LITERAL, SERIALIZED, spell_text
 
 _OURS = ("session_id", "created_at", "updated_at")
 _PREVIEWS = {"user": "last_user_message", "assistant": "last_assistant_message"}
@@ -62,3 +67,33 @@ def _text(content: Any) -> str:
 def public(session_id: str, mark: Metadata) -> dict[str, Any]:
     times = {"created_at": mark["created_at"], "updated_at": mark["updated_at"]}
     return {"session_id": session_id, **times, "tags": [], **mark["derived"], **mark["given"]}
+
+
+def spell(key: Any, serializer: Serializer, address: Address) -> str:
+    if type(key) is str:
+        return spell_text(key)
+
+    def serialized() -> str:
+        tag, data = serializer.dumps_plain(key, address, "(a key)")
+        return f"{SERIALIZED}{tag}:{b64encode(data).decode()}"
+
+    # A literal first: the serializer would return a tuple as a list.
+    spellings: tuple[Callable[[], str], ...] = (lambda: LITERAL + ascii(key), serialized)
+    for spelled in spellings:
+        with suppress(ValueError, TypeError, SyntaxError):
+            again = read(spelling := spelled(), serializer, address)
+            if type(again) is type(key) and again == key:
+                return spelling
+    raise SerializationError(
+        f"A key of session {address.thread_id!r}, a {type(key).__name__}, would not load as an equal key. "
+        "Use a string, a number or a tuple of those."
+    )
+
+
+def read(spelling: str, serializer: Serializer, address: Address) -> Any:
+    if spelling.startswith(LITERAL):
+        return ast.literal_eval(spelling.removeprefix(LITERAL))
+    if spelling.startswith(SERIALIZED):
+        tag, _, data = spelling.removeprefix(SERIALIZED).rpartition(":")
+        return serializer.loads(Serialized(tag, b64decode(data)), address, "(a key)")
+    return spelling

@@ -1,1 +1,1 @@
-"""Stored bytes as inert values and records. No I/O, no LangGraph import, and no user object is built."""
+"""Stored bytes as raw values and records. No I/O, no LangGraph import, and no user object is built."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-Layout: TypeAlias = Literal["python", "js", "compact"]
+LayoutName: TypeAlias = Literal["python", "js", "compact"]
 Version: TypeAlias = str | int | float
 Metadata: TypeAlias = dict[str, Any]
+PieceId: TypeAlias = bytes
+PIECE_ID_SIZE = 16
 
 TASKS = "__pregel_tasks"
 ERROR = "__error__"
@@ -22,7 +24,7 @@ DELTA_COUNTERS = "counters_since_delta_snapshot"
 COPIED = "compat_copied_1"
 
 
-class Stored(NamedTuple):
+class Serialized(NamedTuple):
     """A value as a serializer wrote it."""
 
     tag: str
@@ -31,7 +33,7 @@ class Stored(NamedTuple):
 
 # Postgres keeps primitives inside the checkpoint's JSON, where no serializer sees them.
 Inline: TypeAlias = bool | int | float | str | None
-Value: TypeAlias = Stored | Inline
+Value: TypeAlias = Serialized | Inline
 
 
 class Address(NamedTuple):
@@ -85,19 +87,19 @@ class Write(NamedTuple):
     task_id: str
     idx: int
     channel: str
-    value: Stored
+    value: Serialized
 
 
 @dataclass(frozen=True, slots=True)
 class CheckpointRecord:
     """A checkpoint with its lineage, and its pending writes in the order that they are applied.
 
-    `checkpoint` is a `Stored` where it was serialized whole, as on SQLite; see `wire.whole`.
+    `checkpoint` is a `Serialized` where it was serialized whole, as on SQLite; see `wire.sqlite_document`.
     """
 
     address: Address
     parent_id: str | None
-    checkpoint: Checkpoint | Stored
+    checkpoint: Checkpoint | Serialized
     metadata: Metadata
     writes: tuple[Write, ...] = ()
 
@@ -126,7 +128,7 @@ class TranscriptEntry(NamedTuple):
     transcript_id: str
     seq: int
     message_id: str
-    value: Stored
+    value: Serialized
 
 
 ThreadItem: TypeAlias = CheckpointRecord | LooseWrites | Transcript | TranscriptEntry
@@ -148,12 +150,31 @@ def values_in(item: CheckpointRecord | LooseWrites) -> Iterator[tuple[str, Value
         yield write.channel, write.value
 
 
-def with_values(record: CheckpointRecord, change: Callable[[str, Stored], Stored]) -> CheckpointRecord:
+def with_values(record: CheckpointRecord, change: Callable[[str, Serialized], Serialized]) -> CheckpointRecord:
     """The record with `change(channel, value)` in place of each serialized value that is kept apart."""
     checkpoint = record.checkpoint
     if isinstance(checkpoint, Checkpoint):
         values = checkpoint.channel_values.items()
-        changed = {name: change(name, value) if isinstance(value, Stored) else value for name, value in values}
+        changed = {name: change(name, value) if isinstance(value, Serialized) else value for name, value in values}
         checkpoint = Checkpoint(checkpoint.fields, changed)
     writes = tuple(write._replace(value=change(write.channel, write.value)) for write in record.writes)
     return CheckpointRecord(record.address, record.parent_id, checkpoint, record.metadata, writes)
+
+
+def parents_of(metadata: Metadata) -> dict[str, str]:
+    """For a subgraph's checkpoint: the checkpoint of each enclosing graph, by namespace."""
+    parents = metadata.get("parents")
+    return parents if isinstance(parents, dict) else {}
+
+
+class Cipher(Protocol):
+    def encrypt(self, plaintext: bytes) -> tuple[str, bytes]: ...
+    def decrypt(self, ciphername: str, ciphertext: bytes) -> bytes: ...
+
+
+def encrypted(plain: Serialized, cipher: Cipher | None) -> Serialized:
+    """As LangGraph's `EncryptedSerializer` stores it."""
+    if cipher is None:
+        return plain
+    name, data = cipher.encrypt(plain.data)
+    return Serialized(f"{plain.tag}+{name}", data)

@@ -1,11 +1,12 @@
-"""Inert values: what stored bytes mean, without the classes that they name.
+"""Raw values: what stored bytes mean, without the classes that they name.
 
-An inert value is None, a bool, int, float, str, bytes, list or dict, or one of the records below.
+A raw value is None, a bool, int, float, str, bytes, list or dict, or one of the records below.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
 
@@ -70,3 +71,39 @@ def too_deep() -> DamagedDataError:
         f"The value is nested more than {MAX_DEPTH} levels deep. Store a flatter value, "
         "or restore the row from a backup if it is damaged."
     )
+
+
+# Told, as a noun phrase, about each value that cannot cross unchanged.
+OnLoss: TypeAlias = Callable[[str], None]
+
+MAX_SAFE_INTEGER = 2**53
+JOIN_PREFIX = "join:"
+OVERWRITE = "__overwrite__"
+ESCAPED = "__lc_escaped__"
+TYPES_MODULE = "langgraph.types"
+MESSAGES_PATH = ["langchain_core", "messages"]
+TIMEOUT_FIELDS = {"run_timeout": "runTimeout", "idle_timeout": "idleTimeout"}
+
+# Class name to its Python module and its `type` field.
+MESSAGES = {
+    f"{kind}Message{chunk}": (
+        f"langchain_core.messages.{kind.lower()}",
+        f"{kind}MessageChunk" if chunk else kind.lower(),
+    )
+    for kind in ("Human", "AI", "System", "Tool", "Function", "Chat")
+    for chunk in ("", "Chunk")
+} | {"RemoveMessage": ("langchain_core.messages.modifier", "remove")}
+
+
+def constructor(name: str, argument: list[Any], method: str | None = None) -> dict[str, Any]:
+    """How the JS serializer writes a Set, a Map or a Uint8Array."""
+    return {"lc": 2, "type": "constructor", "id": [name], "method": method, "args": [argument], "kwargs": {}}
+
+
+def is_undefined(value: Any) -> bool:
+    return type(value) is dict and value.get("lc") == 2 and value.get("type") == "undefined"
+
+
+def is_deferred_barrier(value: Any) -> bool:
+    """A join holds the names that it has seen, or for a deferred node `[names, finished]`."""
+    return type(value) is list and len(value) == 2 and type(value[1]) is bool

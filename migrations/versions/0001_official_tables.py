@@ -4,7 +4,6 @@ from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
-from sqlalchemy.dialects import postgresql
 
 revision = "0001"
 down_revision = None
@@ -22,6 +21,7 @@ def required(name: str, kind: Any = sa.Text, default: str | None = None) -> sa.C
 def upgrade() -> None:
     options = op.get_context().opts
     found, schema = options["found"], options["found"].tables.schema
+    dialect = found.tables.dialect
 
     def create(name: str, *columns: sa.Column[Any], key: tuple[str, ...]) -> None:
         if name in found.columns:
@@ -29,9 +29,8 @@ def upgrade() -> None:
         place = required("thread_id"), required("checkpoint_ns", default="")
         primary_key = sa.PrimaryKeyConstraint("thread_id", "checkpoint_ns", *key)
         table = op.create_table(name, *place, *columns, primary_key, schema=schema)
-        if options["abilities"].has_lz4:
-            large = "blob" if "blob" in table.c else "checkpoint"
-            op.execute(sa.DDL(f"ALTER TABLE %(fullname)s ALTER {large} SET COMPRESSION lz4").against(table))  # type: ignore[no-untyped-call]
+        if tuning := dialect.tuning(table, options["features"]):
+            op.execute(sa.DDL(tuning).against(table))  # type: ignore[no-untyped-call]
 
     lineage = (
         required("checkpoint_id"),
@@ -42,8 +41,8 @@ def upgrade() -> None:
     output = required("idx", sa.Integer), required("channel"), sa.Column("type", sa.Text)
     task_path = required("task_path", default="")
     write_key = ("checkpoint_id", "task_id", "idx")
-    if found.tables.postgres:
-        documents = required("checkpoint", postgresql.JSONB), required("metadata", postgresql.JSONB, "{}")
+    if dialect.stores_blobs_separately:
+        documents = required("checkpoint", dialect.document_type), required("metadata", dialect.document_type, "{}")
         create("checkpoints", *lineage, *documents, key=("checkpoint_id",))
         value = required("channel"), required("version"), required("type"), sa.Column("blob", sa.LargeBinary)
         create("checkpoint_blobs", *value, key=("channel", "version"))
@@ -55,8 +54,8 @@ def upgrade() -> None:
 
     if found.tables.writes.name in found.columns and not found.has_task_path:
         op.add_column(found.tables.writes.name, task_path, schema=schema)
-    if found.tables.postgres:
-        complete_ledger(found, options["abilities"].official_bytes <= LARGEST_TO_INDEX)
+    if dialect.has_migration_ledger:
+        complete_ledger(found, options["features"].official_bytes <= LARGEST_TO_INDEX)
 
 
 def complete_ledger(found: Any, build_indexes: bool) -> None:
@@ -72,4 +71,4 @@ def complete_ledger(found: Any, build_indexes: bool) -> None:
             op.create_index(f"{table}_thread_id_idx", table, ["thread_id"], schema=schema, if_not_exists=True)
     if missing := range(done + 1, (LAST_MIGRATION if build_indexes else BEFORE_INDEXES) + 1):
         rows = [{"v": number} for number in missing]
-        op.execute(postgresql.insert(found.tables.ledger).values(rows).on_conflict_do_nothing())
+        op.execute(found.tables.dialect.insert(found.tables.ledger).values(rows).on_conflict_do_nothing())

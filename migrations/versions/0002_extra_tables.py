@@ -41,6 +41,5 @@ def upgrade() -> None:
         if name in found.columns:
             continue
         table = op.create_table(name, key("thread_id"), *columns, schema=found.tables.schema)
-        if name == "compat_pieces" and found.tables.postgres:
-            # Pieces are compressed already, and reading one from the row itself saves a lookup.
-            op.execute(sa.DDL("ALTER TABLE %(fullname)s SET (toast_tuple_target = 8160)").against(table))  # type: ignore[no-untyped-call]
+        if tuning := found.tables.dialect.tuning(table, op.get_context().opts["features"]):
+            op.execute(sa.DDL(tuning).against(table))  # type: ignore[no-untyped-call]

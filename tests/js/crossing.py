@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from langgraph_compat.exchange.copying import copy_threads
+from langgraph_compat.transfer.copy import copy_threads
 from tests.js.scenarios import SCENARIOS, take_turn, uncrossed
 from tests.js.sides import ask_node
 

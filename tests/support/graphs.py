@@ -2,7 +2,7 @@
 
 import operator
 import random
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
@@ -77,3 +77,8 @@ def states(graph, config):
 
 def damage(saver):
     return [finding for finding in saver.verify() if finding.is_damage]
+
+
+class State(TypedDict):
+    value: Any
+    other: int

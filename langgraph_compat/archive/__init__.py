@@ -1,0 +1,1 @@
+"""Threads as JSON Lines, in and out."""

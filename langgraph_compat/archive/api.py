@@ -1,0 +1,174 @@
+"""Exporting threads to an archive, and importing them from one."""
+
+import json
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import IO
+
+from langgraph_compat.archive import files
+from langgraph_compat.archive.lines import FORMAT, VERSION, ArchiveReader, Line, line_of
+from langgraph_compat.errors import InvalidInputError, RefusedError
+from langgraph_compat.layouts.base import Read
+from langgraph_compat.layouts.js.hints import GraphLike
+from langgraph_compat.maintenance import catalog
+from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.transfer import access
+from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport
+from langgraph_compat.wire import codec, json_codec
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Serialized, ThreadItem, Value
+from langgraph_compat.wire.tagged_json import value_json
+
+_SPOOL_IN_MEMORY = 2**22
+# Windows PowerShell decodes a redirect with the console's code page, which only ASCII survives.
+_PIPES_RECODE = os.name == "nt"
+
+
+@dataclass
+class ExportReport:
+    threads: int = 0
+    checkpoints: int = 0
+    writes: int = 0
+
+
+def export_archive(
+    database: DatabaseLike,
+    file: files.File,
+    *,
+    thread_ids: Iterable[str] | None = None,
+    schema: str | None = None,
+    progress: Progress | None = None,
+    threads: Iterable[str] | None = None,
+) -> ExportReport:
+    """Write threads to an archive, each as it stood at one moment. A path appears whole or not at all.
+
+    Args:
+        database: A `SQLSaver`, or anything that it takes as a database. It is only read.
+        file: A path, gzipped if it ends in .gz, "-" for standard output, or a binary file.
+        thread_ids: The ids to export. By default, all. `threads` is another name for it.
+        schema: The Postgres schema of the tables.
+        progress: Called with the number of further checkpoints done.
+    """
+    threads = either("thread_ids", thread_ids, "threads", threads)
+    with access.database_for(database, schema, write=False) as db, files.atomic_output(file) as stream:
+        writer = _Writer(stream, progress, only_ascii=file == "-" and _PIPES_RECODE)
+        listed = catalog.thread_ids(db, threads)
+        thread_id = next(listed, None)  # a wrong address or id fails before a pipe gets its first line
+        writer.put({"type": "header", "format": FORMAT, "version": VERSION})
+        while thread_id is not None:
+            with access.transaction(db, write=False) as conn:
+                writer.thread(thread_id, read_thread(conn, thread_id))
+            thread_id = next(listed, None)
+        writer.put({"type": "end", "threads": writer.report.threads})
+    return writer.report
+
+
+class _Writer:
+    def __init__(self, stream: IO[bytes], progress: Progress | None, *, only_ascii: bool) -> None:
+        self._stream, self._progress, self._only_ascii = stream, progress, only_ascii
+        self._last: dict[str, tuple[Serialized, Line]] = {}
+        self.report = ExportReport()
+
+    def put(self, line: Line) -> None:
+        rendered = json.dumps(line, separators=(",", ":")) if self._only_ascii else json_codec.render(line).decode()
+        text = files.without_controls(rendered).encode()
+        if len(text) >= files.MAX_LINE:
+            raise RefusedError(
+                f"A record of thread {line['thread_id']!r} takes {len(text):,} bytes, and an archive's line holds "
+                f"{files.MAX_LINE:,}. Use `copy` for this thread."
+            )
+        self._stream.write(text + b"\n")
+
+    def thread(self, thread_id: str, items: Iterable[ThreadItem]) -> None:
+        count = 0
+        for item in items:
+            self.put(line_of(item, self._channel_json))
+            count += 1
+            if isinstance(item, CheckpointRecord | LooseWrites):
+                self.report.writes += len(item.writes)
+            if isinstance(item, CheckpointRecord):
+                self.report.checkpoints += 1
+                if self._progress is not None:
+                    self._progress(1)
+        self._last.clear()
+        if count:
+            self.put({"type": "thread_end", "thread_id": thread_id, "lines": count})
+            self.report.threads += 1
+
+    def _channel_json(self, channel: str, value: Value) -> Line:
+        """Most channels are as they were in the checkpoint before."""
+        stored = codec.as_serialized(value)
+        if (last := self._last.get(channel)) is None or last[0] != stored:
+            last = self._last[channel] = stored, value_json(stored)
+        return last[1]
+
+
+def import_archive(
+    database: DatabaseLike,
+    file: files.File,
+    *,
+    thread_ids: Iterable[str] | None = None,
+    layout: LayoutName | None = None,
+    replace: bool = False,
+    accept_loss: bool = False,
+    graph: GraphLike | None = None,
+    schema: str | None = None,
+    progress: Progress | None = None,
+    threads: Iterable[str] | None = None,
+    hints: GraphLike | None = None,
+) -> TransferReport:
+    """Store an archive's threads, each whole or not at all. Repeating an import is harmless.
+
+    `file` is a path, "-" for standard input, or a binary file. The other arguments are as for `copy_threads`.
+    At a bad line it raises `InvalidInputError`, and the threads before that line stay stored.
+    """
+    threads, hints = either("thread_ids", thread_ids, "threads", threads), either("graph", graph, "hints", hints)
+    with access.database_for(database, schema, write=True) as db, closing(files.read_lines(file)) as lines:
+        copier = ThreadCopier(
+            db,
+            layout=layout,
+            replace=replace,
+            accept_loss=accept_loss,
+            hints=hints,
+            progress=progress,
+            serializers=Serializers(target=database),
+        )
+        import_with(copier, ArchiveReader(file, lines), threads)
+        return copier.finish()
+
+
+def import_with(copier: ThreadCopier, reader: ArchiveReader, threads: Iterable[str] | None) -> None:
+    wanted = None if threads is None else catalog.distinct_ids(threads)
+    missing = dict.fromkeys(wanted or ())
+    for thread_id, items in reader.threads():
+        if wanted is None or thread_id in wanted:
+            missing.pop(thread_id, None)
+            with _repeatable(items, copier.layout is not None) as read:
+                copier.move(thread_id, read)
+    if missing:
+        raise InvalidInputError(f"The archive has no thread {next(iter(missing))!r}. Check the id.")
+
+
+@contextmanager
+def _repeatable(items: Iterator[ThreadItem], is_needed: bool) -> Iterator[Read]:
+    """A translation reads a thread more than once, and a pipe gives it only once."""
+    if not is_needed:
+        # No `yield from`, which would close `items` with this reader and hide the rest of a refused thread.
+        yield lambda: (item for item in items)
+        return
+    # Only records that this process has just built are unpickled, from a file that has no name.
+    with tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY) as spool:
+        count = 0
+        for item in items:
+            pickle.dump(item, spool)
+            count += 1
+
+        def read() -> Iterator[ThreadItem]:
+            spool.seek(0)
+            return (pickle.load(spool) for _ in range(count))
+
+        yield read

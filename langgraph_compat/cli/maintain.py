@@ -1,0 +1,208 @@
+"""The commands that look after a database: migrate, prune, delete, stats and verify."""
+
+import re
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+from typing import Annotated, Any
+
+import orjson
+import typer
+from rich.filesize import decimal
+
+from langgraph_compat.cli import output
+from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, changing, database_of, reading
+from langgraph_compat.cli.output import counted
+from langgraph_compat.db import schema as schemas
+from langgraph_compat.db.database import Database
+from langgraph_compat.maintenance import catalog, retention, sizes, verification
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance.verification import Finding
+from langgraph_compat.transfer.access import open_database
+
+
+def migrate(
+    database: DatabaseArgument = None,
+    status: Annotated[bool, typer.Option("--status", help="Only say whether the tables are current.")] = False,
+    sql: Annotated[bool, typer.Option("--sql", help="Only print the SQL that would make them current.")] = False,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Create the tables, or bring them up to date."""
+    if status and sql:
+        raise typer.BadParameter("give --status or --sql, not both.")
+    with reading(database, schema) if status or sql else open_database(database_of(database), schema) as db:
+        found = db.run_without_schema_check(schemas.inspect) if status or sql else db.migrate()
+        statements = (
+            db.run_without_schema_check(lambda conn: schemas.pending_statements(conn, found, qualified=bool(schema)))
+            if sql
+            else []
+        )
+    latest = schemas.REVISIONS[-1]
+    if as_json:
+        state = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}
+        output.print_json(state | ({"statements": statements} if sql else {}))
+    elif statements:
+        for statement in ("BEGIN", *statements, "COMMIT"):
+            for line in f"{statement.strip().removesuffix(';')};".expandtabs(4).split("\n"):
+                output.say(line.rstrip())
+    elif found.is_current:
+        output.say(f"{'-- ' if sql else ''}The tables are current, at revision {latest}.")
+    elif found.revision is not None:
+        output.say(f"The tables are behind: at revision {found.revision}, and the latest is {latest}.")
+    elif found.has_official_tables:
+        output.say("The tables are behind: they are an official saver's, and have not been migrated.")
+    else:
+        output.say("There are no checkpoint tables yet.")
+
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Count what would be deleted, and delete nothing.")]
+
+
+def _duration(text: str) -> timedelta:
+    if found := re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip()):
+        return timedelta(**{_UNITS[found[2]]: float(found[1])})
+    raise typer.BadParameter("give a number and one of s, m, h, d or w, such as 30d.", param_hint="--idle-for")
+
+
+def _metadata(pairs: list[str]) -> dict[str, Any]:
+    wanted: dict[str, Any] = {}
+    for key, equals, text in (pair.partition("=") for pair in pairs):
+        if not equals or key in wanted:
+            raise typer.BadParameter("give each key once, as KEY=VALUE.", param_hint="--metadata")
+        try:
+            wanted[key] = orjson.loads(text)
+        except orjson.JSONDecodeError:
+            wanted[key] = text
+    return wanted
+
+
+def _existing(db: Database, thread_ids: list[str]) -> list[str]:
+    """A mistyped id is an error before anything is deleted. Leftovers under an id count as existing."""
+    for thread_id in thread_ids:
+        if not any(db.read(partial(catalog.look, thread_id=thread_id))):
+            catalog.require(db, thread_id)
+    return list(dict.fromkeys(thread_ids))
+
+
+def _report(removed: Removed, dry_run: bool, reclaimed: int | None, as_json: bool) -> None:
+    if as_json:
+        return output.print_json({**asdict(removed), "dry_run": dry_run, "reclaimed_bytes": reclaimed})
+    output.say(
+        f"{'Would delete' if dry_run else 'Deleted'} {counted(removed.checkpoints, 'checkpoint')} and "
+        f"{counted(removed.writes, 'write')}, {decimal(removed.bytes)}, "
+        f"including {counted(removed.threads, 'whole thread')}."
+    )
+    if reclaimed is not None:
+        output.say(f"Gave {decimal(reclaimed)} back to the disk.")
+
+
+def prune(
+    database: DatabaseArgument = None,
+    keep_last: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Keep each thread's last N checkpoints.")
+    ] = None,
+    idle_for: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Delete threads idle for longer, such as 12h or 30d.")
+    ] = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Only threads whose latest metadata has this. VALUE is JSON, or else text. May be repeated.",
+        ),
+    ] = None,
+    threads: Threads = None,
+    dry_run: DryRun = False,
+    reclaim: Annotated[
+        bool, typer.Option("--reclaim", help="Then give free space back to the disk. Writers wait meanwhile.")
+    ] = False,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Delete old checkpoints and idle threads, beside live writers. No kept checkpoint's state changes."""
+    has_rule = keep_last is not None or idle_for is not None
+    if not has_rule and (not reclaim or metadata or threads):
+        raise typer.BadParameter("give --keep-last, --idle-for or both; or --reclaim alone.")
+    policy = retention.Policy(keep_last, None if idle_for is None else _duration(idle_for), _metadata(metadata or []))
+    total = Removed()
+    with (reading if dry_run else changing)(database, schema) as db:
+        policy = policy._replace(thread_ids=_existing(db, threads) if threads else None)
+        if reclaim:
+            db.read(db.dialect.require_owner)  # before anything is deleted
+        with output.progress("Threads") as advance:
+            for removed in retention.apply(db, policy, dry_run=dry_run) if has_rule else ():
+                total += removed
+                advance(1)
+        _report(total, dry_run, sizes.reclaim(db) if reclaim and not dry_run else None, as_json)
+
+
+def delete(
+    database: DatabaseArgument = None,
+    threads: Annotated[
+        list[str] | None, typer.Option("--thread", "-t", metavar="ID", help="A thread to delete. May be repeated.")
+    ] = None,
+    dry_run: DryRun = False,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Delete whole threads."""
+    if not threads:
+        raise typer.BadParameter("name each thread to delete with --thread.")
+    with (reading if dry_run else changing)(database, schema) as db:
+        removed = (retention.delete_counting(db, name, dry_run=dry_run) for name in _existing(db, threads))
+        _report(sum(removed, Removed()), dry_run, None, as_json)
+
+
+def stats(
+    database: DatabaseArgument = None,
+    top: Annotated[int, typer.Option(metavar="N", min=1, max=10_000, help="How many threads and channels.")] = 10,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Show the database's size, and its largest threads and channels."""
+    with reading(database, schema) as db:
+        found = sizes.stats(db, top)
+    if as_json:
+        return output.print_json(asdict(found))
+    output.say(
+        f"{counted(found.threads, 'thread')}, {counted(found.checkpoints, 'checkpoint')}, "
+        f"{decimal(found.bytes)} of values, {decimal(found.disk_bytes)} on disk"
+    )
+    output.say()
+    rows = ((size.thread_id, size.checkpoints, decimal(size.bytes)) for size in found.largest_threads)
+    output.print_table(["THREAD", "CHECKPOINTS", "SIZE"], rows, right=["CHECKPOINTS", "SIZE"])
+    output.say()
+    channels = ((size.thread_id, size.channel, decimal(size.bytes)) for size in found.largest_channels)
+    output.print_table(["THREAD", "CHANNEL", "SIZE"], channels, right=["SIZE"])
+
+
+def _say(finding: Finding) -> None:
+    place = {"thread": finding.thread_id, "namespace": finding.namespace or None}
+    place |= {"checkpoint": finding.checkpoint_id, "channel": finding.channel}
+    where = ", ".join(f"{name} {value!r}" for name, value in place.items() if value is not None)
+    label = ("damage", "red") if finding.is_damage else ("note", "yellow")
+    output.say(output.styled(label, f" {finding.kind}: {where}: {finding.detail}"))
+
+
+def verify(
+    database: DatabaseArgument = None, threads: Threads = None, schema: Schema = None, as_json: Json = False
+) -> None:
+    """Check every stored value and connection. Exits with 1 if anything is damaged."""
+    findings: list[Finding] = []
+    checked = 0
+    with reading(database, schema) as db, output.progress("Threads") as advance:
+        for thread_id in _existing(db, threads) if threads else catalog.all_thread_ids(db):
+            findings += verification.verify_thread(db, thread_id)
+            checked += 1
+            advance(1)
+    damaged = len({finding.thread_id for finding in findings if finding.is_damage})
+    if as_json:
+        output.print_json({"threads": checked, "damaged_threads": damaged, "findings": list(map(asdict, findings))})
+    else:
+        for finding in findings:
+            _say(finding)
+        output.say(f"Checked {counted(checked, 'thread')}: {f'{damaged:,} damaged' if damaged else 'no damage'}.")
+    raise typer.Exit(1 if damaged else 0)

@@ -1,0 +1,272 @@
+"""The commands that move threads: copy, export and import, and `summary` for other runtimes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from enum import StrEnum
+from itertools import chain, islice
+from typing import Annotated, TypeAlias
+
+import typer
+
+from langgraph_compat.archive import files
+from langgraph_compat.archive.api import export_archive, import_with
+from langgraph_compat.archive.lines import FORMAT, ArchiveReader
+from langgraph_compat.cli import output
+from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, reading, shifted
+from langgraph_compat.cli.output import counted
+from langgraph_compat.db.database import Database
+from langgraph_compat.formats import api
+from langgraph_compat.layouts.js.hints import Hints
+from langgraph_compat.maintenance.catalog import count_checkpoints
+from langgraph_compat.transfer.access import open_database
+from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with
+from langgraph_compat.wire.records import LayoutName
+
+Lines: TypeAlias = Iterator[tuple[int, str]]
+
+# Also one that is reformatted or has lost its header, since the archive's reader explains those best.
+_ARCHIVE_START = re.compile(
+    rf'\[?\s*\{{\s*("type":\s*"(header|checkpoint|writes|transcript\w*|thread_end|end)"|"format":\s*"{FORMAT}")'
+)
+
+
+class FormatName(StrEnum):
+    ARCHIVE = "archive"
+    RUST = "rust"
+    RALPH = "ralph"
+    CODETETHER = "codetether"
+    AGENT_STATE = "agent-state"
+
+
+ImportFormat = Annotated[FormatName | None, typer.Option("--format", help="By default, it is detected.")]
+ExportFormat = Annotated[
+    FormatName, typer.Option("--format", help="Any but archive is another runtime's file, and takes one --thread.")
+]
+ImportThreads = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--thread",
+        "-t",
+        metavar="ID",
+        help="From an archive, only this thread; may be repeated. For another format, the new thread's id.",
+    ),
+]
+
+
+def summary(
+    database: DatabaseArgument = None,
+    thread: Annotated[str | None, typer.Argument(metavar="THREAD", help="The thread's id.")] = None,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Sum up a stopped run from its messages, as a prompt to resume it from."""
+    database, thread = shifted(database, thread, names="THREAD")
+    with reading(database, schema) as db:
+        found = api.summarize(db, thread)
+    if as_json:
+        output.print_json(found)
+    else:
+        for line in found["resume_prompt"].split("\n"):
+            output.say(line.removesuffix("\r").expandtabs(4))
+
+
+def detect_archive(lines: Lines, given: FormatName | None) -> tuple[bool, Lines]:
+    """Whether the file is to be read as an archive, and all its lines."""
+    start = list(islice(lines, 3))
+    looks_so = not start or bool(_ARCHIVE_START.match(" ".join(text[:200] for _, text in start)))
+    # Tools such as `jq -S` put the header's keys in another order.
+    looks_so = looks_so or bool(re.match(rf'\{{[^{{]*"format":\s*"{FORMAT}"', start[0][1][:2000]))
+    return looks_so if given is None else given == FormatName.ARCHIVE, chain(start, lines)
+
+
+def import_other(
+    copier: ThreadCopier,
+    file: str,
+    lines: Lines,
+    given: FormatName | None,
+    threads: list[str] | None,
+    replace: bool,
+    as_json: bool,
+) -> None:
+    thread = _only(threads) if threads else None
+    report = api.parse_file(files.text_of(lines), file, thread, given and given.value).write(copier, replace)
+    if as_json:
+        output.print_json(asdict(report))
+        return
+    if report.outcome == "unchanged":
+        output.say(f"Thread {report.thread_id!r} holds this {report.format} file already.")
+    else:
+        replaced = ", in place of the one before" if report.outcome == "replaced" else ""
+        output.say(f"Imported the {report.format} file as thread {report.thread_id!r}{replaced}.")
+    _print_notes(report)
+
+
+def export_other(db: Database, file: str, name: FormatName, threads: list[str] | None, as_json: bool) -> None:
+    report = api.export_file(db, file, thread=_only(threads), format=name.value)
+    if as_json and file != "-":
+        output.print_json(asdict(report))
+        return
+    if file != "-":
+        output.note(f"Exported thread {report.thread_id!r} as {report.format}.")
+    _print_notes(report)
+
+
+def _only(threads: list[str] | None) -> str:
+    if threads is None or len(threads) != 1:
+        raise typer.BadParameter("another runtime's file holds one thread, so give it once.", param_hint="--thread")
+    return threads[0]
+
+
+def _print_notes(report: api.FileReport) -> None:
+    for text in report.notes:
+        output.note(f"Note: {text}.", "yellow")
+
+
+class LayoutChoice(StrEnum):
+    PYTHON = "python"
+    JS = "js"
+    COMPACT = "compact"
+
+
+LayoutOption = Annotated[
+    LayoutChoice | None,
+    typer.Option("--layout", help="Convert to this layout. By default a thread keeps its language."),
+]
+Replace = Annotated[bool, typer.Option("--replace", help="Overwrite a different thread that has the same id.")]
+AcceptLoss = Annotated[bool, typer.Option("--accept-loss", help="Go on where something cannot cross unchanged.")]
+Tasks = Annotated[
+    list[str] | None,
+    typer.Option("--task", metavar="NAME", help="For --layout: a @task or @entrypoint function. May be repeated."),
+]
+Joins = Annotated[
+    list[str] | None,
+    typer.Option("--join", metavar="A+B:NODE", help="For --layout: an edge from several nodes. May be repeated."),
+]
+
+
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The database to read.")],
+    target: Annotated[str, typer.Argument(metavar="DST", help="The database to write. Its tables are created.")],
+    threads: Threads = None,
+    layout: LayoutOption = None,
+    replace: Replace = False,
+    accept_loss: AcceptLoss = False,
+    tasks: Tasks = None,
+    joins: Joins = None,
+    source_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in SRC.")] = None,
+    target_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in DST.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Copy threads from one database to another, and check what was written."""
+    with reading(source, source_schema) as origin, open_database(target, target_schema) as db:
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins)
+        with (
+            _reporting(copier, "Copied", as_json),
+            output.progress("Checkpoints", lambda: count_checkpoints(origin, threads)) as copier.progress,
+        ):
+            copy_with(copier, origin, threads)
+
+
+def export(
+    database: DatabaseArgument = None,
+    file: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="Gzipped if it ends in .gz. - is standard output.")
+    ] = "-",
+    threads: Threads = None,
+    format_name: ExportFormat = FormatName.ARCHIVE,
+    schema: Schema = None,
+    as_json: Annotated[bool, typer.Option("--json", help="With --output, print the counts as JSON.")] = False,
+) -> None:
+    """Write threads to an archive in JSON Lines, or one thread as another runtime's file."""
+    with reading(database, schema) as db:
+        if format_name != FormatName.ARCHIVE:
+            return export_other(db, file, format_name, threads, as_json)
+        with output.progress("Checkpoints", lambda: count_checkpoints(db, threads), hide=file == "-") as advance:
+            report = export_archive(db, file, threads=threads, progress=advance)
+        if as_json and file != "-":
+            output.print_json(asdict(report))
+        elif file != "-":
+            output.note(
+                f"Exported {counted(report.threads, 'thread')}: {_contents(report.checkpoints, report.writes)}."
+            )
+
+
+def import_(
+    database: DatabaseArgument = None,
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help="The file to read. - is standard input.")] = None,
+    threads: ImportThreads = None,
+    format_name: ImportFormat = None,
+    layout: LayoutOption = None,
+    replace: Replace = False,
+    accept_loss: AcceptLoss = False,
+    tasks: Tasks = None,
+    joins: Joins = None,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Store the threads of an archive, or another runtime's file. Running it again is harmless."""
+    database, file = shifted(database, file, names="FILE")
+    with open_database(database, schema) as db, closing(files.read_lines(file)) as unread:
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins)
+        is_archive, lines = detect_archive(unread, format_name)
+        if not is_archive:
+            return import_other(copier, file, lines, format_name, threads, replace, as_json)
+        with _reporting(copier, "Imported", as_json), output.progress("Checkpoints") as copier.progress:
+            import_with(copier, ArchiveReader(file, lines), threads)
+
+
+def _copier(
+    db: Database,
+    layout: LayoutChoice | None,
+    replace: bool,
+    accept_loss: bool,
+    tasks: list[str] | None,
+    joins: list[str] | None,
+) -> ThreadCopier:
+    chosen: LayoutName | None = None if layout is None else layout.value
+    return ThreadCopier(
+        db, layout=chosen, replace=replace, accept_loss=accept_loss, hints=Hints(tasks or (), joins or ())
+    )
+
+
+@contextmanager
+def _reporting(copier: ThreadCopier, verb: str, as_json: bool) -> Iterator[None]:
+    """Finish, and say what was stored, even if an error or Ctrl-C came later."""
+    report, has_finished = copier.report, False
+    try:
+        yield
+        copier.finish()
+        has_finished = True
+    finally:
+        if as_json and (has_finished or report.stored or report.failed):
+            named = {name: [item._asdict() for item in getattr(report, name)] for name in ("interrupts", "losses")}
+            output.print_json(asdict(report) | named)
+        elif has_finished or report.stored:
+            _print_report(report, verb)
+
+
+def _contents(checkpoints: int, writes: int) -> str:
+    return f"{counted(checkpoints, 'checkpoint')}, {counted(writes, 'write')}"
+
+
+def _print_report(report: TransferReport, verb: str) -> None:
+    threads = counted(report.written + report.replaced, "thread")
+    sentences = [f"{verb} {threads}: {_contents(report.checkpoints, report.writes)}."]
+    if report.replaced:
+        sentences.append(f"{report.replaced:,} replaced.")
+    if report.unchanged:
+        sentences.append(f"{counted(report.unchanged, 'thread')} already there.")
+    output.say(" ".join(sentences))
+    if report.interrupts:
+        output.say("Pending interrupts have new ids. An answer sent to an old id is ignored.")
+        output.print_table(["THREAD", "OLD ID", "NEW ID"], report.interrupts)
+    for loss in report.losses:
+        output.note(f"Accepted loss: {loss}", "yellow")
+    if ours := report.needs_our_saver:
+        output.note(
+            f"Warning: the official savers cannot read {counted(len(ours), 'thread')}, such as {ours[0]!r}, whose "
+            "encrypted or custom values have no official form here. Use SQLSaver with the same serializer.",
+            "yellow",
+        )

@@ -1,0 +1,250 @@
+"""Using an application's SQLite connection, on which it may insert, commit or roll back at any moment."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from sqlalchemy.util import await_only
+
+from langgraph_compat.db.connect.connector import InterruptedTransactionError
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Row
+
+T = TypeVar("T")
+
+
+class _StopBackupError(Exception):
+    pass
+
+
+def _has_written(connection: sqlite3.Connection) -> bool:
+    """Whether the open transaction holds a change. Only a backup tells, by finding its source busy."""
+
+    def stop(status: int, *_: int) -> None:
+        statuses.append(status)
+        raise _StopBackupError
+
+    statuses: list[int] = []
+    with closing(sqlite3.connect(":memory:")) as scratch, closing(connection.cursor()) as cursor:
+        cursor.row_factory = None
+        for _, name, _ in cursor.execute("PRAGMA database_list").fetchall():
+            with suppress(_StopBackupError):
+                connection.backup(scratch, pages=1, progress=stop, name=name)
+    return sqlite3.SQLITE_BUSY in statuses
+
+
+class BorrowedSqliteConnection(Connection):
+    def __init__(self, connection: sqlite3.Connection, cursor: Any = None) -> None:
+        self._connection = connection
+        self._cursor = connection.cursor() if cursor is None else cursor
+        self._autocommit = getattr(connection, "autocommit", None)
+        self._own_changes: int | None = None
+        self.inherited = self.in_callers_transaction = self._has_callers_work()
+
+    def _has_callers_work(self) -> bool:
+        # With `autocommit=False` a transaction is always open.
+        return self._connection.in_transaction and (self._autocommit is not False or _has_written(self._connection))
+
+    def renew_snapshot(self) -> None:
+        """A transaction that is always open would keep this connection's reads in the past."""
+        if self._autocommit is False and not self.inherited and not self._has_callers_work():
+            self._connection.commit()
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        return self._send(self._cursor.execute, text, args)
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._send(self._cursor.executemany, text, rows)
+
+    def _send(self, send: Callable[[str, Any], Any], text: str, args: Any) -> list[Row]:
+        cursor, is_writing = self._cursor, self._own_changes is not None
+        if is_writing and not self._connection.in_transaction:
+            raise InterruptedTransactionError
+        factory, cursor.row_factory = cursor.row_factory, None
+        try:
+            send(text, args)
+            rows: list[Row] = cursor.fetchall()
+        finally:
+            cursor.row_factory = factory
+        if self._own_changes is not None:
+            self._own_changes += max(cursor.rowcount, 0)
+        return rows
+
+    def _control(self, statement: str) -> bool:
+        """False if another thread has begun or ended the transaction first."""
+        try:
+            self._cursor.execute(statement)
+        except sqlite3.OperationalError as error:
+            if not any(words in str(error) for words in ("within a transaction", "no transaction", "no such savep")):
+                raise
+            return False
+        return True
+
+    @contextmanager
+    def _between_transactions(self) -> Iterator[None]:
+        if self._connection.in_transaction:
+            self._control("COMMIT")
+        try:
+            yield
+        finally:
+            self._reopen()
+
+    def _reopen(self) -> None:
+        if self._autocommit is False and not self._connection.in_transaction:
+            self._control("BEGIN")
+
+    @contextmanager
+    def outside_transaction(self) -> Iterator[None]:
+        """It commits the application's work, as the official `setup()` does."""
+        with self._between_transactions():
+            self.inherited = self.in_callers_transaction = False
+            yield
+
+    @contextmanager
+    def _atomic(self, write: bool) -> Iterator[None]:
+        if write:
+            with self._writing():
+                yield
+            return
+        # An unfinished SELECT holds a snapshot, as a transaction would, without drawing other threads' work in.
+        with closing(self._connection.cursor()) as unfinished:
+            unfinished.execute("SELECT 1 FROM sqlite_master")
+            yield
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """An open transaction is committed with our write, as by the official savers, and never rolled back."""
+        connection = self._connection
+        joined, before = self._has_callers_work(), connection.total_changes
+        if not joined:
+            with self._between_transactions() if self._autocommit is False else ExitStack():
+                joined = not self._control("BEGIN IMMEDIATE")
+        self._own_changes = 0
+        try:
+            self._control("SAVEPOINT compat")
+            yield
+            if not self._control("RELEASE SAVEPOINT compat"):
+                raise InterruptedTransactionError
+            if not (joined and self._autocommit is True) and not self._control("COMMIT"):
+                raise InterruptedTransactionError
+        except BaseException:
+            with suppress(sqlite3.Error):
+                self._undo(joined, connection.total_changes - before - self._own_changes)
+            raise
+        finally:
+            self._own_changes = None
+            with suppress(sqlite3.Error):
+                self._reopen()
+
+    def _undo(self, joined: bool, other_changes: int) -> None:
+        if not self._connection.in_transaction:
+            return
+        if other_changes > 0 and self.is_shared_with_threads and not self._has_side_effects():
+            return  # the thread that made them ends the transaction
+        if joined:
+            self._control("ROLLBACK TO SAVEPOINT compat")
+            self._control("RELEASE SAVEPOINT compat")
+        else:
+            self._control("ROLLBACK")
+
+    is_shared_with_threads = True
+
+    def _has_side_effects(self) -> bool:
+        """Whether our own statements can change more rows than they report."""
+        found = self._connection.execute(
+            "SELECT 1 FROM sqlite_master WHERE (type = 'trigger' AND tbl_name IN ('checkpoints', 'writes')) "
+            "OR (type = 'table' AND (sql LIKE '%REFERENCES%checkpoints%' OR sql LIKE '%REFERENCES%writes%'))"
+        )
+        return bool(found.fetchall())
+
+
+@contextmanager
+def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterator[BorrowedSqliteConnection]:
+    conn = BorrowedSqliteConnection(connection, cursor)
+    conn.renew_snapshot()
+    try:
+        yield conn
+    finally:
+        with suppress(sqlite3.Error):
+            conn.renew_snapshot()
+
+
+def on_its_thread(connection: Any, operation: Callable[[Connection], T]) -> T:
+    """Run `operation` as one job of an aiosqlite connection, so that no other request's statement falls inside."""
+    return await_only(_job(connection, operation))
+
+
+async def _job(connection: Any, operation: Callable[[Connection], T]) -> T:
+    def run() -> T:
+        with borrow_sqlite(connection._conn) as conn:
+            conn.is_shared_with_threads = False
+            return operation(conn)
+
+    # `aiosqlite.connect()` starts its thread only when awaited, which the official saver does for its caller.
+    if getattr(connection, "_thread", connection).ident is None:
+        await connection
+    result: T = await connection._execute(copy_context().run, run)
+    return result
+
+
+class _ServedConnection(Connection):
+    """Its statements run in one job that stays on the aiosqlite connection's thread until it is returned."""
+
+    def __init__(self) -> None:
+        self.requests: SimpleQueue[tuple[Callable[[Connection], Any], Future[Any]] | None] = SimpleQueue()
+        self.started: Future[bool] = Future()
+
+    def serve(self, conn: Connection) -> None:
+        self.started.set_result(conn.inherited)
+        while (request := self.requests.get()) is not None:
+            operation, result = request
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(operation(conn))
+                except BaseException as error:
+                    result.set_exception(error)
+
+    def _ask(self, operation: Callable[[Connection], T]) -> T:
+        result: Future[T] = Future()
+        self.requests.put((operation, result))
+        return await_only(asyncio.wrap_future(result))
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        return self._ask(lambda conn: conn.execute(text, args))
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._ask(lambda conn: conn.execute_many(text, rows))
+
+    @contextmanager
+    def _atomic(self, write: bool) -> Iterator[None]:
+        stack = ExitStack()
+        self._ask(lambda conn: stack.enter_context(conn.transaction(write=write)))
+        try:
+            yield
+        except BaseException as error:
+            self._ask(partial(lambda failure, _: stack.__exit__(type(failure), failure, None), error))
+            raise
+        self._ask(lambda _: stack.close())
+
+
+@contextmanager
+def borrow_aiosqlite(connection: Any) -> Iterator[Connection]:
+    """For work that streams."""
+    conn = _ServedConnection()
+    job = asyncio.ensure_future(_job(connection, conn.serve))
+    try:
+        either: list[asyncio.Future[Any]] = [job, asyncio.wrap_future(conn.started)]
+        await_only(asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED))
+        if job.done():
+            job.result()
+        conn.inherited = conn.in_callers_transaction = conn.started.result()
+        yield conn
+    finally:
+        conn.requests.put(None)
+        await_only(job)

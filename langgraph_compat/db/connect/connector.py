@@ -1,0 +1,214 @@
+"""What every source of connections offers, and where an operation's one body runs for sync and async callers."""
+
+import asyncio
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from sqlalchemy.util import await_only, greenlet_spawn
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
+from langgraph_compat.errors import DatabaseError, SyncCallOnLoopError
+
+T = TypeVar("T")
+
+
+class ThreadRunner:
+    """For blocking drivers. Its own threads keep a slow database from starving the loop's executor."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._executors: dict[int, ThreadPoolExecutor] = {}  # by process id: threads do not survive a fork
+
+    def call(self, body: Callable[[], T]) -> T:
+        return body()
+
+    async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
+        executor = self._executors.get(os.getpid()) or self._executors.setdefault(
+            os.getpid(), ThreadPoolExecutor(self._workers, "langgraph-compat")
+        )
+        return await asyncio.get_running_loop().run_in_executor(executor, copy_context().run, body)
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def close(self) -> None:
+        if executor := self._executors.pop(os.getpid(), None):
+            executor.shutdown(wait=False)
+
+
+_background_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    if (loop := _background_loops.get(os.getpid())) is None:
+        new = asyncio.new_event_loop()
+        if (loop := _background_loops.setdefault(os.getpid(), new)) is new:
+            threading.Thread(target=loop.run_forever, name="langgraph-compat-loop", daemon=True).start()
+        else:
+            new.close()
+    return loop
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def is_background() -> bool:
+    """Whether the caller runs on our own loop."""
+    return (loop := running_loop()) is not None and loop is _background_loops.get(os.getpid())
+
+
+def on_loop(body: Callable[[], T], loop: asyncio.AbstractEventLoop) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), loop)
+
+
+def sync_call_on_loop() -> SyncCallOnLoopError:
+    return SyncCallOnLoopError(
+        "A sync call would block the event loop that this saver's connection needs. Use the async "
+        "form (`await graph.ainvoke(...)`, `await saver.aget_tuple(...)`), or call from another thread."
+    )
+
+
+class LoopRunner:
+    """For async drivers, whose connections belong to one loop at a time.
+
+    That is the owner's loop while it runs, and the caller's after it has stopped.
+    """
+
+    def __init__(self) -> None:
+        self.loop = running_loop()
+        self._pid = os.getpid()
+
+    def home(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop:
+        """The loop to run on, for an async caller's loop, or None for a sync caller."""
+        if self._pid != os.getpid():
+            self.loop, self._pid = None, os.getpid()  # the parent's loop only seems to run here
+        if self.loop is not None and self.loop.is_running():
+            return self.loop
+        if caller is None:
+            return background_loop()
+        self.loop = caller
+        return caller
+
+    def call(self, body: Callable[[], T]) -> T:
+        if (home := self.home(None)) is running_loop():
+            raise sync_call_on_loop()
+        return on_loop(body, home).result()
+
+    async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
+        caller = asyncio.get_running_loop()
+        home = self.home(caller)
+        work = caller.create_task(greenlet_spawn(body)) if home is caller else asyncio.wrap_future(on_loop(body, home))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            # Once only: a cancel scope cancels again and again, which would cut the driver's clean-up short.
+            if cancellable:
+                work.cancel()
+            raise
+
+    def sleep(self, seconds: float) -> None:
+        await_only(asyncio.sleep(seconds))
+
+    def close(self) -> None:
+        pass
+
+
+Runner: TypeAlias = ThreadRunner | LoopRunner
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    pool_size: int = 16
+    busy_timeout: float = 30.0
+    retry_timeout: float = 30.0
+    # Never create or alter the database.
+    read_only: bool = False
+    # Refuse a database that has no checkpoint tables, instead of creating them.
+    must_exist: bool = False
+    # Runs in each migration of existing tables, for changes to rows that only a layout understands.
+    repair: Callable[[Connection], None] | None = None
+
+
+class Connector(ABC):
+    dialect: Dialect
+    runner: Runner
+    # Names the database in messages. It never holds a password.
+    description: str
+    # Whether a broken connection can be replaced, so that a retry makes sense.
+    reconnects = False
+    # Whether another host may take over when this one turns read-only.
+    fails_over = False
+    # Whether the connections are the application's, whose search path and role can differ from call to call.
+    is_borrowed = False
+    # Whether the tables are wherever the search path finds them until `setup()`, as for an official saver.
+    follows_search_path = False
+    # How many dead connections a pool can hand out after a restart.
+    pooled_connections = 0
+    secrets: tuple[str, ...] = ()
+
+    @property
+    def target(self) -> "Connector":
+        """What it connects through now. When that changes, so may the database."""
+        return self
+
+    @property
+    def has_own_migrations(self) -> bool:
+        """Whether the application has its own SQL for the official tables, which only its `setup()` runs."""
+        return False
+
+    @property
+    def last_official_migration(self) -> int:
+        return LAST_OFFICIAL_MIGRATION
+
+    @abstractmethod
+    def borrow(self, write: bool) -> AbstractContextManager[Connection]:
+        """Borrow a connection. Call it only from a body that `runner` runs."""
+
+    def borrow_briefly(self) -> AbstractContextManager[Connection]:
+        """For a read that ends at once, and calls nothing else of this connector meanwhile."""
+        return self.borrow(False)
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        """Run `operation` on a borrowed connection. It may be run again, and on another thread."""
+        with self.borrow_briefly() if brief else self.borrow(write) as conn:
+            return operation(conn)
+
+    def close(self) -> None:  # noqa: B027
+        """Close what we opened, and nothing that we were lent. A later call opens it again."""
+
+    async def aclose(self) -> None:
+        if not self.is_borrowed:
+            await self.runner.acall(self.close)
+
+
+_MOST_INTERRUPTIONS = 100
+
+
+class InterruptedTransactionError(DatabaseError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Another thread committed or rolled back on the SQLite connection during a write. Hold `saver.lock` "
+            "around your own use of the connection, or give the saver one of its own, and repeat the call."
+        )
+
+
+def despite_interruptions(attempt: Callable[[], T]) -> T:
+    """Whether the other thread committed or rolled back, writing again gives the right result."""
+    for _ in range(_MOST_INTERRUPTIONS):
+        with suppress(InterruptedTransactionError):
+            return attempt()
+    return attempt()

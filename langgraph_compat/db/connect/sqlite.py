@@ -1,0 +1,208 @@
+"""Connections of our own to a SQLite file or to memory."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from langgraph_compat.db.advice import CHANGED_WHILE_READ
+from langgraph_compat.db.connect.connector import Connector, Options, ThreadRunner
+from langgraph_compat.db.connect.drivers import SqliteConnection
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.sqlite import SQLITE
+from langgraph_compat.errors import InvalidInputError
+
+# Reading a SQLite file that this process may not write, while another process may.
+#
+# SQLite reads a WAL file through a log beside it. With no writer there is no log, and this process either cannot
+# make one, or would make one that the file's owner cannot write. The file alone is then the whole database, so it is
+# read without locks, on a new connection each time, and the read counts only if the file stayed as it was.
+
+
+def _may_write(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def has_log(path: Path, suffix: str = "-wal") -> bool:
+    return os.path.exists(f"{os.path.realpath(path)}{suffix}")  # SQLite keeps it beside a connection's target
+
+
+def is_unwritable(path: Path) -> bool:
+    return os.path.isfile(path) and not (_may_write(path) and (has_log(path) or _may_write(path.resolve().parent)))
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _logs(path: Path) -> list[bool]:
+    return [has_log(path, suffix) for suffix in ("-wal", "-journal", "-shm")]
+
+
+@contextmanager
+def one_read(path: Path) -> Iterator[str]:
+    """The URI to open. Raises `ConnectionError`, which is retried, if a writer may have spoiled the read."""
+    version, logs = _version(path), _logs(path)
+    is_alone = not any(logs[:2])
+    try:
+        yield f"{path.as_uri()}?{'immutable=1' if is_alone else 'mode=ro'}"
+    except Exception as error:
+        # A writer that is just opening or closing the file has a log that cannot be read yet, or any more.
+        is_opening = getattr(error, "sqlite_errorname", "") in ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
+        is_opening |= logs[0] and getattr(error, "sqlite_errorname", "") == "SQLITE_CANTOPEN"
+        if not is_opening and (version, logs) == (_version(path), _logs(path)):
+            raise
+        if is_alone or hasattr(error, "sqlite_errorname"):
+            raise ConnectionError(CHANGED_WHILE_READ) from None
+        raise
+    if is_alone and version != _version(path):
+        raise ConnectionError(CHANGED_WHILE_READ)
+
+
+MEMORY = ":memory:"
+# A shorter wait for the connection is not worth two more statements.
+_NOTICEABLE_WAIT = 0.05
+
+
+def is_in_memory(uri: str) -> bool:
+    return any(word in uri for word in (MEMORY, "mode=memory", "vfs=memdb"))
+
+
+class _Slot:
+    """A connection that is opened on first use, for one operation at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.connection: sqlite3.Connection | None = None
+        self.users = 0
+
+    def close(self) -> None:
+        with self.lock:
+            if self.connection is not None and not self.users:
+                self.connection.close()
+                self.connection = None
+
+
+_file_slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+_held_for_fork = threading.local()
+_forking = threading.RLock()
+
+
+def _close_before_fork() -> None:
+    # A child that inherits an open database believes that it holds the parent's file locks, takes
+    # none of its own, and can lose commits. So no connection is open while the process forks.
+    _forking.acquire()
+    _held_for_fork.slots = list(_file_slots)
+    for slot in _held_for_fork.slots:
+        slot.lock.acquire()
+        slot.close()
+
+
+def _release_after_fork() -> None:
+    for slot in _held_for_fork.__dict__.pop("slots", ()):
+        slot.lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_before_fork, after_in_parent=_release_after_fork, after_in_child=_release_after_fork
+    )
+
+
+def _close_all(*slots: _Slot) -> None:
+    for slot in slots:
+        slot.close()
+
+
+def _set_busy_timeout(connection: sqlite3.Connection, seconds: float) -> None:
+    connection.execute(f"PRAGMA busy_timeout = {min(max(seconds, 0) * 1000, 2**31 - 1):.0f}").close()
+
+
+class SqliteConnector(Connector):
+    dialect = SQLITE
+    reconnects = True
+
+    def __init__(self, path: str, options: Options) -> None:
+        self._path = path if path == MEMORY or path.startswith("file:") else Path(path).expanduser().absolute()
+        self._options = options
+        self._writer = _Slot()
+        # A second connection lets reads go on while a write waits for another process.
+        self._reader = _Slot() if isinstance(self._path, Path) else self._writer
+        if isinstance(self._path, Path) or not is_in_memory(path):
+            with _forking:
+                _file_slots.update((self._writer, self._reader))
+        weakref.finalize(self, _close_all, self._reader, self._writer)
+        self.runner = ThreadRunner(options.pool_size)
+        self.description = f"SQLite database {str(self._path)!r}"
+
+    def _uri(self) -> str:
+        path = self._path
+        if isinstance(path, str):
+            return path
+        if path.is_dir() or not path.parent.is_dir():
+            problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
+            raise InvalidInputError(f"{self.description} {problem}. Give the path of a file in a folder.")
+        if (self._options.read_only or self._options.must_exist) and not path.exists():
+            raise InvalidInputError(f"{self.description} does not exist. Check the path.")
+        # Without a log, `mode=ro` would create one and leave it behind.
+        return f"{path.as_uri()}?mode=ro" if self._options.read_only and has_log(path) else path.as_uri()
+
+    def _open(self, uri: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(uri, isolation_level=None, check_same_thread=False, uri=True)
+        try:
+            _set_busy_timeout(connection, self._options.busy_timeout)
+            connection.execute("PRAGMA query_only=ON" if self._options.read_only else "PRAGMA synchronous=FULL")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def borrow(self, write: bool) -> Iterator[Connection]:
+        slot = self._writer if write else self._reader
+        asked = time.monotonic()
+        with slot.lock:
+            waited = time.monotonic() - asked
+            if slot.connection is None:
+                if isinstance(self._path, Path) and is_unwritable(self._path):
+                    with one_read(self._path) as uri, closing(self._open(uri)) as connection:
+                        yield SqliteConnection(connection, autocommits=True)
+                    return
+                slot.connection = self._open(self._uri())
+            slot.users += 1
+            try:
+                if waited > _NOTICEABLE_WAIT:
+                    # Otherwise each call in a queue would add its own full wait to that of the others.
+                    _set_busy_timeout(slot.connection, self._options.busy_timeout - waited)
+                conn = SqliteConnection(slot.connection, autocommits=not slot.connection.in_transaction)
+                conn.inherited = not conn.autocommits
+                yield conn
+            finally:
+                slot.users -= 1
+                if waited > _NOTICEABLE_WAIT:
+                    _set_busy_timeout(slot.connection, self._options.busy_timeout)
+
+    @contextmanager
+    def borrow_briefly(self) -> Iterator[Connection]:
+        # The writer's page cache is warm, while each commit empties the reader's.
+        if not self._writer.lock.acquire(blocking=False):
+            with self.borrow(False) as conn:
+                yield conn
+            return
+        try:
+            with self.borrow(not self._writer.users) as conn:
+                yield conn
+        finally:
+            self._writer.lock.release()
+
+    def close(self) -> None:
+        _close_all(self._reader, self._writer)

@@ -1,0 +1,118 @@
+"""Recognising what the user passed as a database."""
+
+import os
+import re
+import sqlite3
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+from sqlalchemy import URL, Engine, exc, make_url
+
+from langgraph_compat.db.connect import conninfo
+from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPoolConnector
+from langgraph_compat.db.connect.connector import Connector, Options
+from langgraph_compat.db.connect.engine import EngineConnector
+from langgraph_compat.db.connect.postgres import PostgresConnector
+from langgraph_compat.db.connect.sqlite import MEMORY, SqliteConnector
+from langgraph_compat.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Target: TypeAlias = Union[str, os.PathLike[str], URL, Engine, "AsyncEngine"]
+
+_LIBPQ = re.compile(
+    r"(^|\s)(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name|connect_timeout)\s*="
+)
+_SQLITE_URL = re.compile(r"sqlite(\+\w+)?://")
+# A mistyped URL must not become a file, nor have its password printed as part of a path.
+_OTHER_URL = re.compile(r"[\w+.-]{2,}://|(?i:postgres(ql)?(\+\w+)?|jdbc):|[^/\\]{2,}:[^/\\]*@")
+_OTHER_KEYS = re.compile(r"data ?source\s*=|(?=\w+\s*=)[^/\\]*\b(password|pwd|dbname|database)\s*=", re.IGNORECASE)
+_PART_OF_ADDRESS = re.compile(r"://|:.*@|(password|pwd)\s*=", re.IGNORECASE | re.DOTALL)
+_QUOTES = "\"'`\u2018\u201c<\ufeff"
+_ACCEPTED = "Pass a postgresql:// or sqlite:/// URL, a libpq connection string, a file path or an engine."
+
+
+def _is(target: object, module: str, name: str) -> bool:
+    """`isinstance`, for a class of a package that need not be installed."""
+    return module in sys.modules and isinstance(target, getattr(sys.modules[module], name))
+
+
+def connector_for(target: Any, options: Options) -> Connector:
+    if isinstance(target, URL):
+        is_postgres = conninfo.POSTGRES_URL.match(f"{target.drivername}://")
+        target = conninfo.url_text(target) if is_postgres else target.render_as_string(hide_password=False)
+    if isinstance(target, str):
+        return _from_text(target, options)
+    if isinstance(target, os.PathLike):
+        _refuse_address_in_path(os.fsdecode(target))
+        return SqliteConnector(os.fsdecode(target), options)
+    if _is(target, "sqlalchemy.ext.asyncio", "AsyncEngine"):
+        target = target.sync_engine
+    if isinstance(target, Engine):
+        return EngineConnector(target, options)
+    if isinstance(target, sqlite3.Connection):
+        return BorrowedConnector(target, "pysqlite")
+    for module, name, driver in (
+        ("aiosqlite", "Connection", "aiosqlite"),
+        ("psycopg", "Connection", "psycopg"),
+        ("psycopg", "AsyncConnection", "psycopg_async"),
+    ):
+        if _is(target, module, name):
+            return BorrowedConnector(target, driver)
+    for name, is_async in ("ConnectionPool", False), ("AsyncConnectionPool", True):
+        if _is(target, "psycopg_pool", name):
+            return BorrowedPoolConnector(target, is_async, options)
+    raise InvalidInputError(f"A {type(target).__name__} is not a database. {_ACCEPTED}")
+
+
+def _from_text(target: str, options: Options) -> Connector:
+    text = target.strip()
+    if not text or "\0" in text:
+        raise InvalidInputError(f"The database is an empty string, or holds a NUL. {_ACCEPTED}")
+    if _is_postgres(text):
+        return PostgresConnector(text, options)
+    if _SQLITE_URL.match(text):
+        try:
+            url = make_url(text)
+        except (ValueError, exc.ArgumentError):
+            url = None
+        if url is None or url.host or url.query:
+            raise InvalidInputError(
+                "A SQLite URL takes no host or options. Write sqlite:///relative.db or "
+                "sqlite:////absolute.db, or pass a file: URI."
+            )
+        return SqliteConnector(url.database or MEMORY, options)
+    require_path(target)
+    return SqliteConnector(target, options)
+
+
+def _is_postgres(text: str) -> bool:
+    return bool(conninfo.POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)))
+
+
+def require_path(target: str) -> None:
+    """Refuse an address of any other kind, which SQLite would take for a new file's name."""
+    text = target.strip()
+    if text.startswith("file:"):
+        return
+    run_without_schema_check = text.lstrip(_QUOTES)
+    conninfo.refuse_semicolons(run_without_schema_check)
+    if (
+        _OTHER_URL.match(run_without_schema_check)
+        or _OTHER_KEYS.match(run_without_schema_check)
+        or (run_without_schema_check != text and _is_postgres(run_without_schema_check))
+    ):
+        if run_without_schema_check != text:
+            raise InvalidInputError(f"The database has a quote or a mark in front. Take it off. {_ACCEPTED}")
+        if text.lower().startswith("jdbc:"):
+            raise InvalidInputError(f"The database is a JDBC URL. Take off `jdbc:`. {_ACCEPTED}")
+        raise InvalidInputError(f"The database URL is not one of Postgres or SQLite. {_ACCEPTED}")
+    _refuse_address_in_path(target)
+
+
+def _refuse_address_in_path(path: str) -> None:
+    if _PART_OF_ADDRESS.search(path) and not os.path.isdir(os.path.dirname(os.path.expanduser(path)) or "."):
+        raise InvalidInputError(
+            f"The database is neither a URL that can be read nor a path in a folder that exists. {_ACCEPTED}"
+        )

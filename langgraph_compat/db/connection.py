@@ -1,0 +1,166 @@
+"""One borrowed connection, the same to every operation whichever driver is behind it."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from sqlalchemy import Table, select, union_all
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.dialects.base import Dialect, OnConflict, Row
+from langgraph_compat.db.sql import Statement
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import SchemaError
+
+if TYPE_CHECKING:
+    from langgraph_compat.db.queries import CheckpointQueries
+
+_statements = logging.getLogger("langgraph_compat.sql")
+
+# Our own tables are "absent" for a role that may neither create nor read them, and "unsecured" if row-level
+# security keeps tenants apart in the official tables but not in ours.
+ExtraTables: TypeAlias = Literal["usable", "absent", "unsecured"]
+
+_NO_EXTRA_TABLES = (
+    "The compact layout, transcripts and thread locks need the compat_* tables beside the checkpoint tables, and "
+    "this role may not create or use them. Run `langgraph-compat migrate` once with a role that may create tables. "
+    "Then grant this role access to them."
+)
+_UNSECURED = (
+    "Row-level security applies to the checkpoint tables, but would not keep tenants apart in compat_pieces, "
+    "compat_transcripts and compat_transcript_entries, where compact values and transcripts are stored. Give those "
+    "tables the same policy, and if it reads a tenant column, make that column part of their primary keys."
+)
+
+
+def _extra_row(tables: Tables) -> Any:
+    found = (select(sql.constant(1)).where(sql.in_thread(table)) for table in (tables.pieces, tables.transcripts))
+    return union_all(*found).limit(sql.constant(1))
+
+
+class ExtraTablesError(SchemaError):
+    """Our own tables are needed, and were not usable when the schema was last inspected."""
+
+
+class Connection(ABC):
+    """Outside `transaction`, each statement commits by itself."""
+
+    tables: Tables
+    extra_tables: ExtraTables = "usable"
+    # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
+    # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
+    locate: Callable[["Connection"], None] | None = None
+    # An engine's `schema_translate_map`.
+    schema_map: Mapping[str | None, str | None] = {}
+    # True if the connection came with a transaction open.
+    inherited = False
+    # True if that transaction is the application's, which goes on after this call.
+    in_callers_transaction = False
+    in_transaction = False
+    # True if a lone write commits. A borrowed sqlite3 connection may open a transaction for it instead.
+    autocommits = False
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.tables.dialect
+
+    @property
+    def checkpoints(self) -> "CheckpointQueries":
+        return self.tables.dialect.queries(self)
+
+    @abstractmethod
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]: ...
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        for row in rows:
+            self.execute(text, row)
+
+    def run(self, statement: Statement, *options: Hashable, **params: Any) -> list[Row]:
+        compiled = sql.compiled(statement, self.tables, options)
+        if compiled.uses_extra_tables and (self.locate or self.extra_tables != "usable"):
+            self._check_extra_tables(compiled.fills_extra_tables)
+            compiled = sql.compiled(statement, self.tables, options)
+        text, names, constants, *_ = compiled
+        if constants:
+            params = constants | params
+        if _statements.isEnabledFor(logging.DEBUG):
+            _statements.debug("%s", text)  # never the parameters, which hold users' values
+        return self.execute(text, [params[name] for name in names])
+
+    def insert(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict = "keep") -> None:
+        """Insert row tuples into the table with this attribute name in `Tables`."""
+        if rows:
+            self.dialect.insert_rows(self, table, rows, conflict)
+
+    def insert_atomically(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        """`insert` as a transaction of its own, which one row is already."""
+        if self.autocommits and len(rows) == 1:
+            self.insert(table, rows, conflict)
+        else:
+            with self.transaction():
+                self.insert(table, rows, conflict)
+
+    @property
+    def has_extra_tables(self) -> bool:
+        if self.locate:
+            self.locate(self)
+        return self.extra_tables == "usable"
+
+    def _check_extra_tables(self, fills: bool) -> None:
+        if not self.has_extra_tables and (fills or self.extra_tables == "absent"):
+            raise ExtraTablesError(_NO_EXTRA_TABLES if self.extra_tables == "absent" else _UNSECURED)
+
+    def check_not_shared(self, thread_id: str) -> None:
+        """Refuse to treat a thread as a whole if rows under its id may be another tenant's."""
+        if not self.has_extra_tables and self.extra_tables == "unsecured" and self.run(_extra_row, thread=thread_id):
+            raise SchemaError(f"Thread {thread_id!r} has compact values or transcripts. {_UNSECURED}")
+
+    @property
+    def thread_tables(self) -> list[Table]:
+        """Every table that holds a part of a thread."""
+        return self.tables.official + self.tables.extra if self.has_extra_tables else self.tables.official
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def outside_transaction(self) -> AbstractContextManager[None]:
+        """For statements that no transaction may hold, such as VACUUM."""
+        return nullcontext()
+
+    @contextmanager
+    def transaction(self, *, write: bool = True) -> Iterator[None]:
+        """All or nothing. Without `write`, one snapshot. A nested use joins the outer one."""
+        if self.in_transaction:
+            yield
+            return
+        self.in_transaction = True
+        try:
+            with self._atomic(write):
+                yield
+        finally:
+            self.in_transaction = False
+
+    @contextmanager
+    def _atomic(self, write: bool) -> Iterator[None]:
+        try:
+            self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
+            yield
+            self.execute("RELEASE SAVEPOINT compat") if self.inherited else self._end(commit=True)
+        except BaseException:
+            # The first error is the one to report; a connection that is gone has rolled back already.
+            with suppress(Exception):
+                if self.inherited:
+                    self.execute("ROLLBACK TO SAVEPOINT compat")
+                    self.execute("RELEASE SAVEPOINT compat")
+                else:
+                    self._end(commit=False)
+            raise
+
+    def _begin(self, write: bool) -> None:
+        self.execute(self.dialect.begin(write))
+
+    def _end(self, *, commit: bool) -> None:
+        self.execute("COMMIT" if commit else "ROLLBACK")

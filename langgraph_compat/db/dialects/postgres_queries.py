@@ -1,0 +1,326 @@
+"""Checkpoints and writes in the official Postgres tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+from zlib import crc32
+
+from sqlalchemy import Integer, LargeBinary, Select, Table, Text, bindparam, case, cast, column, func, select
+from sqlalchemy.dialects import postgresql
+
+from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects import postgres_reads
+from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
+from langgraph_compat.db.queries import (
+    Ancestor,
+    ChannelHistory,
+    CheckpointQueries,
+    Opener,
+    Preconditions,
+    StaleError,
+    follow,
+    held_lock,
+    in_order,
+    lock_lost,
+    metadata_of,
+    serialized_of,
+    write_rows,
+)
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.wire import json_codec, postgres_document, sqlite_document
+from langgraph_compat.wire.records import Address, CheckpointRecord, Inline, Serialized, Value, Write
+
+# Postgres: writers share a lock on their thread, and whatever deletes or copies its rows takes it alone.
+#
+# The server's table of locks is small, and a lock lasts until its transaction ends. So an application's transaction
+# that touches many threads closes a gate instead of locking more of them: the one that every excluder passes if it
+# only writes, and also the one that every writer passes if it excludes writers.
+
+MOST_PER_TRANSACTION = 500
+
+_THREADS, _GATES = constant(0x6C676370), constant(0x6C676367)
+_WRITERS_GATE, _EXCLUDERS_GATE = constant(1), constant(2)
+# Notes the key in a setting that ends with the transaction, as its locks do. True while there is room for it.
+_COUNT = """
+SELECT CASE WHEN strpos(keys, $1::text) > 0 THEN true WHEN length(keys) >= $2::int THEN false
+    ELSE set_config('langgraph_compat.locked', keys || $1::text, true) IS NOT NULL END AS has_room
+FROM coalesce(current_setting('langgraph_compat.locked', true), '') AS keys"""
+
+
+def key_of(thread_id: str) -> int:
+    return crc32(thread_id.encode()) >> 1
+
+
+def as_writer() -> list[Expression]:
+    """The calls that take a writer's locks, in order. The thread's key is the parameter `lock`."""
+    shared = func.pg_advisory_xact_lock_shared
+    return [shared(_GATES, _WRITERS_GATE), shared(_THREADS, bindparam("lock", type_=Integer))]
+
+
+def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
+    shared, alone = func.pg_advisory_xact_lock_shared, func.pg_advisory_xact_lock
+    if has_room:
+        gates = shared(_GATES, _WRITERS_GATE), shared(_GATES, _EXCLUDERS_GATE)
+        calls = [*gates, alone(_THREADS, bindparam("lock", type_=Integer))]
+    else:
+        calls = [(alone if excludes else shared)(_GATES, _WRITERS_GATE), alone(_GATES, _EXCLUDERS_GATE)]
+    return select(*(call.is_(None) for call in calls))
+
+
+def _has_room(conn: Connection, thread_id: str) -> bool:
+    key = f"{key_of(thread_id):08x},"
+    return not conn.in_callers_transaction or conn.execute(_COUNT, (key, len(key) * MOST_PER_TRANSACTION))[0][0]
+
+
+def writer_key(conn: Connection, thread_id: str) -> int:
+    """The `lock` for a write. Past the limit it is one that no thread has, and the gate does the work."""
+    if _has_room(conn, thread_id):
+        return key_of(thread_id)
+    conn.run(_take, False, False)
+    return -1
+
+
+def exclude_writers(conn: Connection, thread_id: str) -> None:
+    conn.run(_take, True, _has_room(conn, thread_id), lock=key_of(thread_id))
+
+
+_STORED, _LOCK_LOST, _STALE = range(3)
+_WRITE_VALUE = ("channel", "type", "blob")
+
+
+def bulk_insert(tables: Tables, name: str, conflict: OnConflict, only_if: Expression | None = None) -> Any:
+    """An insert into the table with this attribute name. It takes `bulk_params`."""
+    table: Table = getattr(tables, name)
+    rows = _bulk_source(table) if only_if is None else _bulk_source(table).where(only_if)
+    return sql.on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict)
+
+
+def _bulk_source(table: Table) -> Select[Any]:
+    """Any number of rows from two parameters: JSON for the text, and one buffer for all the bytes."""
+    fields: list[Any] = []
+    for field in table.c:
+        if isinstance(field.type, LargeBinary):
+            fields += column(f"{field.name}_at", Integer), column(field.name, Integer)
+        else:
+            fields.append(column(field.name, Integer if isinstance(field.type, Integer) else Text))
+    source = func.json_to_recordset(postgres_reads.json_param(f"{table.name}_rows")).table_valued(*fields)
+    row = source.render_derived(with_types=True).c
+    buffer = sql.bytes_param(f"{table.name}_bytes")
+    return select(
+        *(
+            func.substr(buffer, row[f"{field.name}_at"], row[field.name])
+            if isinstance(field.type, LargeBinary)
+            else cast(row[field.name], field.type)
+            for field in table.c
+        )
+    )
+
+
+@lru_cache(maxsize=2048)
+def _shape(table: Table) -> tuple[list[str], list[str]]:
+    names = [*map(str.__str__, table.c.keys())]  # orjson takes no subclass of str as a key
+    return names, [name for name in names if isinstance(table.c[name].type, LargeBinary)]
+
+
+def bulk_params(table: Table, rows: Iterable[Sequence[Any]]) -> dict[str, Any]:
+    names, binary = _shape(table)
+    described, buffer, position = [], [], 1
+    for row in rows:
+        fields = dict(zip(names, row, strict=True))
+        for name in binary:
+            if (data := fields[name]) is not None:
+                buffer.append(data)
+                fields[f"{name}_at"], fields[name] = position, len(data)
+                position += len(data)
+        described.append(fields)
+    return {f"{table.name}_rows": sql.json_text(described), f"{table.name}_bytes": b"".join(buffer)}
+
+
+def _guarded_insert(
+    tables: Tables,
+    inserts: tuple[tuple[str, OnConflict], ...],
+    holder: bool,
+    parent: bool,
+    blobs: bool,
+    no_blobs: bool,
+    unused: bool,
+    pieces: bool,
+) -> Any:
+    """Check `Preconditions` and insert into several tables, atomically, in one statement.
+
+    The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
+    committed in between: a parent or a top piece that is still there has everything it refers to.
+    """
+    # Never true. CASE takes these locks before the row locks.
+    checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
+    if holder:
+        checks.append((~held_lock(tables).exists(), _LOCK_LOST))
+    if parent:
+        row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
+        checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
+    if blobs:
+        checks.append((postgres_reads.any_missing(tables), _STALE))
+    if no_blobs:
+        checks.append((postgres_reads.any_stored(tables), _STALE))
+    if unused:
+        checks.append((postgres_reads.any_used_nearby(tables), _STALE))
+    if pieces:
+        checks.append((piece_queries.any_missing(tables), _STALE))
+    outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(_STORED))
+    verdict = select(outcome.label("outcome")).cte("verdict")
+    passed = select(verdict.c.outcome).scalar_subquery() == constant(_STORED)
+    return select(verdict.c.outcome).add_cte(
+        *(bulk_insert(tables, name, conflict, passed).cte(f"new_{name}") for name, conflict in inserts)
+    )
+
+
+def _writes(rows: list[list[bytes]] | None) -> list[Write]:
+    return [
+        Write(path.decode(), task_id.decode(), int(idx), channel.decode(), _stored(tag, data))
+        for path, task_id, idx, channel, tag, data in rows or ()
+    ]
+
+
+def _stored(tag: bytes | None, data: bytes | None) -> Serialized:
+    return Serialized((tag or b"").decode(), data or b"")
+
+
+def _record(row: Row) -> CheckpointRecord:
+    thread_id, namespace, checkpoint_id, parent_id, document, metadata, blobs, writes = row
+    values = [(channel.decode(), _stored(tag, data)) for channel, tag, data in blobs or ()]
+    checkpoint = postgres_document.from_rows(document, values)
+    address = Address(thread_id, namespace, checkpoint_id)
+    return CheckpointRecord(address, parent_id, checkpoint, metadata_of(metadata), in_order(_writes(writes)))
+
+
+class PostgresQueries(CheckpointQueries):
+    def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
+        statement = postgres_reads.newest, before is not None, limit
+        return list(map(_record, self.conn.run(*statement, thread=thread_id, ns=namespace, before=before)))
+
+    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        if len(addresses) == 1:
+            thread_id, namespace, checkpoint_id = addresses[0]
+            rows = self.conn.run(postgres_reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
+        else:
+            listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
+            rows = self.conn.run(postgres_reads.several, addresses=sql.json_text(listed), count=len(listed))
+        found = {record.address: record for record in map(_record, rows)}
+        return [found[address] for address in addresses if address in found]
+
+    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
+        document, blobs = postgres_document.to_rows(record.checkpoint, record.address.checkpoint_id)
+        checkpoint = (
+            *record.address,
+            record.parent_id,
+            None,
+            document,
+            json_codec.render(record.metadata).decode(),
+        )
+        return checkpoint, [(*record.address[:2], channel, version, *value) for channel, version, value in blobs]
+
+    def blobs_at(self, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
+        place = {"thread": address.thread_id, "ns": address.namespace}
+        found = self.conn.run(postgres_reads.blobs, versions=sql.json_text(versions), **place)
+        return {channel: serialized_of(tag, data) for channel, tag, data in found}
+
+    def held_inline(self, address: Address, versions: Mapping[str, str]) -> list[tuple[str, tuple[Inline, ...]]]:
+        place = {"thread": address.thread_id, "ns": address.namespace, "id": address.checkpoint_id}
+        found = self.conn.run(postgres_reads.users, versions=sql.json_text(versions), **place) if versions else []
+        return [(channel, () if text is None else (json_codec.parse(text),)) for channel, text in found]
+
+    def numbered_blobs(
+        self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
+    ) -> list[Row]:
+        listed = [{"n": n, "ns": ns, "channel": name, "version": version} for n, (ns, name, version) in keys.items()]
+        return self.conn.run(postgres_reads.numbered_blobs, largest, thread=thread_id, keys=sql.json_text(listed))
+
+    def inline_sizes(self, thread_id: str) -> dict[str, int]:
+        return {channel: int(size) for channel, size in self.conn.run(postgres_reads.inline_sizes, thread=thread_id)}
+
+    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
+        checkpoint, blobs = self.rows_of(record)
+        inserts: dict[tuple[str, OnConflict], list[Row]] = {
+            ("checkpoints", ("checkpoint", "metadata")): [checkpoint],
+            ("blobs", "keep"): blobs,
+        }
+        self._insert(record.address, inserts, preconditions, record.parent_id)
+
+    def put_writes(
+        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
+    ) -> None:
+        # One statement may not update a row twice, and the last of two equal keys is the one that stays.
+        unique = list({(write.task_id, write.idx): write for write in writes}.values()) if replace else writes
+        self._insert(
+            address, {("writes", _WRITE_VALUE if replace else "keep"): write_rows(address, unique)}, preconditions
+        )
+
+    def _insert(
+        self,
+        address: Address,
+        inserts: dict[tuple[str, OnConflict], list[Row]],
+        preconditions: Preconditions,
+        parent_id: str | None = None,
+    ) -> None:
+        inserts["pieces", "keep"] = piece_queries.rows_of(address.thread_id, preconditions.new_pieces)
+        params: dict[str, Any] = {}
+        for (name, _), rows in inserts.items():
+            if rows:
+                params |= bulk_params(getattr(self.conn.tables, name), rows)
+        [(outcome,)] = self.conn.run(
+            _guarded_insert,
+            tuple(insert for insert, rows in inserts.items() if rows),
+            preconditions.holder is not None,
+            preconditions.parent or bool(preconditions.blobs),
+            bool(preconditions.blobs),
+            bool(preconditions.no_blobs),
+            bool(preconditions.unused),
+            bool(preconditions.old_pieces),
+            lock=writer_key(self.conn, address.thread_id),
+            thread=address.thread_id,
+            ns=address.namespace,
+            id=address.checkpoint_id,
+            parent=parent_id,
+            holder=preconditions.holder,
+            shared_blobs=sql.json_text(preconditions.blobs),
+            no_blobs=sql.json_text(preconditions.no_blobs),
+            unused=sql.json_text(preconditions.unused),
+            ids=b"".join(sorted(preconditions.old_pieces)),
+            **params,
+        )
+        if outcome != _STORED:
+            raise StaleError if outcome == _STALE else lock_lost(address.thread_id)
+
+    def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
+        thread_id, namespace, checkpoint_id = address
+        found: dict[str, dict[str, Ancestor]] = {channel: {} for channel in channels}
+        sealed: set[str] = set()
+        for channel, ancestor_id, parent_id, inline, blob, writes, metadata, is_sealed in self.conn.run(
+            postgres_reads.history,
+            thread=thread_id,
+            ns=namespace,
+            id=checkpoint_id,
+            channels=sql.json_text([*found]),
+        ):
+            seed: tuple[Value, ...] = (_stored(*blob),) if blob else (json_codec.parse(inline),) if inline else ()
+            found[channel][ancestor_id] = Ancestor(parent_id, seed, _writes(writes), metadata)
+            if is_sealed:
+                sealed.add(ancestor_id)
+
+        def step(channel: str, ancestor_id: str) -> Ancestor | None:
+            """A snapshot inside a sealed checkpoint may be all that a prune left of the channel's past."""
+            ancestor = found[channel].get(ancestor_id)
+            if ancestor is None or ancestor_id not in sealed:
+                return ancestor
+            record = self.get(thread_id, namespace, ancestor_id)
+            if record is None or not isinstance(record.checkpoint, Serialized):
+                raise DamagedDataError(f"An ancestor of {address} changed while it was read. Read the thread again.")
+            return ancestor._replace(seed=sqlite_document.value_of(record.checkpoint, channel, opener))
+
+        return {channel: follow(address, channel, partial(step, channel)) for channel in found}
+
+    def exclude_writers(self, thread_id: str) -> None:
+        exclude_writers(self.conn, thread_id)

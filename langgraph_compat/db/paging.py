@@ -1,0 +1,188 @@
+"""Checkpoints and rows in pages of bounded size, however large or many they are."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.queries import Query
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.wire.records import Address, CheckpointRecord, Serialized, values_in
+
+Complete: TypeAlias = Callable[[Connection, list[CheckpointRecord]], list[CheckpointRecord]]
+
+_PAGE_BYTES = 4 * 2**20
+# Above this, Postgres's estimate for a page passes the cost at which it stops to compile the plan.
+LARGEST_PAGE = 64
+FIRST_PAGE = 8
+_ADDRESSES_AT_ONCE = 20_000
+
+
+def size_of(record: CheckpointRecord) -> int:
+    values = [record.checkpoint, *(value for _, value in values_in(record))]
+    return sum(len(value.data) for value in values if isinstance(value, Serialized))
+
+
+def next_page_size(size: int, page: list[CheckpointRecord]) -> int:
+    """A power of two, since each size is a statement of its own, that keeps the next page near the budget."""
+    fitting = _PAGE_BYTES // (max(map(size_of, page), default=0) + 1)
+    return min(size * 8, LARGEST_PAGE, 1 << max(fitting.bit_length() - 1, 0))
+
+
+class Pages:
+    """Newest first. `next` is a body for `Database.call` or `acall`."""
+
+    def __init__(self, db: Database, query: Query, limit: int | None, complete: Complete) -> None:
+        self._database = db
+        self._query = query
+        self._left = limit
+        self._complete = complete
+        self._size = FIRST_PAGE
+        self._addresses: deque[Address] = deque()
+        self._after: Address | None = None
+        self._has_more = True
+
+    @property
+    def finished(self) -> bool:
+        return self._left == 0 or not (self._has_more or self._addresses)
+
+    def next(self) -> list[CheckpointRecord]:
+        thread_id, namespace, checkpoint_id, before, metadata = self._query
+        size = self._size if self._left is None else min(self._size, self._left)
+        if thread_id is not None and namespace is not None and checkpoint_id is None and metadata is None:
+            page = self._read(lambda conn: conn.checkpoints.newest(thread_id, namespace, before, size))
+            self._has_more = len(page) == size
+            if page:
+                self._query = self._query._replace(before=page[-1].address.checkpoint_id)
+        else:
+            page = self._next_found(size)
+        self._size = next_page_size(self._size, page)
+        if self._left is not None:
+            self._left -= len(page)
+        return page
+
+    def _next_found(self, size: int) -> list[CheckpointRecord]:
+        """No index has this order, so each search sorts: it finds many addresses at once, and no values."""
+        if not self._addresses:
+            filters_here = self._query.metadata is not None and not self._database.dialect.filters_metadata
+            count = _ADDRESSES_AT_ONCE if self._left is None or filters_here else min(self._left, _ADDRESSES_AT_ONCE)
+            found, self._after = self._database.read(
+                lambda conn: conn.checkpoints.find(self._query, self._after, count)
+            )
+            self._addresses.extend(found)
+            self._has_more = self._after is not None
+        wanted = [self._addresses.popleft() for _ in range(min(size, len(self._addresses)))]
+        return self._read(lambda conn: conn.checkpoints.load(wanted)) if wanted else []
+
+    def _read(self, read: Callable[[Connection], list[CheckpointRecord]]) -> list[CheckpointRecord]:
+        return self._database.read(lambda conn: self._complete(conn, read(conn)))
+
+
+T = TypeVar("T")
+
+PAGE_BYTES = 4 * 2**20
+PAGE_ROWS = 512
+# A first look brings only values up to this size, and the sizes of the rest.
+_SMALL = PAGE_BYTES // PAGE_ROWS
+
+
+def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Runs of items, each ending once it has `PAGE_ROWS` items or `PAGE_BYTES`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= PAGE_BYTES or len(batch) == PAGE_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _key(table: Table) -> list[Expression]:
+    return [*table.primary_key.columns.values()[1:]]
+
+
+def _payload(tables: Tables, values: Sequence[Expression], small_only: bool) -> list[Expression]:
+    """The values, then their size."""
+    sizes = [func.length(v) if isinstance(v.type, LargeBinary) else tables.dialect.stored_size(v) for v in values]
+    size: Expression = sum((func.coalesce(part, constant(0)) for part in sizes), constant(0))
+    shown = [value if isinstance(value.type, LargeBinary) else cast(value, Text) for value in values]
+    return [*(case((size <= constant(_SMALL), value)) if small_only else value for value in shown), size]
+
+
+def _page(tables: Tables, name: str, after: int, until: int, small_only: bool) -> Any:
+    """The key without the thread id, the other short columns, the values and their size."""
+    table: Table = getattr(tables, name)
+    key = _key(table)
+    rest = [field for field in table.c if not field.primary_key]
+    short = [
+        sql.task_path(tables) if field.name == "task_path" else field for field in rest if isinstance(field.type, Text)
+    ]
+    values = [field for field in rest if not isinstance(field.type, Text)]
+    statement = select(*key, *short, *_payload(tables, values, small_only)).where(sql.in_thread(table))
+
+    def bound(prefix: str, length: int) -> tuple[Expression, Expression]:
+        kinds = [sql.int_param if isinstance(part.type, Integer) else sql.text_param for part in key[:length]]
+        return tuple_(*key[:length]), tuple_(*(kind(f"{prefix}{n}") for n, kind in enumerate(kinds)))
+
+    if after:
+        own, given = bound("after", after)
+        statement = statement.where(own > given)
+    if until:
+        own, given = bound("until", until)
+        statement = statement.where(own <= given)
+    return statement.order_by(*key).limit(sql.int_param("limit"))
+
+
+def pages(
+    conn: Connection, name: str, thread_id: str, after: Row = (), until: Row = ()
+) -> Iterator[tuple[list[Row], bool]]:
+    """Rows of the table with this attribute name, in key order, and whether each page is the last.
+
+    `after` and `until` are keys, or their first parts, without the thread id.
+    """
+    width = len(_key(getattr(conn.tables, name)))
+
+    def fetch(limit: int, small_only: bool) -> list[Row]:
+        bounds = {f"after{n}": part for n, part in enumerate(after)} | {f"until{n}": p for n, p in enumerate(until)}
+        return conn.run(_page, name, len(after), len(until), small_only, thread=thread_id, limit=limit, **bounds)
+
+    while True:
+        look = fetch(PAGE_ROWS, True)
+        is_last = len(look) < PAGE_ROWS
+        if not (is_last or after) and not conn.inherited:
+            conn.dialect.plan_by_index(conn)
+        runs = list(batches(look, lambda row: row[-1])) or [[]]
+        for run in runs:
+            yield fetch(len(run), False) if _lacks_values(run) else run, is_last and run is runs[-1]
+            after = run[-1][:width] if run else after
+        if is_last:
+            return
+
+
+def _lacks_values(rows: list[Row]) -> bool:
+    return any(row[-1] > _SMALL for row in rows)
+
+
+def blobs(conn: Connection, thread_id: str, keys: Sequence[tuple[str, str, str]]) -> Iterator[Row | None]:
+    """For each namespace, channel and version in turn, its tag and bytes if it has a blob."""
+
+    def fetch(numbers: Iterable[int], small_only: bool) -> dict[int, Row]:
+        wanted = {number: keys[number] for number in numbers}
+        found = conn.checkpoints.numbered_blobs(thread_id, wanted, _SMALL if small_only else None) if wanted else []
+        return {row[0]: row[1:] for row in found}
+
+    for start in range(0, len(keys), 4 * PAGE_ROWS):
+        numbers = range(start, min(start + 4 * PAGE_ROWS, len(keys)))
+        look = fetch(numbers, True)
+        for run in batches([(n, look[n][-1] if n in look else 0) for n in numbers], lambda sized: sized[1]):
+            large = fetch([n for n, size in run if size > _SMALL], False)
+            for n, _ in run:
+                yield row[:2] if (row := large.get(n) or look.get(n)) else None

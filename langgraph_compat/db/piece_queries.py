@@ -1,0 +1,70 @@
+"""The table of compact pieces, which a write checks and fills in its own transaction."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import delete, func, select
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.wire.records import PIECE_ID_SIZE, PieceId
+
+_SIZE = constant(PIECE_ID_SIZE)
+
+
+def _given_ids(tables: Tables) -> tuple[Any, Expression]:
+    """The ids that are joined in the parameter `ids`: a table to select from, and the id in each row."""
+    ids = sql.bytes_param("ids")
+    positions = tables.dialect.offsets(ids, _SIZE)
+    return positions, func.substr(ids, positions.c.at, _SIZE)
+
+
+def _lookup(tables: Tables, piece_id: Expression, *columns: Expression) -> Any:
+    table = tables.pieces
+    return select(*columns).where(sql.in_thread(table), table.c.piece_id == piece_id).correlate_except(table)
+
+
+def _fetch(tables: Tables) -> Any:
+    positions, piece_id = _given_ids(tables)
+    return select(positions.c.at, _lookup(tables, piece_id, tables.pieces.c.data).scalar_subquery())
+
+
+def any_missing(tables: Tables) -> Expression:
+    """Whether one of `ids` is gone. The others are locked against deletion."""
+    positions, piece_id = _given_ids(tables)
+    found = _lookup(tables, piece_id, constant(1)).with_for_update(read=True, key_share=True)
+    return select(constant(1)).select_from(positions).where(found.scalar_subquery().is_(None)).exists()
+
+
+def _sizes(tables: Tables) -> Any:
+    table = tables.pieces
+    return select(table.c.piece_id, tables.dialect.stored_size(table.c.data)).where(sql.in_thread(table))
+
+
+def _delete(tables: Tables) -> Any:
+    positions, piece_id = _given_ids(tables)
+    table = tables.pieces
+    return delete(table).where(sql.in_thread(table), table.c.piece_id.in_(select(piece_id).select_from(positions)))
+
+
+def rows_of(thread_id: str, pieces: Mapping[PieceId, bytes]) -> list[Row]:
+    # In one order, so that two writers of the same pieces cannot deadlock.
+    return [(thread_id, *piece) for piece in sorted(pieces.items())]
+
+
+def fetch(conn: Connection, thread_id: str, ids: Sequence[PieceId]) -> dict[PieceId, bytes]:
+    """Those of the pieces that are stored."""
+    rows = conn.run(_fetch, thread=thread_id, ids=b"".join(ids)) if ids else []
+    return {ids[at // PIECE_ID_SIZE]: data for at, data in rows if isinstance(data, bytes)}
+
+
+def sizes(conn: Connection, thread_id: str) -> dict[PieceId, int]:
+    return dict(conn.run(_sizes, thread=thread_id)) if conn.has_extra_tables else {}
+
+
+def remove(conn: Connection, thread_id: str, ids: Iterable[PieceId]) -> None:
+    if joined := b"".join(ids):
+        conn.run(_delete, thread=thread_id, ids=joined)

@@ -1,0 +1,290 @@
+"""What the row operations take and return. Each dialect implements them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from sqlalchemy import select, tuple_
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError, LockLostError
+from langgraph_compat.wire import json_codec
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Inline,
+    Metadata,
+    PieceId,
+    Serialized,
+    Value,
+    Write,
+    updates_in,
+)
+
+# Opens a checkpoint that only the user's serializer can read.
+Opener: TypeAlias = Callable[[Serialized], Checkpoint]
+
+
+class StaleError(Exception):
+    """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
+
+
+@dataclass(slots=True)
+class Preconditions:
+    """What must hold, and what else is stored, in the same transaction as a write."""
+
+    # The token of the thread lock that the writer believes it holds.
+    holder: str | None = None
+    parent: bool = False
+    # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
+    blobs: dict[str, str] = field(default_factory=dict)
+    # Postgres: the same for channels whose version must have no blob yet, since a read would prefer that one.
+    no_blobs: dict[str, str] = field(default_factory=dict)
+    # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
+    unused: dict[str, str] = field(default_factory=dict)
+    old_pieces: set[PieceId] = field(default_factory=set)
+    new_pieces: dict[PieceId, bytes] = field(default_factory=dict)
+
+
+class Query(NamedTuple):
+    """Which checkpoints to list. None matches any."""
+
+    thread_id: str | None = None
+    namespace: str | None = None
+    checkpoint_id: str | None = None
+    before: str | None = None
+    metadata: Metadata | None = None
+
+
+class Ancestor(NamedTuple):
+    """One step of the walk from a checkpoint towards a channel's last stored value."""
+
+    parent_id: str | None
+    # Empty, or the channel's value at this checkpoint.
+    seed: tuple[Value, ...]
+    writes: list[Write]
+    metadata: bytes | str | None
+
+
+class ChannelHistory(NamedTuple):
+    """A channel's last stored value, if any, and the writes since, oldest first."""
+
+    seed: tuple[Value, ...]
+    writes: list[Write]
+
+
+def in_order(writes: Sequence[Write]) -> tuple[Write, ...]:
+    """Sorted here, since a database's collation would order task paths differently from LangGraph."""
+    return tuple(sorted(writes)) if len(writes) > 1 else tuple(writes)
+
+
+def write_of(task_path: str, task_id: str, idx: int, channel: str, tag: str, data: bytes | str | None) -> Write:
+    return Write(task_path, task_id, idx, channel, serialized_of(tag, data))
+
+
+def serialized_of(tag: str | None, data: bytes | str | None) -> Serialized:
+    # SQLite keeps whatever type it was given, and LangGraph.js has given it text.
+    return Serialized(tag or "", data if isinstance(data, bytes) else (data or "").encode())
+
+
+def metadata_of(document: bytes | str | None) -> Metadata:
+    metadata = None if document is None else json_codec.parse(document)
+    if not isinstance(metadata, dict | None):
+        raise DamagedDataError("A checkpoint's metadata is not a JSON object. Restore the row from a backup.")
+    return metadata or {}
+
+
+def write_rows(address: Address, writes: Sequence[Write]) -> list[Row]:
+    return [(*address, *write[:4], *write.value) for write in writes]
+
+
+def is_holder(tables: Tables) -> Expression:
+    return sql.in_thread(tables.locks) & (tables.locks.c.holder == sql.text_param("holder"))
+
+
+def held_lock(tables: Tables) -> Any:
+    """The holder's row, locked so that nobody takes the lease over before this transaction ends."""
+    return select(sql.constant(1)).where(is_holder(tables)).with_for_update(read=True)
+
+
+def lock_lost(thread_id: str) -> LockLostError:
+    return LockLostError(
+        f"The lock on thread {thread_id!r} was lost, so this write was refused. Take the lock again and "
+        "reread the thread; if the holder pauses for long, give `lock_thread` a longer `lease`."
+    )
+
+
+def _cut(address: Address, channel: str, source: str) -> DamagedDataError:
+    return DamagedDataError(
+        f"Channel {channel!r} of {address} is built from the writes of {source}. Restore the thread from a backup."
+    )
+
+
+def _was_never_written(metadata: Metadata, channel: str) -> bool:
+    """LangGraph's count of steps starts again at a snapshot, so one that covers the whole thread rules any out."""
+    match metadata.get(DELTA_COUNTERS), metadata.get("step"):
+        case dict(counters), int(step):
+            return channel in counters and counters[channel] == [0, step + 2]
+    return False
+
+
+def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None]) -> ChannelHistory:
+    """Collect a channel's history by stepping from a checkpoint's parent to its last stored value."""
+
+    def updates(ancestor: Ancestor) -> int:
+        return updates_in(metadata_of(ancestor.metadata), channel)
+
+    walked: dict[str, Ancestor] = {}
+    last = step(address.checkpoint_id)
+    while last is not None:
+        parent_id = last.parent_id
+        if parent_id == address.checkpoint_id or parent_id in walked:
+            if _was_never_written(metadata_of(last.metadata), channel):
+                break
+            raise _cut(address, channel, f"its ancestors, but checkpoint {parent_id!r} is stored as its own ancestor")
+        if parent_id is None or (parent := step(parent_id)) is None:
+            if updates(last):
+                source = "an ancestor" if parent_id is None else f"checkpoint {parent_id!r}"
+                raise _cut(address, channel, f"{source}, which is gone")
+            break
+        if not parent.writes and (counted := updates(last)) and counted > updates(parent):
+            raise _cut(address, channel, f"checkpoint {parent_id!r}, and they are missing")
+        if parent.seed and parent.seed[0] is True and updates(last):  # Postgres's mark for a snapshot, with no blob
+            raise _cut(address, channel, f"checkpoint {parent_id!r}, whose snapshot is missing")
+        walked[parent_id] = last = parent
+        if parent.seed:
+            break
+    oldest_first = list(reversed(walked.values()))
+    writes = [write for ancestor in oldest_first for write in in_order(ancestor.writes)]
+    return ChannelHistory(oldest_first[0].seed if oldest_first else (), writes)
+
+
+def _matches(metadata: Metadata, wanted: Metadata) -> bool:
+    """Containment. A key such as "user.id" also matches as a path, which is how the official SQLite saver reads it."""
+
+    def nested(key: str, value: Any) -> Any:
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        return value
+
+    return all(
+        json_codec.contains(metadata, {key: value})
+        or ("." in key and json_codec.contains(metadata, nested(key, value)))
+        for key, value in wanted.items()
+    )
+
+
+def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool) -> Any:
+    row = tables.checkpoints.c
+    order = row.checkpoint_id, row.thread_id, row.checkpoint_ns
+    tests = [
+        row.thread_id == sql.text_param("thread_id"),
+        row.checkpoint_ns == sql.text_param("namespace"),
+        row.checkpoint_id == sql.text_param("checkpoint_id"),
+        row.checkpoint_id < sql.text_param("before"),
+    ]
+    statement = select(row.thread_id, row.checkpoint_ns, row.checkpoint_id)
+    if given[-1] and tables.dialect.filters_metadata:
+        statement = statement.where(tables.dialect.json_contains(row.metadata, sql.text_param("metadata")))
+    elif given[-1]:
+        statement = statement.add_columns(row.metadata)
+    if resumes:
+        statement = statement.where(tuple_(*order) < tuple_(*map(sql.text_param, ("id", "thread", "ns"))))
+    statement = statement.where(*(test for test, wanted in zip(tests, given, strict=False) if wanted))
+    return statement.order_by(*(part.desc() for part in order)).limit(sql.int_param("limit"))
+
+
+def _writes_at(tables: Tables) -> Any:
+    return select(*sql.write_columns(tables)).where(sql.at_checkpoint(tables.writes))
+
+
+class CheckpointQueries(ABC):
+    """Reads give values as they are stored. `ThreadReader` resolves them."""
+
+    def __init__(self, conn: Connection) -> None:
+        self.conn = conn
+
+    @abstractmethod
+    def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
+        """Up to `limit` checkpoints of one namespace, newest first."""
+
+    @abstractmethod
+    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        """Those of the checkpoints that exist, in the order asked for."""
+
+    @abstractmethod
+    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
+        """Store a checkpoint, but not its writes. Raises `StaleError` or `LockLostError`.
+
+        One that is stored again with no parent keeps the parent that it has.
+        """
+
+    @abstractmethod
+    def put_writes(
+        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
+    ) -> None: ...
+
+    @abstractmethod
+    def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]: ...
+
+    @abstractmethod
+    def exclude_writers(self, thread_id: str) -> None:
+        """Inside a write transaction: keep this library's other writers out of a thread until it ends."""
+
+    @abstractmethod
+    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
+        """A record's row in `checkpoints`, and its rows in `blobs`."""
+
+    def blobs_at(self, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
+        """The blobs of a namespace's channels at these versions."""
+        return {}
+
+    def held_inline(self, address: Address, versions: Mapping[str, str]) -> list[tuple[str, tuple[Inline, ...]]]:
+        """What the namespace's other checkpoints have at these versions: each channel with a value, or with none."""
+        return []
+
+    def numbered_blobs(
+        self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
+    ) -> list[Row]:
+        """For each namespace, channel and version that has a blob: its number, tag, bytes up to `largest`, and size."""
+        return []
+
+    def inline_sizes(self, thread_id: str) -> dict[str, int]:
+        """The bytes of the values that a thread's checkpoints hold beside their blobs, by channel."""
+        return {}
+
+    def writes_at(self, address: Address) -> tuple[Write, ...]:
+        """Whether or not their checkpoint is stored."""
+        found = self.conn.run(_writes_at, thread=address.thread_id, ns=address.namespace, id=address.checkpoint_id)
+        return in_order([write_of(*row) for row in found])
+
+    def holds_lock(self, thread_id: str, holder: str) -> bool:
+        return bool(self.conn.run(held_lock, thread=thread_id, holder=holder))
+
+    def check_holder(self, thread_id: str, holder: str | None) -> None:
+        if holder is not None and not self.holds_lock(thread_id, holder):
+            raise lock_lost(thread_id)
+
+    def get(self, thread_id: str, namespace: str, checkpoint_id: str | None) -> CheckpointRecord | None:
+        if checkpoint_id is None:
+            found = self.newest(thread_id, namespace, None, 1)
+        else:
+            found = self.load([Address(thread_id, namespace, checkpoint_id)])
+        return found[0] if found else None
+
+    def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
+        """Matches among the next `limit` candidates, newest first, and where to go on from, if anywhere."""
+        params = query._asdict() | {"metadata": json_codec.render(query.metadata).decode()}
+        if after is not None:
+            params |= {"thread": after.thread_id, "ns": after.namespace, "id": after.checkpoint_id}
+        given = tuple(part is not None for part in query)
+        rows = self.conn.run(_addresses, given, after is not None, limit=limit, **params)
+        # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
+        found = [row[:3] for row in rows if len(row) == 3 or _matches(metadata_of(row[3]), query.metadata or {})]
+        return list(map(Address._make, found)), Address._make(rows[-1][:3]) if len(rows) == limit else None

@@ -1,0 +1,150 @@
+"""What tables a database has, and bringing them up to date."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import func, select
+
+from langgraph_compat.db import driver_errors
+from langgraph_compat.db.connection import Connection, ExtraTables
+from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION, LEDGER_TABLE, VERSION_TABLE, Tables, tables_for
+from langgraph_compat.errors import DatabaseError, SchemaError
+
+logger = logging.getLogger("langgraph_compat")
+
+# Listed here so that opening a current database need not import Alembic. A test compares the two.
+REVISIONS = ("0001", "0002")
+_MIGRATION_WAIT = 120.0
+# Another starter, ours or official, made the same object first, or held a lock that we needed.
+_LOST_RACE = ("23505", "42P07", "42P06", "42710", "55P03")
+
+
+@dataclass(frozen=True)
+class SchemaState:
+    """A database's schema as it stands. The revisions in `migrations/` decide from it what to do."""
+
+    tables: Tables
+    columns: dict[str, set[str]] = field(default_factory=dict)
+    unreadable: frozenset[str] = frozenset()
+    revision: str | None = None
+    official_migration: int | None = None
+    # The tables in which row-level security keeps this role from other tenants' rows.
+    secured: frozenset[str] = frozenset()
+
+    def _has(self, tables: list[Any]) -> bool:
+        return all(table.name in self.columns for table in tables)
+
+    @property
+    def has_official_tables(self) -> bool:
+        return self._has(self.tables.official)
+
+    @cached_property
+    def has_extra_tables(self) -> bool:
+        return self._has(self.tables.extra) and not any(t.name in self.unreadable for t in self.tables.extra)
+
+    @cached_property
+    def extra_tables(self) -> ExtraTables:
+        if not self.has_extra_tables:
+            return "absent"
+        has_tenants = any(table.name in self.secured for table in self.tables.official)
+        return "unsecured" if has_tenants and any(t.name not in self.secured for t in self.tables.extra) else "usable"
+
+    @cached_property
+    def has_task_path(self) -> bool:
+        return "task_path" in self.columns.get(self.tables.writes.name, ())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_task_path and self._has([*self.tables.official, *self.tables.extra, self.tables.locks])
+
+    @property
+    def is_current(self) -> bool:
+        return self.is_whole and (self.revision == REVISIONS[-1] or VERSION_TABLE in self.unreadable)
+
+
+def _revision(tables: Tables) -> Any:
+    return select(func.max(tables.version.c.version_num))
+
+
+def _official_migration(tables: Tables) -> Any:
+    return select(func.max(tables.ledger.c.v))
+
+
+def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> SchemaState:
+    """Read the schema, and refuse one that is not ours to use. Issues no DDL."""
+    tables = conn.tables
+    owned = [*tables.official, *tables.extra, tables.locks]
+    rows = conn.dialect.columns(conn, [*(table.name for table in owned), VERSION_TABLE, LEDGER_TABLE])
+    columns: dict[str, set[str]] = {}
+    for table_name, column, *_ in rows:
+        columns.setdefault(table_name, set()).add(column)
+    for table in owned:
+        if table.name in columns and (missing := set(table.c.keys()) - columns[table.name] - {"task_path"}):
+            raise SchemaError(
+                f"The table {table.name!r} is not a LangGraph checkpoint table with history: it has no column "
+                f"{min(missing)!r}. Use another database, or another Postgres schema with `schema=`."
+            )
+    unreadable = frozenset(name for name, _, readable, *_ in rows if not readable)
+    readable = columns.keys() - unreadable
+    revision = conn.run(_revision)[0][0] if VERSION_TABLE in readable else None
+    migration = (
+        conn.run(_official_migration)[0][0]
+        if tables.dialect.has_migration_ledger and LEDGER_TABLE in readable
+        else None
+    )
+    if revision is not None and revision not in REVISIONS:
+        raise _newer(f"{VERSION_TABLE} is at {revision!r}, and this release knows up to {REVISIONS[-1]!r}")
+    if migration is not None and migration > last_migration:
+        raise _newer(f"{LEDGER_TABLE} is at {migration}, and this release knows up to {last_migration}")
+    secured = {name for name, _, _, is_secured, _ in rows if is_secured}
+    for table in tables.extra:
+        # With a tenant column outside the key, one tenant's piece would block another's, unseen.
+        added = [is_key for name, column, _, _, is_key in rows if name == table.name and column not in table.c]
+        if added and not any(added):
+            secured.discard(table.name)
+    return SchemaState(tables, columns, unreadable, revision, migration, frozenset(secured))
+
+
+def _newer(detail: str) -> SchemaError:
+    return SchemaError(f"The database's schema is newer than this code: {detail}. Upgrade langgraph-compat.")
+
+
+def pending_statements(conn: Connection, found: SchemaState, *, qualified: bool = True) -> list[str]:
+    """The SQL that makes the schema current."""
+    if found.is_current:
+        return []
+    from langgraph_compat.db import revisions  # Alembic is slow to import
+
+    shown = found if qualified else replace(found, tables=tables_for(conn.dialect, None))
+    # Each revision does only what `found` lacks, so starting over repairs tables that were dropped.
+    start = None if found.revision == REVISIONS[-1] else found.revision
+    return revisions.render(shown, conn.dialect.features(conn), start)
+
+
+def migrate(conn: Connection, last_migration: int, repair: Callable[[Connection], None] | None) -> None:
+    """Make the schema current in one transaction, however many processes try at once."""
+    deadline = time.monotonic() + _MIGRATION_WAIT
+    while time.monotonic() < deadline:
+        try:
+            with conn.transaction():
+                if conn.dialect.try_migration_lock(conn):
+                    found = inspect(conn, last_migration)
+                    if statements := pending_statements(conn, found):
+                        logger.info("Migrating the checkpoint tables to revision %s", REVISIONS[-1])
+                    for statement in statements:
+                        conn.execute(statement)
+                    if repair and found.has_official_tables:
+                        repair(conn)
+                    return
+        except Exception as error:
+            if driver_errors.code(error) not in _LOST_RACE:
+                raise
+        conn.sleep(0.05)
+    raise DatabaseError(
+        f"Another session held the checkpoint tables for {_MIGRATION_WAIT:.0f} s, so they were not migrated. "
+        "End its transaction, or run `langgraph-compat migrate` at a quiet time."
+    )

@@ -1,0 +1,96 @@
+"""The tables as the current schema has them: the official savers' own, and ours beside them."""
+
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import Column, Double, Integer, LargeBinary, MetaData, Table, Text
+
+from langgraph_compat.db.dialects.base import Dialect
+
+VERSION_TABLE = "compat_schema_version"
+LEDGER_TABLE = "checkpoint_migrations"
+LAST_OFFICIAL_MIGRATION = 9
+# Comments on the version table. Release 0.1.0 wrote none, and let tenants' rows land in another schema's tables.
+CREATED_MARK = "langgraph-compat created these tables"
+ADOPTED_MARK = "langgraph-compat adopted these tables"
+
+
+def _key(*names: str) -> list[Column[Any]]:
+    return [Column(name, Text, primary_key=True) for name in names]
+
+
+def _text(*names: str) -> list[Column[Any]]:
+    return [Column(name, Text) for name in names]
+
+
+class Tables:
+    """One database's tables. Column order is the order of the row tuples that `Connection.insert` takes."""
+
+    def __init__(self, dialect: Dialect, schema: str | None, has_task_path: bool) -> None:
+        self.dialect = dialect
+        self.schema = schema
+        # Files of LangGraph.js and of old releases lack the column until they are migrated.
+        self.has_task_path = has_task_path
+        meta = MetaData(schema=schema)
+        self.checkpoints = Table(
+            "checkpoints",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
+            *_text("parent_checkpoint_id", "type"),
+            Column("checkpoint", dialect.document_type),
+            Column("metadata", dialect.document_type),
+        )
+        self.writes = Table(
+            dialect.writes_table,
+            meta,
+            *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
+            *_text("task_path"),
+            *_key("task_id"),
+            Column("idx", Integer, primary_key=True),
+            *_text("channel", "type"),
+            Column(dialect.write_data_column, LargeBinary),
+        )
+        self.write_data = self.writes.c[dialect.write_data_column]
+        self.blobs = Table(
+            "checkpoint_blobs",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "channel", "version"),
+            *_text("type"),
+            Column("blob", LargeBinary),
+        )
+        self.transcripts = Table(
+            "compat_transcripts",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "transcript_id"),
+            *_text("parent_transcript_id"),
+            Column("fork_seq", Integer),
+        )
+        self.entries = Table(
+            "compat_transcript_entries",
+            meta,
+            *_key("thread_id", "checkpoint_ns", "transcript_id"),
+            Column("seq", Integer, primary_key=True),
+            *_text("message_id", "type"),
+            Column("blob", LargeBinary),
+        )
+        self.pieces = Table(
+            "compat_pieces",
+            meta,
+            *_key("thread_id"),
+            Column("piece_id", LargeBinary, primary_key=True),
+            Column("data", LargeBinary),
+        )
+        self.locks = Table(
+            "compat_thread_locks", meta, *_key("thread_id"), *_text("holder"), Column("expires_at", Double)
+        )
+        self.ledger = Table(LEDGER_TABLE, meta, Column("v", Integer, primary_key=True))
+        self.version = Table(VERSION_TABLE, meta, *_key("version_num"))
+
+        self.official = [self.checkpoints, self.writes, *([self.blobs] if dialect.stores_blobs_separately else [])]
+        self.extra = [self.transcripts, self.entries, self.pieces]
+
+
+@lru_cache(maxsize=256)
+def tables_for(dialect: Dialect, schema: str | None, has_task_path: bool = True) -> Tables:
+    """Shared between savers, so that a new saver finds its statements already compiled."""
+    return Tables(dialect, schema, has_task_path)

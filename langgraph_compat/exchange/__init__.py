@@ -1,1 +1,0 @@
-"""Threads between databases, files and languages."""

@@ -1,0 +1,215 @@
+"""The library calls for other runtimes' files."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from langgraph_compat.archive import files
+from langgraph_compat.db.database import Database
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.formats import base, validation
+from langgraph_compat.formats.agent_state import AgentState
+from langgraph_compat.formats.base import Format
+from langgraph_compat.formats.codetether import Codetether
+from langgraph_compat.formats.ralph import Ralph
+from langgraph_compat.formats.rust import Rust
+from langgraph_compat.formats.state import ThreadState
+from langgraph_compat.formats.summary import summary_of
+from langgraph_compat.formats.validation import FieldError, Note, ignore
+from langgraph_compat.maintenance import catalog
+from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.transfer import access
+from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.copy import Serializers, ThreadCopier
+from langgraph_compat.transfer.recoding import Condition, Recoding
+from langgraph_compat.wire import sqlite_document
+from langgraph_compat.wire.postgres_document import survives_jsonb
+from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
+
+FORMATS: dict[str, Format] = {format.name: format for format in (Rust(), Ralph(), Codetether(), AgentState())}
+_NAMES = ", ".join(FORMATS)
+# One key in common, such as `version` or `id`, says nothing.
+_LEAST_LIKENESS = 2
+
+
+@dataclass
+class FileReport:
+    """What the import or export of another runtime's file did."""
+
+    format: str
+    thread_id: str
+    outcome: Literal["written", "replaced", "unchanged"] = "written"
+    # What was dropped, changed or assumed.
+    notes: list[str] = field(default_factory=list)
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def import_file(
+    database: DatabaseLike,
+    file: files.File,
+    *,
+    thread_id: str | None = None,
+    format: str | None = None,
+    layout: LayoutName | None = None,
+    replace: bool = False,
+    accept_loss: bool = False,
+    schema: str | None = None,
+    thread: str | None = None,
+) -> FileReport:
+    """Store another runtime's checkpoint file as a thread, whole or not at all. Repeating it is harmless.
+
+    Args:
+        database: A `SQLSaver`, or anything that it takes as a database.
+        file: A path, "-" for standard input, or a binary file.
+        thread_id: The new thread's id. By default, the id in the file, or else the file's name. `thread` is
+            another name for it.
+        format: "rust", "ralph", "codetether" or "agent-state". By default, it is detected.
+        layout: How the thread is stored. By default, as the saver would, or "python".
+        replace: Overwrite a different thread with this id.
+        accept_loss: With layout "js", go on where a value cannot cross unchanged.
+        schema: The Postgres schema of the tables.
+    """
+    parsed = parse_file(files.read_text(file), file, either("thread_id", thread_id, "thread", thread), format)
+    with access.database_for(database, schema, write=True) as db:
+        layout = layout or (core.layout.name if (core := getattr(database, "_compat", None)) else None)
+        copier = ThreadCopier(
+            db, layout=layout, replace=replace, accept_loss=accept_loss, serializers=Serializers(target=database)
+        )
+        return parsed.write(copier, replace)
+
+
+@dataclass
+class ParsedFile:
+    format: Format
+    document: Any
+    thread_id: str
+
+    def write(self, copier: ThreadCopier, replace: bool) -> FileReport:
+        report = FileReport(self.format.name, self.thread_id)
+        records = self.format.to_thread(self.document, self.thread_id, report._note)
+        recoding = copier.recoding(self.thread_id)
+        if recoding.hides:
+            report._note("what the state does not hold of the file is dropped, since metadata is never encrypted")
+        if not replace and (
+            self._has_states(copier.db, records, recoding) if recoding.hides else self._is_in(copier.db)
+        ):
+            return FileReport(self.format.name, self.thread_id, "unchanged")
+        copier.move(self.thread_id, lambda: records)
+        moved = copier.finish()
+        report.outcome = "replaced" if moved.replaced else "written"
+        report.notes += map(str, moved.losses)
+        return report
+
+    def _has_states(self, db: Database, records: list[CheckpointRecord], recoding: Recoding) -> bool:
+        """A hidden thread cannot be exported, so the test is whether it has this file's states and no others."""
+
+        def state(item: ThreadItem) -> int:
+            if isinstance(item, CheckpointRecord) and isinstance(
+                held := sqlite_document.split(item.checkpoint), Checkpoint
+            ):
+                values = Checkpoint({}, held.channel_values)
+                item = CheckpointRecord(item.address._replace(checkpoint_id=""), None, values, {}, item.writes)
+            return recoding.fingerprint(item)
+
+        condition = Condition()
+        with suppress(RefusedError, DamagedDataError), access.transaction(db, write=False) as conn:
+            held = recoding.from_target(read_thread(conn, self.thread_id, split=False), condition)
+            return list(map(state, held)) == list(map(state, records)) and not condition.is_stale
+        return False
+
+    def _is_in(self, db: Database) -> bool:
+        """Each import mints new ids, so the test is whether the thread gives this file back."""
+        # A thread that is absent or cannot be exported is not this file.
+        with (
+            suppress(InvalidInputError, RefusedError, DamagedDataError),
+            _stored(db, self.thread_id, ignore) as stored,
+        ):
+            return base.digest(self.format.from_thread(stored)) == base.digest(self.document)
+        return False
+
+
+def parse_file(text: str, file: files.File, thread: str | None, format: str | None) -> ParsedFile:
+    document, name = validation.parse(text, file), files.name_of(file)
+    chosen = _detected(document, name) if format is None else _named(format)
+    try:
+        chosen.check(document)
+    except FieldError as error:
+        raise InvalidInputError(
+            f"Could not import {name} as {chosen.name}: {error}. Nothing was stored. Correct the file, or name "
+            "another format with --format (format=)."
+        ) from None
+    thread_id = (chosen.thread_id(document) or _stem(file)) if thread is None else str(thread)
+    if not thread_id or not survives_jsonb(thread_id):
+        raise InvalidInputError(f"There is no usable thread id for {name}. Give one with --thread (thread_id=).")
+    return ParsedFile(chosen, document, thread_id)
+
+
+def _stem(file: files.File) -> str | None:
+    if file == "-" or not isinstance(file, str | os.PathLike):
+        return None
+    return Path(file).name.removesuffix(".gz").removesuffix(".json")
+
+
+def _named(name: str) -> Format:
+    if name not in FORMATS:
+        raise InvalidInputError(f"There is no format {name!r}. Choose one of {_NAMES}.")
+    return FORMATS[name]
+
+
+def _detected(document: Any, name: str) -> Format:
+    best, second, *_ = sorted(FORMATS.values(), key=lambda format: -format.likeness(document))
+    if best.likeness(document) < max(_LEAST_LIKENESS, second.likeness(document) + 1):
+        raise InvalidInputError(
+            f"The format of {name} is not recognised: it is not an archive, nor one of {_NAMES}. Nothing was "
+            "stored. If it is one of those, name it with --format (format=) to see what it lacks."
+        )
+    return best
+
+
+@contextmanager
+def _stored(database: DatabaseLike, thread_id: str, note: Note, schema: str | None = None) -> Iterator[ThreadState]:
+    with access.database_for(database, schema, write=False) as db:
+        catalog.require(db, thread_id)
+        with access.transaction(db, write=False) as conn:
+            yield ThreadState(conn, thread_id, note)
+
+
+def _required(thread_id: str | None, thread: str | None) -> str:
+    if (given := either("thread_id", thread_id, "thread", thread)) is None:
+        raise InvalidInputError("No thread is named. Give `thread_id`.")
+    return str(given)
+
+
+def export_file(
+    database: DatabaseLike,
+    file: files.File,
+    *,
+    thread_id: str | None = None,
+    format: str,
+    schema: str | None = None,
+    thread: str | None = None,
+) -> FileReport:
+    """Write a thread as another runtime's checkpoint file. The report's `notes` say what it drops.
+
+    `file` is a path, which appears whole or not at all, "-" for standard output, or a binary file.
+    """
+    chosen, report = _named(format), FileReport(format, _required(thread_id, thread))
+    with _stored(database, report.thread_id, report._note, schema) as stored:
+        data = validation.render(chosen.from_thread(stored))
+    with files.atomic_output(file) as stream:
+        stream.write(data)
+    return report
+
+
+def summarize(
+    database: DatabaseLike, thread: str | None = None, *, thread_id: str | None = None, schema: str | None = None
+) -> dict[str, Any]:
+    """What a thread's run has done and was about to do, as plain JSON. `resume_prompt` says it to a model."""
+    with _stored(database, _required(thread_id, thread), ignore, schema) as stored:
+        return summary_of(stored)

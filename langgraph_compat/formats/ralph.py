@@ -1,0 +1,46 @@
+"""copilot-ralph's loop state: a prompt, its counters and a summary of the last iteration."""
+
+from typing import Any, ClassVar
+
+from langgraph_compat.errors import RefusedError
+from langgraph_compat.formats import messages
+from langgraph_compat.formats.base import SingleState
+from langgraph_compat.formats.state import Snapshot
+from langgraph_compat.formats.validation import INTEGER, TEXT, TIME, Fields, Note, ignore, optional, utc_text
+
+
+class Ralph(SingleState):
+    name = "ralph"
+    FIELDS: ClassVar[Fields] = {
+        "version": INTEGER,
+        "saved_at": TIME,
+        "prompt": TEXT,
+        "model": TEXT,
+        "working_dir": TEXT,
+        "promise_phrase": optional(TEXT),
+        "iteration": INTEGER,
+        "max_iterations": INTEGER,
+        "last_summary": optional(TEXT),
+        "consecutive_errors": optional(INTEGER),
+        "consecutive_no_changes": optional(INTEGER),
+    }
+    SAVED = "saved_at"
+
+    def derive(self, snapshot: Snapshot, own: dict[str, Any], note: Note) -> dict[str, Any]:
+        chat = messages.read_all(snapshot.messages, ignore)
+        asked = [message.text for message in chat if message.role == "user" and message.text]
+        answers = [message for message in chat if message.role == "assistant"]
+        if "prompt" not in own and not asked:
+            raise RefusedError(
+                f"Thread {snapshot.thread_id!r} has no `prompt` and no user message, and copilot-ralph cannot resume "
+                "without a prompt. Choose another format."
+            )
+        found: dict[str, Any] = {"saved_at": utc_text(snapshot.time), "prompt": asked[0] if asked else ""}
+        found |= {"model": "", "working_dir": "", "iteration": len(answers), "max_iterations": 0}
+        if said := [message.text for message in answers if message.text]:
+            found["last_summary"] = said[-1]
+        if chat:
+            note("the messages are dropped, except for a prompt and a last summary where the state has none")
+        if unset := [key for key in ("model", "working_dir", "max_iterations") if key not in own]:
+            note(f"the thread does not say, so pass these to copilot-ralph when you resume: {', '.join(unset)}")
+        return found | own | {"version": 1}

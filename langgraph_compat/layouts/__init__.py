@@ -1,0 +1,1 @@
+"""How a checkpoint becomes rows. Each layout is one folder."""

@@ -1,0 +1,1 @@
+"""Values as trees of shared pieces. See docs/compact-layout.md."""

@@ -1,0 +1,118 @@
+"""The compact layout, as `Layout` asks for it, and which pieces a thread uses."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Table, or_, select
+
+from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Expression
+from langgraph_compat.db.queries import Preconditions, serialized_of
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.layouts.base import Encoder, Leftovers
+from langgraph_compat.layouts.compact import stray_rows
+from langgraph_compat.layouts.compact.compactor import Compactor
+from langgraph_compat.layouts.python.layout import PythonLayout
+from langgraph_compat.reader import pieces
+from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
+from langgraph_compat.wire import compact, sqlite_document
+from langgraph_compat.wire.compact import Head
+from langgraph_compat.wire.records import Address, Cipher, LayoutName, PieceId
+
+if TYPE_CHECKING:
+    from langgraph_compat.layouts.js.reading import JsReader
+    from langgraph_compat.layouts.python.writer import CheckpointWriter
+    from langgraph_compat.serde.serializer import Serializer
+
+
+def _tagged(tables: Tables, name: str, tag: str, *columns: str) -> Any:
+    table = getattr(tables, name)
+    wanted = sql.in_thread(table) & (table.c.type == sql.constant(f"'{tag}'"))
+    return select(table.c.checkpoint_ns, *(table.c[column] for column in columns)).where(wanted)
+
+
+def heads_in_use(
+    index: ThreadIndex, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()
+) -> dict[str, list[Head]]:
+    """By channel, the compact values of every row that stays, writes without a checkpoint included."""
+    conn, thread_id = index.conn, index.thread_id
+    heads = defaultdict[str, list[Head]](list)
+    tagged = partial(conn.run, _tagged, thread=thread_id)
+    for ns, at, channel, data in tagged("writes", compact.TAG, "checkpoint_id", "channel", conn.tables.write_data.name):
+        if (thread_id, ns, at) not in gone:
+            heads[channel] += pieces.heads_of([serialized_of(compact.TAG, data)])
+    if conn.dialect.stores_blobs_separately:
+        for ns, channel, version, data in tagged("blobs", compact.TAG, "channel", "version", "blob"):
+            if (ns, channel, version) not in freed:
+                heads[channel] += pieces.heads_of([serialized_of(compact.TAG, data)])
+    else:
+        for ns, at, data in tagged("checkpoints", sqlite_document.CONTAINER_TAG, "checkpoint_id", "checkpoint"):
+            for channel, value in (
+                () if (thread_id, ns, at) in gone else sqlite_document.split_container(data).channel_values.items()
+            ):
+                heads[channel] += pieces.heads_of([value])
+    return heads
+
+
+def pieces_under(index: ThreadIndex, *heads: list[Head]) -> set[PieceId]:
+    nodes, leaves = pieces.fetch_trees(index.conn, index.thread_id, chain(*heads), leaves=False)
+    return leaves.union(nodes)
+
+
+def _holds(tables: Tables) -> Any:
+    def any_row(table: Table, *tests: Expression) -> Expression:
+        return select(constant(1)).where(sql.in_thread(table), *tests).exists()
+
+    tag, row = constant(f"'{compact.TAG}'"), tables.checkpoints.c
+    if tables.dialect.stores_blobs_separately:
+        values = any_row(tables.blobs, tables.blobs.c.type == tag)
+    else:
+        is_container = row.type == constant(f"'{sqlite_document.CONTAINER_TAG}'")
+        values = any_row(tables.checkpoints, is_container, tables.dialect.bytes_contain(row.checkpoint, tag))
+    return select(or_(values, any_row(tables.writes, tables.writes.c.type == tag)))
+
+
+def holds_compact_values(conn: Connection, thread_id: str) -> bool:
+    return bool(conn.run(_holds, thread=thread_id)[0][0])
+
+
+class CompactLayout(PythonLayout):
+    name: LayoutName = "compact"
+    encodes_each_value = True
+
+    def encoder(self, preconditions: Preconditions, cipher: Cipher | None) -> Encoder:
+        compactor: Compactor = Compactor(preconditions, lambda channel: compactor.trees.get(channel), cipher)
+        return compactor
+
+    def writer(self, db: Database, serializer: "Serializer", js: Callable[[], "JsReader"]) -> "CheckpointWriter":
+        from langgraph_compat.layouts.compact.writer import CompactWriter
+
+        return CompactWriter(self, db, serializer)
+
+    def holds(self, conn: Connection, thread_id: str) -> bool:
+        return holds_compact_values(conn, thread_id)
+
+    def leftovers(self, index: ThreadIndex, gone: Collection[Address], freed: Collection[BlobKey]) -> list[Leftovers]:
+        unused = piece_queries.sizes(index.conn, index.thread_id)
+        for piece_id in pieces_under(index, *heads_in_use(index, gone, freed).values()) if unused else ():
+            unused.pop(piece_id, None)
+        return [Leftovers("pieces", unused, partial(piece_queries.remove, index.conn, index.thread_id, unused))]
+
+    def sizes(self, index: ThreadIndex) -> Counter[str]:
+        pieces, sizes = piece_queries.sizes(index.conn, index.thread_id), Counter[str]()
+        for channel, heads in sorted(heads_in_use(index).items()) if pieces else ():
+            # A piece that two channels share counts for the first.
+            sizes[channel] += sum(pieces.pop(piece, 0) for piece in pieces_under(index, heads))
+        return sizes
+
+    def repair(self, conn: Connection) -> None:
+        stray_rows.bring_home(conn)
+
+
+LAYOUT = CompactLayout()

@@ -1,0 +1,88 @@
+"""Pieces and transcripts that release 0.1.0 stored in another schema than their checkpoints.
+
+It found each table by the search path, so tenants could share its own tables. What a schema's checkpoints use is
+copied, not moved: another tenant's thread of the same id may use the same rows.
+"""
+
+import logging
+from typing import Any
+
+from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.wire import codec, compact
+from langgraph_compat.wire.records import Serialized
+
+logger = logging.getLogger("langgraph_compat")
+
+_LONGEST_POINTER = 4096
+
+
+def bring_home(conn: Connection) -> None:
+    """Call it inside a write transaction, on a current schema. Repeating it is harmless."""
+    for other in conn.dialect.schemas_with_strays(conn):
+        for thread_id in _shared_ids(conn, other.pieces):
+            _copy_pieces(conn, other, thread_id)
+        for thread_id in _shared_ids(conn, other.transcripts):
+            _copy_transcripts(conn, other, thread_id)
+
+
+def _shared_ids(conn: Connection, table: Any) -> list[str]:
+    ours = sql.quoted(conn.tables.checkpoints)
+    found = conn.execute(
+        f"SELECT thread_id FROM (SELECT DISTINCT thread_id FROM {sql.quoted(table)}) AS theirs "
+        f"WHERE EXISTS (SELECT FROM {ours} AS ours WHERE ours.thread_id = theirs.thread_id)"
+    )
+    return [thread_id for (thread_id,) in found]
+
+
+def _values(conn: Connection, thread_id: str, table: Any, condition: str) -> list[Serialized]:
+    statement = f"SELECT type, blob FROM {sql.quoted(table)} WHERE thread_id = $1::text AND {condition}"
+    return [Serialized(*row) for row in conn.execute(statement, (thread_id,))]
+
+
+def _copy(conn: Connection, source: Any, target: Any, condition: str, *args: Any) -> None:
+    columns = ", ".join(target.c.keys())
+    conn.execute(
+        f"INSERT INTO {sql.quoted(target)} ({columns}) SELECT {columns} FROM {sql.quoted(source)} "
+        f"WHERE thread_id = $1::text AND {condition} ON CONFLICT DO NOTHING",
+        args,
+    )
+
+
+def _copy_pieces(conn: Connection, other: Tables, thread_id: str) -> None:
+    home, by_height = conn.tables, [set[bytes]() for _ in range(compact.MAX_HEIGHT + 1)]
+    for table in (home.blobs, home.writes):
+        for value in _values(conn, thread_id, table, f"type = '{compact.TAG}'"):
+            try:
+                if isinstance(head := compact.read_head(value.data), compact.Head):
+                    by_height[head.height].update(compact.ids_in(head.top))
+            except DamagedDataError:
+                logger.warning("Thread %r has a damaged value; `langgraph-compat verify` lists it", thread_id)
+    for height in range(compact.MAX_HEIGHT, -1, -1):
+        if ids := list(by_height[height]):
+            _copy(conn, other.pieces, home.pieces, "piece_id = ANY ($2::bytea[])", thread_id, ids)
+            for children in piece_queries.fetch(conn, thread_id, ids).values() if height else ():
+                by_height[height - 1].update(compact.ids_in(children))
+
+
+def _copy_transcripts(conn: Connection, other: Tables, thread_id: str) -> None:
+    home = conn.tables
+    statement = f"SELECT transcript_id, parent_transcript_id FROM {sql.quoted(other.transcripts)}"
+    parents: dict[str, str | None] = dict(conn.execute(f"{statement} WHERE thread_id = $1::text", (thread_id,)))
+    wanted: set[str] = set()
+    for stored in _values(conn, thread_id, home.blobs, f"octet_length(blob) < {_LONGEST_POINTER}"):
+        try:
+            value = compact.peek(stored)
+            pointer = codec.transcript_ref(value)
+        except DamagedDataError:
+            continue
+        if isinstance(value, Serialized) and not codec.is_readable(value.tag):
+            wanted.update(parents)  # without the key, any value may be a pointer
+        current = pointer[0] if pointer else None
+        while current is not None and current not in wanted:
+            wanted.add(current)
+            current = parents.get(current)
+    for source, target in (other.transcripts, home.transcripts), (other.entries, home.entries):
+        _copy(conn, source, target, "transcript_id = ANY ($2::text[])", thread_id, sorted(wanted))

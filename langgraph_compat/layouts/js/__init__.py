@@ -1,0 +1,1 @@
+"""Rows as LangGraph.js writes them. See docs/langgraph-js.md."""

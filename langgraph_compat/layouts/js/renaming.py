@@ -1,0 +1,140 @@
+"""Namespaces, task ids and interrupt ids from one language to the other."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from langgraph_compat.layouts.js import bookkeeping, task_ids
+from langgraph_compat.layouts.js.task_ids import ROOT, Task, answers_of
+from langgraph_compat.layouts.js.task_matching import Step
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.language import Language, PerLanguage, other
+from langgraph_compat.wire.records import INTERRUPT, Metadata, Write, parents_of
+from langgraph_compat.wire.values import Ext
+
+
+class Thread(Protocol):
+    """The stored thread, as far as names depend on other checkpoints."""
+
+    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None: ...
+
+    def steps(self, namespace: PerLanguage[str]) -> Iterable[Step]:
+        """Those that may have started a subgraph, likeliest first."""
+
+    def paused(self, step: Step, task: Task) -> Iterable[Step]:
+        """The steps with an interrupt that may have risen to `task`: its own and its subgraphs'."""
+
+
+def resolve(
+    thread: Thread, namespace: str, language: Language, parents: Mapping[str, str], *, own: bool = True
+) -> PerLanguage[str] | None:
+    """A namespace in both languages, or None if a checkpoint that it descends from is not stored.
+
+    `parents` gives the checkpoint at each level, if known. `own` says that it was made for this very
+    namespace, so that a node's name is proof enough where the id does not match.
+    """
+    here = ROOT
+    step: Step | None = None
+    task: Task | None = None
+    for segment in namespace.split("|") if namespace else ():
+        name, _, task_id = segment.partition(":")
+        if not task_ids.is_uuid(task_id):  # A counter, or a subgraph that keeps one history for all its calls.
+            here, task = task_ids.inside(here, segment), None
+            continue
+        parent_id, caller, task = parents.get(here.of(language)), task, None
+        if parent_id is None or not own:
+            for candidate in thread.steps(here):
+                if task := candidate.known(task_id):
+                    step = candidate
+                    break
+        if task is None and step and caller and parent_id in (None, step.inputs.checkpoint_id):
+            task = step.started_by(caller, name, task_id)
+        elif task is None and parent_id and (step := thread.step(here, parent_id)):
+            task = step.known(task_id)
+            if task is None and own:
+                task = step.adopt(name, task_id) if language == "python" else step.entered(name, task_id)
+        if task is None:
+            return None
+        here = task.namespace
+    return here
+
+
+def renamed_metadata(thread: Thread, metadata: Metadata, namespace: PerLanguage[str], to: Language) -> Metadata:
+    if not (parents := parents_of(metadata)):
+        return metadata
+    source, renamed = other(to), {}
+    own = namespace.of(source).split("|")
+    for key, checkpoint_id in parents.items():
+        parts = key.split("|")
+        if parts == own[: len(parts)]:
+            key = "|".join(namespace.of(to).split("|")[: len(parts)])
+        elif names := resolve(thread, key, source, parents, own=False):
+            key = names.of(to)
+        renamed[key] = checkpoint_id
+    return {**metadata, "parents": renamed}
+
+
+@dataclass
+class Renamed:
+    writes: tuple[Write, ...] = ()
+    # What has no name in the other language, or only a guessed one.
+    unknown_tasks: set[str] = field(default_factory=set)
+    unknown_interrupts: set[str] = field(default_factory=set)
+    interrupt_ids: dict[str, str] = field(default_factory=dict)
+
+
+def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: Language) -> Renamed:
+    """The writes under the names that `to` uses. Names that are already right stay as they are."""
+    writes = tuple(write for write in writes if not task_ids.is_note(write))
+    matched = step.match({write.task_id: write.task_path for write in writes}, other(to))
+    answers = answers_of(writes)
+    result, renamed = Renamed(), {}
+    for write in writes:
+        write = write._replace(task_path=write.task_path or step.path_of(write.task_id))
+        if (task := matched.get(write.task_id)) is None:
+            if step.needs_name(write):
+                result.unknown_tasks.add(write.task_id)
+        else:
+            if write.channel == INTERRUPT:
+                ids = _interrupt_ids(thread, step, task, answers[write.task_id], other(to))
+                write = _with_interrupt_ids(write, ids, to, result)
+            if to == "js" and task.name in step.uncertain and write.task_id != task.id.js:
+                result.unknown_tasks.add(write.task_id)
+            if to == "js" and task.id.python in step.needs_note:
+                note = task_ids.id_note(task)
+                renamed[note.task_id, note.idx] = note
+            write = write._replace(task_id=task.id.of(to))
+        renamed.setdefault((write.task_id, write.idx), write)
+    result.writes = bookkeeping.in_apply_order(renamed.values())
+    return result
+
+
+def _interrupt_ids(
+    thread: Thread, step: Step, task: Task, answered: int, source: Language
+) -> Iterator[PerLanguage[str]]:
+    """The ids that `task` may report: its own, then those that rose from its calls and subgraphs."""
+    yield from map(task.interrupt_id, range(answered + 2))
+    for paused in thread.paused(step, task):
+        matched = paused.match(paused.inputs.writers, source)
+        for task_id, answered in paused.inputs.answers.items():
+            if task_id in matched:
+                yield from map(matched[task_id].interrupt_id, range(answered + 2))
+
+
+def _with_interrupt_ids(write: Write, candidates: Iterator[PerLanguage[str]], to: Language, result: Renamed) -> Write:
+    value = codec.load(write.value)
+    holders: dict[str, list[dict[str, Any]]] = {}
+    for interrupt in value if isinstance(value, list) else [value]:
+        match interrupt:
+            case Ext(payload=[_, _, {"id": str(old)} as fields]) | ({"id": str(old)} as fields):
+                holders.setdefault(old, []).append(fields)
+    if not holders:
+        return write
+    for ids in candidates:
+        for old in ids:
+            for fields in holders.pop(old, ()):
+                fields["id"] = result.interrupt_ids[old] = ids.of(to)
+        if not holders:
+            break
+    result.unknown_interrupts.update(holders)
+    return write._replace(value=codec.dump(write.value.tag, value))

@@ -1,0 +1,228 @@
+"""The formulas by which each runtime names a task, its namespace and its interrupts, and the facts that they hash."""
+
+import hashlib
+import json
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.language import PerLanguage
+from langgraph_compat.wire.records import (
+    INTERRUPT,
+    RESUME,
+    TASKS,
+    Checkpoint,
+    CheckpointRecord,
+    Value,
+    Write,
+    parents_of,
+)
+from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier, is_undefined
+
+PULL = "__pregel_pull"
+PUSH = "__pregel_push"
+HANDLER = "node_error_handler"
+NULL_TASK = str(uuid.UUID(int=0))
+ROOT = PerLanguage("", "")
+
+
+class Task(NamedTuple):
+    """`path` is the same in both languages. A subgraph that the task runs is stored under `namespace`."""
+
+    name: str
+    path: tuple[Any, ...]
+    id: PerLanguage[str]
+    namespace: PerLanguage[str]
+
+    def interrupt_id(self, answered: int) -> PerLanguage[str]:
+        suffix = f"|{answered}" if answered else ""
+        return PerLanguage(*(xxh3_128_hexdigest(_utf8(namespace + suffix)) for namespace in self.namespace))
+
+
+def path_text(path: Any) -> str:
+    """A task's path as the `task_path` column holds it."""
+    if isinstance(path, tuple):
+        return "~" + ", ".join(map(path_text, path))
+    return f"{path:010d}" if isinstance(path, int) else str(path)
+
+
+def inside(namespace: PerLanguage[str], segment: str) -> PerLanguage[str]:
+    return PerLanguage(*(f"{outer}|{segment}" if outer else segment for outer in namespace))
+
+
+def graph_path(namespace: str) -> str:
+    """The subgraph's node names, without task ids and call counters."""
+    return "|".join(part.partition(":")[0] for part in namespace.split("|") if not part.isdigit())
+
+
+def is_uuid(text: str) -> bool:
+    try:
+        return str(uuid.UUID(text)) == text
+    except ValueError:
+        return False
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _dashed(digits: str) -> str:
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
+
+
+@dataclass(frozen=True, slots=True)
+class Namer:
+    """Names the tasks that follow one checkpoint."""
+
+    namespace: PerLanguage[str]
+    seed: bytes  # The checkpoint's id.
+    step: int
+
+    def pull(self, name: str, triggers: tuple[str, ...], fired: str) -> Task:
+        """Python hashes every trigger that the node has, and JS the first one that fired."""
+        parts = PerLanguage[list[Any]]([PULL, *sorted(triggers)], [PULL, [fired]])
+        return self._task(self.namespace, name, (PULL, name), parts)
+
+    def send(self, name: str, index: int) -> Task:
+        parts = [PUSH, str(index)]
+        return self._task(self.namespace, name, (PUSH, index, False), PerLanguage(parts, parts))
+
+    def call(self, caller: Task, name: str, index: int) -> Task:
+        parts = PerLanguage[list[Any]]([PUSH, path_text(caller.path), str(index)], [PUSH, caller.path, index])
+        return self._task(caller.namespace, name, (PUSH, caller.path, index, True), parts)
+
+    def handlers(self, failed: Task) -> list[Task]:
+        """The node's own error handler and the graph's default one; at most one of them exists."""
+        parts = PerLanguage([PUSH, HANDLER, failed.id.python], [PUSH, HANDLER, failed.id.js])
+        names = (f"__error_handler__{failed.name}", "__default_error_handler__")
+        return [self._task(failed.namespace, name, (*failed.path[:3], HANDLER, False), parts) for name in names]
+
+    def _task(self, outer: PerLanguage[str], name: str, path: tuple[Any, ...], parts: PerLanguage[list[Any]]) -> Task:
+        scope = inside(outer, name)
+        python = self.seed + _utf8("".join([scope.python, str(self.step), name, *parts.python]))
+        js = json.dumps([scope.js, str(self.step), name, *parts.js], separators=(",", ":"), ensure_ascii=False)
+        digest = hashlib.sha1(self.seed + _utf8(js), usedforsecurity=False).digest()
+        ids = PerLanguage(_dashed(xxh3_128_hexdigest(python)), str(uuid.UUID(bytes=digest[:16], version=5)))
+        return Task(name, path, ids, PerLanguage(f"{scope.python}:{ids.python}", f"{scope.js}:{ids.js}"))
+
+
+START = "__start__"
+BRANCH_PREFIX = "branch:to:"
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInputs:
+    checkpoint_id: str
+    step: int  # The number of the step that follows.
+    parents: dict[str, str]
+    nodes: frozenset[str]  # Those that have run.
+    channels: frozenset[str]
+    ready: frozenset[str]  # The channels whose value can trigger a node.
+    fired: frozenset[str]  # Those of them that their node has not seen yet.
+    sends: tuple[tuple[int, str], ...]
+    python_ids: dict[str, str]  # By node; see `extras.id_note`.
+    writers: dict[str, str]  # Task id to task path.
+    answers: dict[str, int]  # For each task that was interrupted, how many answers it holds.
+
+
+def target_of(channel: str) -> str | None:
+    """The node that a `StateGraph` triggers through this channel."""
+    if channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)):
+        return channel.rpartition(":")[2]
+    return START if channel == START else None
+
+
+def answers_of(writes: tuple[Write, ...]) -> dict[str, int]:
+    answers = {write.task_id: 0 for write in writes if write.channel == INTERRUPT}
+    for write in writes:
+        if write.channel == RESUME and write.task_id in answers:
+            given = codec.load(write.value)
+            answers[write.task_id] = len(given) if isinstance(given, list) else 1
+    return answers
+
+
+def inputs_of(record: CheckpointRecord) -> TaskInputs:
+    checkpoint = record.checkpoint
+    assert isinstance(checkpoint, Checkpoint)
+    values, versions = checkpoint.channel_values, checkpoint.channel_versions
+    ready = {channel for channel, value in values.items() if _is_ready(channel, value)}
+    fired = {
+        channel
+        for channel in ready
+        if (node := target_of(channel)) and checkpoint.versions_seen.get(node, {}).get(channel) != versions.get(channel)
+    }
+    # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
+    commands = [write for write in record.writes if write.task_id == NULL_TASK]
+    gotos = {write.channel for write in commands if write.channel.startswith(BRANCH_PREFIX)}
+    stored_sends = _send_targets(codec.load(values.get(TASKS)))
+    command_sends = _send_targets([codec.load(write.value) for write in commands if write.channel == TASKS])
+    step = record.metadata.get("step")
+    return TaskInputs(
+        checkpoint_id=record.address.checkpoint_id,
+        step=step + 1 if isinstance(step, int) else 0,
+        parents=parents_of(record.metadata),
+        nodes=frozenset(node for node in checkpoint.versions_seen if not node.startswith("__")),
+        channels=frozenset({*versions, *values, *gotos}),
+        ready=frozenset(ready | gotos),
+        fired=frozenset(fired | gotos),
+        sends=(*stored_sends, *command_sends),
+        python_ids=noted_ids(record.writes),
+        writers={write.task_id: write.task_path for write in record.writes if not is_note(write)},
+        answers=answers_of(record.writes),
+    )
+
+
+def _is_ready(channel: str, stored: Value) -> bool:
+    if not channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)):
+        return True
+    value = codec.load(stored)
+    if is_deferred_barrier(value):
+        value, finished = value
+        if not finished:
+            return False
+    if channel.startswith(BRANCH_PREFIX):
+        return not is_undefined(value)
+    match value:
+        case Ext(payload=[_, _, list(seen)]) | list(seen):
+            # Compared piece by piece, since a node's own name may contain a plus.
+            sources = channel.removeprefix(JOIN_PREFIX).rpartition(":")[0]
+            return set("+".join(map(str, seen)).split("+")) == set(sources.split("+"))
+    return False
+
+
+def _send_targets(sends: Any) -> list[tuple[int, str]]:
+    match sends:
+        case [[], list(values)]:
+            sends = values
+    targets = []
+    for index, send in enumerate(sends if isinstance(sends, list) else ()):
+        match send:
+            case {"node": str(node)} | Ext(payload=[_, "Send", [str(node), *_]]):
+                targets.append((index, node))
+    return targets
+
+
+_NOTE_CHANNEL = "__python_task_id__"
+
+
+def id_note(task: Task) -> Write:
+    """Keeps a Python task id that the rows cannot give, as it hashes a join that was never written."""
+    value = codec.dump("json", [task.name, task.id.python])
+    return Write("", f"note-{task.id.js}", 0, _NOTE_CHANNEL, value)
+
+
+def is_note(write: Write) -> bool:
+    return write.channel == _NOTE_CHANNEL
+
+
+def noted_ids(writes: Iterable[Write]) -> dict[str, str]:
+    noted = {}
+    for write in filter(is_note, writes):
+        match codec.load(write.value):
+            case [str(node), str(task_id)]:
+                noted[node] = task_id
+    return noted

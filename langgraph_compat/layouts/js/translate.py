@@ -1,0 +1,132 @@
+"""A whole thread from the rows of LangGraph to those of LangGraph.js, or back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.errors import RefusedError
+from langgraph_compat.layouts.base import Read, Translation
+from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
+from langgraph_compat.layouts.js.hints import hints_of
+from langgraph_compat.layouts.js.resolvers import StreamResolver
+from langgraph_compat.layouts.js.task_matching import task_losses
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.language import Language, PerLanguage, language_of
+from langgraph_compat.wire.losses import OLD_FORMAT, PENDING_UPDATE, UNKNOWN_INTERRUPT, InterruptChange, Losses
+from langgraph_compat.wire.records import INTERRUPT, Checkpoint, CheckpointRecord, LooseWrites, ThreadItem, Value, Write
+
+_REMEDY = "To copy it all the same, pass --accept-loss (accept_loss=True)."
+
+
+def translate_thread(read: Read, to: Language, target: Dialect, options: Translation) -> Iterator[ThreadItem]:
+    """The thread as the stock saver of `to` would have written it; one that already is keeps its values.
+
+    `read` is called up to three times and must give the same items each time. Namespaces are renamed, so
+    the result is grouped by namespace but not sorted by it. A refusal comes at the end, so that it can
+    list every loss: write the items in a transaction. Translating twice adds nothing to `report`.
+    """
+    _, accept_loss, report = options
+    resolver = StreamResolver(read, to, hints_of(options.hints))
+    if not resolver.is_foreign:
+        in_order = to == "js" and not target.js_saver_stores_task_paths
+        yield from map(partial(_with_order_in_task_ids, resolver), read()) if in_order else read()
+        return
+    translation = _Translation(resolver, to, target)
+    for item in read():
+        if isinstance(item, CheckpointRecord | LooseWrites):
+            translated = translation.item(item)
+            if accept_loss or not translation.losses:
+                yield translated
+        elif to == "python":
+            yield item
+    if translation.losses and not accept_loss:
+        raise translation.losses.refusal("LangGraph.js" if to == "js" else "Python", _REMEDY)
+    report.interrupts += [change for change in translation.interrupts if change not in report.interrupts]
+    report.losses += [loss for loss in translation.losses if loss not in report.losses]
+
+
+def _with_order_in_task_ids(resolver: StreamResolver, item: ThreadItem) -> ThreadItem:
+    if not isinstance(item, CheckpointRecord) or resolver.is_latest(item.address):
+        return item
+    channels = resolver.delta_channels[item.address.namespace]
+    return replace(item, writes=bookkeeping.ranked(bookkeeping.unranked(item.writes), channels))
+
+
+class _Translation:
+    def __init__(self, resolver: StreamResolver, to: Language, target: Dialect) -> None:
+        self.losses = Losses(resolver.thread_id)
+        self.interrupts: dict[InterruptChange, None] = {}
+        self._resolver, self._to, self._target = resolver, to, target
+        self._thread_id, self._lose = resolver.thread_id, self.losses.add
+
+    def item(self, item: CheckpointRecord | LooseWrites) -> CheckpointRecord | LooseWrites:
+        stored_namespace = item.address.namespace
+        unplaced = stored_namespace.startswith(bookkeeping.UNPLACED)
+        names = None if unplaced else self._resolver.names(stored_namespace)
+        namespace = names.of(self._to) if names else stored_namespace.removeprefix(bookkeeping.UNPLACED)
+        address = item.address._replace(namespace=namespace)
+        try:
+            if isinstance(item, LooseWrites):
+                return LooseWrites(
+                    address, checkpoints.translated_writes(item.writes, self._to, self._lose, from_js=True)
+                )
+            return replace(self._record(bookkeeping.opened(item), names), address=address)
+        except RefusedError as error:
+            raise RefusedError(f"Thread {self._thread_id!r} cannot be translated. {error}") from None
+
+    def _record(self, record: CheckpointRecord, names: PerLanguage[str] | None) -> CheckpointRecord:
+        namespace, is_latest = record.address.namespace, self._resolver.is_latest(record.address)
+        writes, metadata = record.writes, record.metadata
+        if names:
+            writes = self._renamed(record, names, is_latest)
+            metadata = renaming.renamed_metadata(self._resolver, metadata, names, self._to)
+        if self._to == "python":
+            writes = checkpoints.without_relayed_answer(writes, namespace)
+        elif not (self._target.js_saver_stores_task_paths or is_latest):
+            writes = bookkeeping.ranked(writes, self._resolver.delta_channels[namespace])
+        from_js = language_of(record) == "js"
+        if self._to == "js" and not from_js:
+            metadata = checkpoints.metadata_to_js(metadata, self._lose)
+        checkpoint = self._checkpoint(record, is_latest, from_js)
+        writes = checkpoints.translated_writes(writes, self._to, self._lose, from_js=from_js)
+        if is_latest and self._to == "js":
+            checkpoint = bookkeeping.with_gotos(checkpoint, writes)
+            for write in filter(bookkeeping.is_update, writes):
+                self._lose(write.channel, PENDING_UPDATE)
+        return replace(record, checkpoint=checkpoint, metadata=metadata, writes=writes)
+
+    def _renamed(self, record: CheckpointRecord, names: PerLanguage[str], is_latest: bool) -> tuple[Write, ...]:
+        if not record.writes:
+            return ()
+        step = self._resolver.step_of(record, names)
+        renamed = renaming.renamed_writes(self._resolver, step, record.writes, self._to)
+        if is_latest:
+            for channel, reason in task_losses(step, record.writes, renamed.unknown_tasks):
+                self._lose(channel, reason)
+            if renamed.unknown_interrupts:
+                self._lose(INTERRUPT, UNKNOWN_INTERRUPT)
+            if not record.address.namespace:
+                for old, new in renamed.interrupt_ids.items():
+                    self.interrupts[InterruptChange(self._thread_id, old, new)] = None
+        return renamed.writes
+
+    def _checkpoint(self, record: CheckpointRecord, is_latest: bool, from_js: bool) -> Checkpoint:
+        checkpoint = record.checkpoint
+        assert isinstance(checkpoint, Checkpoint)
+        if is_latest and checkpoint.v < 4:
+            self._lose("*", OLD_FORMAT)
+        values: dict[str, Value] = {}
+        for channel, value in checkpoint.channel_values.items():
+            if self._to == "js" and (pointer := codec.transcript_ref(value)):
+                value = self._resolver.messages(record.address.namespace, *pointer)
+            if channel in checkpoint.channel_versions or (not self._target.stores_blobs_separately and not from_js):
+                values[channel] = value
+            elif not from_js:  # JS on SQLite also stores the defaults of channels that were never written.
+                self._lose(channel, "a value with no version, which the JS Postgres saver cannot find")
+        result = checkpoints.translated_checkpoint(
+            Checkpoint(checkpoint.fields, values), self._to, self._lose, from_js=from_js
+        )
+        if not self._target.stores_blobs_separately:
+            result.fields["channel_values"] = None
+        return result

@@ -1,0 +1,1 @@
+"""Rows as the official Python savers write them."""

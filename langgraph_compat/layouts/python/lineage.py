@@ -1,0 +1,58 @@
+"""Refusals that keep a checkpoint with no stored parent from taking the place of a conversation."""
+
+from langchain_core.runnables import RunnableConfig
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.queries import Query
+from langgraph_compat.errors import RefusedError
+from langgraph_compat.serde import upstream
+from langgraph_compat.serde.arguments import is_run, parents_in, place_of
+from langgraph_compat.wire import ids
+from langgraph_compat.wire.records import Address, Metadata
+
+
+def _has(conn: Connection, query: Query) -> bool:
+    return bool(conn.checkpoints.find(query, None, 1)[0])
+
+
+def _unknown_start(address: Address) -> RefusedError:
+    return RefusedError(
+        f"There is no {address}: it was deleted or pruned, or never existed. Starting from it would replace the "
+        "thread's state with an empty one. Leave out checkpoint_id to go on from the latest checkpoint."
+    )
+
+
+def check_start(db: Database, config: RunnableConfig) -> None:
+    """Call it when `config` finds nothing, which a run takes for a new thread."""
+    thread_id, namespace, checkpoint_id = place_of(config)
+    if checkpoint_id is None or not is_run(config):
+        return
+    if upstream.TASK_ID_KEY in config["configurable"]:
+        # A subgraph is sent to a checkpoint through this map. Any other caller is code in a node.
+        replaces_state = bool(namespace) and parents_in(config).get(namespace) == checkpoint_id
+    else:
+        replaces_state = db.read(lambda conn: _has(conn, Query(thread_id, namespace)))
+    if replaces_state:
+        raise _unknown_start(Address(thread_id, namespace, checkpoint_id))
+
+
+def starts_empty(metadata: Metadata) -> bool:
+    """Whether LangGraph may have made this checkpoint as a thread's first."""
+    return (metadata.get("source"), metadata.get("step")) in (("input", -1), ("update", 0))
+
+
+def check_parent(conn: Connection, address: Address, parent_id: str, metadata: Metadata) -> None:
+    """A parent may be missing for the oldest checkpoint, and for work that was under way during a prune."""
+    place = address[:2]
+    if _has(conn, Query(*place, parent_id)) or _has(conn, Query(*address)):
+        return
+    if not _has(conn, Query(*place, before=address.checkpoint_id)):
+        return
+    if starts_empty(metadata):
+        raise _unknown_start(Address(*place, parent_id))
+    if ids.time_of(parent_id) is None or _has(conn, Query(*place, before=parent_id)):
+        raise RefusedError(
+            f"The parent of {address}, {parent_id!r}, is not stored, so the thread's history would have a gap. "
+            "Store parents before their children, or leave checkpoint_id out of the config."
+        )

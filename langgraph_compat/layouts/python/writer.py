@@ -1,0 +1,316 @@
+"""Writing live checkpoints. Other layouts change how values are encoded and where rows go."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeAlias
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions
+
+from langgraph_compat.db import locks
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.queries import Preconditions, StaleError
+from langgraph_compat.errors import RefusedError
+from langgraph_compat.layouts.base import Layout
+from langgraph_compat.layouts.python import blobs, lineage, transcripts
+from langgraph_compat.layouts.python.blobs import Comparison, KnownPrimitives, is_primitive, is_snapshot
+from langgraph_compat.reader.pieces import PieceCache
+from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.reader.thread_reader import ThreadReader
+from langgraph_compat.serde.arguments import is_run
+from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.wire import msgpack_codec, sqlite_document
+from langgraph_compat.wire.postgres_document import belongs_inline, version_key
+from langgraph_compat.wire.records import (
+    COPIED,
+    DELTA_COUNTERS,
+    SPECIAL_WRITE_INDEX,
+    TASKS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+    Value,
+    Write,
+    updates_in,
+)
+
+# Carries out a put, given the address in its stored form and the function that stores a record.
+Plan: TypeAlias = Callable[[Connection, Address, Callable[[CheckpointRecord], None]], None]
+
+
+class Put(NamedTuple):
+    """One call of `put`, with its arguments checked."""
+
+    address: Address
+    parent_id: str | None
+    checkpoint: dict[str, Any]
+    metadata: Metadata
+    new_versions: ChannelVersions
+    config: RunnableConfig
+
+    @property
+    def checks_parent(self) -> bool:
+        """A run stores its checkpoints in order, so only the one that it starts from can be made up."""
+        return self.parent_id is not None and (not is_run(self.config) or lineage.starts_empty(self.metadata))
+
+    @property
+    def lacks_ancestors(self) -> bool:
+        """Whether it names no parent although a DeltaChannel is built from one."""
+        counters, values = self.metadata.get(DELTA_COUNTERS), self.checkpoint["channel_values"]
+        if self.parent_id is not None or not isinstance(counters, dict):
+            return False
+        return any(channel not in values and updates_in(self.metadata, channel) for channel in counters)
+
+
+class WriteAttempt:
+    """One attempt at a write. The second is `in_full`: it counts on no stored value."""
+
+    def __init__(self, writer: "CheckpointWriter", address: Address, in_full: bool) -> None:
+        self.serializer = writer.serializer
+        self.address = address
+        self.in_full = in_full
+        self.preconditions = Preconditions()
+        self._layout = writer.layout
+        self._encode = self._layout.encoder(self.preconditions, self.serializer.cipher)
+
+    def value(self, channel: str, value: Any) -> Serialized:
+        return self._encode(channel, self.serializer.dumps_plain(value, self.address, channel))
+
+    def writes(self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> list[Write]:
+        return [
+            Write(task_path, task_id, SPECIAL_WRITE_INDEX.get(name, idx), name, self.value(name, value))
+            for idx, (name, value) in enumerate(writes)
+        ]
+
+    def document(self, checkpoint: dict[str, Any]) -> Serialized:
+        """For a database that stores a checkpoint as one value."""
+        if not self._layout.encodes_each_value:
+            return self.serializer.dumps_checkpoint(checkpoint, self.address)
+        values: dict[str, Value] = {name: self.value(name, v) for name, v in checkpoint["channel_values"].items()}
+        return sqlite_document.join_container(Checkpoint(raw_fields(self.serializer, checkpoint, self.address), values))
+
+    def on_commit(self) -> None:
+        """Called once the write is committed."""
+
+
+class CheckpointWriter:
+    """Its methods block, so they run inside a body given to `Database.call` or `acall`."""
+
+    # Where reads note what a following write can share.
+    cache: PieceCache | None = None
+
+    def __init__(self, layout: Layout, db: Database, serializer: Serializer) -> None:
+        self.layout, self.db, self.serializer = layout, db, serializer
+        self._primitives = KnownPrimitives()
+
+    def on(self, db: Database) -> Self:
+        """The same writer, with what it remembers, on another view of its database."""
+        twin = copy.copy(self)
+        twin.db = db
+        return twin
+
+    def attempt(self, address: Address, base_id: str | None, in_full: bool) -> WriteAttempt:
+        """`base_id` is the checkpoint whose values these ones most resemble."""
+        return WriteAttempt(self, address, in_full)
+
+    def note(self, record: CheckpointRecord, live: Mapping[str, Any]) -> None:
+        """Remember a checkpoint that was read, and that a put may build on."""
+        if self.db.dialect.stores_blobs_separately and isinstance(record.checkpoint, Checkpoint):
+            values = record.checkpoint.channel_values.items()
+            self._primitives.note(
+                record.address, live, {name for name, value in values if isinstance(value, Serialized)}
+            )
+
+    def _is_inline(self, value: Any) -> bool:
+        return self.serializer.is_transparent and belongs_inline(value)
+
+    def _readable(self, conn: Connection, thread_id: str, channel: str, blob: Serialized) -> Serialized:
+        """A blob as the serializer reads it."""
+        return ThreadReader(conn, thread_id).values([blob])[0]
+
+    def put(self, put: Put) -> None:
+        values, pointers = transcripts.replace_writes(put.checkpoint["channel_values"])
+        put = put._replace(checkpoint={**put.checkpoint, "channel_values": values})
+        if pointers:
+            self.db.require_extra_tables("A transcript")
+
+        def send(attempt: WriteAttempt) -> None:
+            plan = self._plan(put, attempt)
+
+            def write(conn: Connection) -> None:
+                if pointers:
+                    transcripts.insert(conn, self.serializer, put.address, put.parent_id, pointers, put.new_versions)
+                plan(conn, put.address, lambda record: conn.checkpoints.put(record, attempt.preconditions))
+
+            self.db.write(write, atomic=bool(pointers) or attempt.in_full)
+
+        self._write(put.address, put.parent_id, send)
+
+    def _plan(self, put: Put, attempt: WriteAttempt) -> Plan:
+        """The first attempt lists what it assumes in `preconditions`. The second reads the rows instead."""
+        preconditions = attempt.preconditions
+        preconditions.parent = put.parent_id is not None and builds_on_ancestors(put.checkpoint, put.metadata)
+        if attempt.in_full:
+            return partial(self._put_after_reading, put, attempt)
+        # A script's put with no new version is an edit: any value may have changed, and the id may be stored.
+        is_edit = not put.new_versions and bool(put.checkpoint["channel_versions"]) and not is_run(put.config)
+        if is_edit or put.lacks_ancestors:
+            raise StaleError
+        preconditions.parent |= put.checks_parent
+        if self.db.dialect.stores_blobs_separately:
+            self._assume_blobs(put, preconditions)
+        stored = self._encoded(put, put.checkpoint, preconditions.blobs, attempt)
+
+        def plan(conn: Connection, address: Address, insert: Callable[[CheckpointRecord], None]) -> None:
+            insert(CheckpointRecord(address, put.parent_id, stored, put.metadata))
+            self._note_put(put, put.checkpoint, preconditions.blobs)
+
+        return plan
+
+    def _in_blobs(self, put: Put) -> set[str]:
+        return {name for name, value in put.checkpoint["channel_values"].items() if not self._is_inline(value)}
+
+    def _note_put(self, put: Put, checkpoint: Mapping[str, Any], shared: Collection[str]) -> None:
+        if self.db.dialect.stores_blobs_separately:
+            self._primitives.forget(put.address._replace(checkpoint_id=put.parent_id or ""))
+            self._primitives.note(put.address, checkpoint, self._in_blobs(put).union(shared))
+
+    def _compared(self, put: Put) -> list[str]:
+        """The channels that must not read another value's blob. A run leaves out none that it has a value for."""
+        values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
+        if is_run(put.config):
+            return [channel for channel in values if channel in versions]
+        counters = put.metadata.get(DELTA_COUNTERS)
+        rebuilt = counters if isinstance(counters, dict) else ()
+        return [channel for channel in versions if channel in values or channel not in rebuilt]
+
+    def _assume_blobs(self, put: Put, preconditions: Preconditions) -> None:
+        values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
+        parent, running = put.address._replace(checkpoint_id=put.parent_id or ""), is_run(put.config)
+        for channel in self._compared(put):
+            value, key = values.get(channel), version_key(versions[channel])
+            if channel in values and self._primitives.has(parent, channel, versions[channel], value):
+                preconditions.blobs[channel] = key
+            elif channel not in values or self._is_inline(value) or is_snapshot(value):
+                preconditions.no_blobs[channel] = key
+            elif channel in put.new_versions:
+                preconditions.no_blobs[channel] = key
+                if not running:
+                    preconditions.unused[channel] = key
+            elif put.parent_id and not is_primitive(value):
+                preconditions.blobs[channel] = key
+            else:
+                raise StaleError
+
+    def _put_after_reading(
+        self,
+        put: Put,
+        attempt: WriteAttempt,
+        conn: Connection,
+        address: Address,
+        insert: Callable[[CheckpointRecord], None],
+    ) -> None:
+        conn.checkpoints.exclude_writers(address.thread_id)
+        if put.parent_id is not None and put.checks_parent:
+            lineage.check_parent(conn, address, put.parent_id, put.metadata)
+        replaced, metadata = conn.checkpoints.get(*address), put.metadata
+        if put.lacks_ancestors and replaced is None:
+            raise RefusedError(
+                f"{put.address} has a DeltaChannel that is built from its ancestors' writes, but no parent, so it "
+                "would read as empty. Give its parent's config, or use `copy_thread` to copy the whole thread."
+            )
+        if replaced and COPIED in replaced.metadata:
+            metadata = {**metadata, COPIED: True}
+        checkpoint, shared, moved = put.checkpoint, set[str](), set[str]()
+        if self.db.dialect.stores_blobs_separately:
+            readable = partial(self._readable, conn, address.thread_id)
+            comparison = Comparison(conn, self.serializer, address, readable, checkpoint)
+            checkpoint = comparison.settle(self._compared(put), self._in_blobs(put))
+            shared, moved = comparison.shared, set(comparison.moved)
+        stored = self._encoded(put, checkpoint, shared, attempt)
+        if self.db.dialect.stores_blobs_separately and isinstance(stored, Checkpoint):
+            # A value that the caller removed is recorded as such, or `verify` would take it for a lost blob.
+            earlier = replaced.checkpoint if replaced else None
+            held = moved.union(earlier.channel_values if isinstance(earlier, Checkpoint) else ())
+            for channel in held.intersection(self._compared(put)).difference(checkpoint["channel_values"], shared):
+                stored.channel_values[channel] = Serialized("empty", b"")
+        insert(CheckpointRecord(address, put.parent_id, stored, metadata))
+        if replaced and moved:
+            blobs.release(ThreadIndex(conn, address.thread_id), replaced)
+        self._note_put(put, checkpoint, shared)
+
+    def _encoded(
+        self, put: Put, checkpoint: dict[str, Any], shared: Collection[str], attempt: WriteAttempt
+    ) -> Checkpoint | Serialized:
+        if not self.db.dialect.stores_blobs_separately:
+            return attempt.document(checkpoint)
+        values: dict[str, Value] = {}
+        for channel, value in checkpoint["channel_values"].items():
+            if self._is_inline(value):
+                values[channel] = value
+            elif channel not in shared:
+                values[channel] = attempt.value(channel, value)
+            elif is_snapshot(value):
+                values[channel] = True  # the official saver's mark for a snapshot
+        return Checkpoint(raw_fields(self.serializer, checkpoint, put.address), values)
+
+    def put_writes(
+        self,
+        address: Address,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str,
+        config: RunnableConfig,
+    ) -> None:
+        replaces = replaces_stored(writes)
+
+        def send(attempt: WriteAttempt) -> None:
+            stored = attempt.writes(writes, task_id, task_path)
+            self.db.write(
+                lambda conn: conn.checkpoints.put_writes(address, stored, replaces, attempt.preconditions),
+                atomic=False,
+            )
+
+        self._write(address, address.checkpoint_id, send)
+
+    def _write(self, address: Address, base_id: str | None, send: Callable[[WriteAttempt], None]) -> None:
+        for in_full in (False, True):
+            attempt = self.attempt(address, base_id, in_full)
+            attempt.preconditions.holder = locks.current_holder(self.db, address.thread_id)
+            try:
+                send(attempt)
+            except StaleError:
+                continue
+            return attempt.on_commit()
+        raise RefusedError(
+            f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
+            "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
+        )
+
+
+def replaces_stored(writes: Sequence[tuple[str, Any]]) -> bool:
+    """An error or an interrupt replaces the task's last one. Other output is written once and stays."""
+    return all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
+
+
+def builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
+    # Even with a snapshot or no value yet: if the thread was just deleted, so were the writes that arrived first.
+    return bool(metadata.get(DELTA_COUNTERS)) or any(map(is_snapshot, checkpoint["channel_values"].values()))
+
+
+def raw_fields(serializer: Serializer, checkpoint: Mapping[str, Any], address: Address) -> dict[str, Any]:
+    """A live checkpoint's fields without its values."""
+    fields = {**checkpoint, "channel_values": None}
+    if fields.get("pending_sends"):
+        sends = serializer.dumps(fields["pending_sends"], address, TASKS)
+        if sends.tag != "msgpack":
+            raise RefusedError(
+                f"{address} has the `pending_sends` of a format below 4, which this layout cannot store with "
+                "this serializer. Upgrade LangGraph to 0.5 or later."
+            )
+        fields["pending_sends"] = msgpack_codec.unpack(sends.data)
+    return fields

@@ -1,0 +1,180 @@
+"""Which threads a database holds, without decoding their state."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Table, and_, case, func, or_, select, union
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Expression
+from langgraph_compat.db.queries import Query
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.wire import ids, sqlite_document
+from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Serialized
+
+_PAGE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo:
+    thread_id: str
+    # When the newest checkpoint was made. None if neither its id nor its `ts` tells.
+    last_activity: datetime | None
+    # Those of subgraphs included.
+    checkpoints: int
+    # Whether the latest checkpoint has an unanswered `interrupt()`. A static breakpoint stores no mark.
+    interrupted: bool
+
+
+def _threads(tables: Tables, comparison: str | None) -> Any:
+    row = tables.checkpoints.c
+    root_id = case((row.checkpoint_ns == constant("''"), row.checkpoint_id))
+    grouped = select(
+        row.thread_id,
+        func.count().label("count"),
+        func.max(row.checkpoint_id).label("id"),
+        func.max(root_id).label("root"),
+    ).group_by(row.thread_id)
+    if comparison is not None:
+        grouped = grouped.where(row.thread_id.op(comparison)(sql.text_param("thread")))
+    page = grouped.order_by(row.thread_id).limit(sql.int_param("limit")).subquery("page")
+    write = tables.writes.c
+    unfinished = write.channel.in_([constant(f"'{name}'") for name in UNFINISHED_WRITES])
+    is_interrupt = write.channel == constant(f"'{INTERRUPT}'")
+    waiting_task = (
+        select(write.task_id)
+        .where(
+            write.thread_id == page.c.thread_id,
+            write.checkpoint_ns == constant("''"),
+            write.checkpoint_id == page.c.root,
+        )
+        .group_by(write.task_id)
+        .having(and_(_count(is_interrupt) > constant(0), _count(~unfinished) == constant(0)))
+    )
+    return select(page.c.thread_id, page.c.id, page.c["count"], waiting_task.exists()).order_by(page.c.thread_id)
+
+
+def _count(condition: Any) -> Any:
+    return func.count(case((condition, constant(1))))
+
+
+def _activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime | None:
+    if (seconds := ids.time_of(checkpoint_id)) is not None:
+        return datetime.fromtimestamp(seconds, UTC)
+    for record in conn.checkpoints.load(conn.checkpoints.find(Query(thread_id, None, checkpoint_id), None, 1)[0]):
+        if not isinstance(checkpoint := sqlite_document.split(record.checkpoint), Serialized):
+            try:
+                made = datetime.fromisoformat(checkpoint.ts)
+            except ValueError:
+                return None
+            return made if made.tzinfo else made.replace(tzinfo=UTC)
+    return None
+
+
+def _infos(conn: Connection, comparison: str | None, thread_id: str | None, limit: int) -> list[ThreadInfo]:
+    return [
+        ThreadInfo(found, _activity(conn, found, checkpoint_id), count, bool(waiting))
+        for found, checkpoint_id, count, waiting in conn.run(_threads, comparison, thread=thread_id, limit=limit)
+    ]
+
+
+def list_threads(conn: Connection, after: str | None, limit: int) -> list[ThreadInfo]:
+    """In the database's order of thread ids, which an index has, so that a page costs the same at any size."""
+    return _infos(conn, None if after is None else ">", after, limit)
+
+
+def thread_info(conn: Connection, thread_id: str) -> ThreadInfo | None:
+    return next(iter(_infos(conn, "=", thread_id, 1)), None)
+
+
+def all_threads(db: Database) -> Iterator[ThreadInfo]:
+    page = db.read(lambda conn: list_threads(conn, None, _PAGE))
+    while page:
+        yield from page
+        page = db.read(partial(list_threads, after=page[-1].thread_id, limit=_PAGE))
+
+
+def _thread_ids(tables: Tables, extra: bool, resumes: bool) -> Any:
+    pages = []
+    for table in tables.official + (tables.extra if extra else []):
+        page = select(table.c.thread_id).distinct().order_by(table.c.thread_id).limit(constant(_PAGE))
+        pages.append(select((page.where(table.c.thread_id > sql.text_param("after")) if resumes else page).subquery()))
+    return union(*pages).order_by("thread_id").limit(constant(_PAGE))
+
+
+def all_thread_ids(db: Database) -> Iterator[str]:
+    """Every thread with a row in any table, even if it has no checkpoint."""
+
+    def page_after(after: str | None, conn: Connection) -> list[str]:
+        return [row[0] for row in conn.run(_thread_ids, conn.has_extra_tables, after is not None, after=after)]
+
+    page = db.read(partial(page_after, None))
+    while page:
+        yield from page
+        page = db.read(partial(page_after, page[-1]))
+
+
+def thread_ids(db: Database, wanted: Iterable[str] | None = None) -> Iterator[str]:
+    """Every thread's id, or the `wanted` ones once all of them are known to exist."""
+    if wanted is not None:
+        chosen = distinct_ids(wanted)
+        for thread_id in chosen:
+            require(db, thread_id)
+        yield from chosen
+        return
+    listed = all_thread_ids(db)
+    while (found := db.call(lambda: next(listed, None))) is not None:
+        yield found
+
+
+def distinct_ids(given: Iterable[str]) -> dict[str, None]:
+    return dict.fromkeys([given] if isinstance(given, str) else map(str, given))
+
+
+def require(db: Database, thread_id: str) -> None:
+    if not db.call(lambda: db.read(lambda conn: has_thread(conn, thread_id))):
+        raise InvalidInputError(
+            f"{db.connector.description} has no thread {thread_id!r}. `langgraph-compat threads` lists the ids."
+        )
+
+
+def _count_checkpoints(tables: Tables, of_all: bool) -> Any:
+    counted = select(func.count()).select_from(tables.checkpoints)
+    return counted if of_all else counted.where(tables.dialect.one_of(tables.checkpoints.c.thread_id, "threads"))
+
+
+def count_checkpoints(db: Database, wanted: Iterable[str] | None) -> int:
+    listed = None if wanted is None else sql.json_text(list(thread_ids(db, wanted)))
+    return int(
+        db.call(lambda: db.read(lambda conn: conn.run(_count_checkpoints, wanted is None, threads=listed)))[0][0]
+    )
+
+
+def _any_row(table: Table, *tests: Expression) -> Expression:
+    return select(constant(1)).where(sql.in_thread(table), *tests).exists()
+
+
+def _presence(tables: Tables, has_extra_tables: bool) -> Any:
+    records = [tables.checkpoints, tables.writes, *([tables.transcripts] if has_extra_tables else [])]
+    others = [table for table in tables.official + (tables.extra if has_extra_tables else []) if table not in records]
+    return select(or_(*map(_any_row, records)), or_(constant("FALSE"), *map(_any_row, others)))
+
+
+def look(conn: Connection, thread_id: str) -> tuple[bool, bool]:
+    """Whether there is such a thread, and whether there are values under its id, which can outlast it."""
+    is_storable = thread_id == thread_id.encode(errors="replace").decode()
+    if not is_storable or ("\0" in thread_id and not conn.dialect.stores_any_text):
+        return False, False
+    [(exists, has_values)] = conn.run(_presence, conn.has_extra_tables, thread=thread_id)
+    return bool(exists), bool(has_values)
+
+
+def has_thread(conn: Connection, thread_id: str) -> bool:
+    return look(conn, thread_id)[0]

@@ -1,0 +1,124 @@
+"""What takes the space, and giving free space back to the disk."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+from sqlalchemy import LargeBinary, Table, func, select, union_all
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Expression
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.layouts.base import layouts
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.wire import sqlite_document
+from langgraph_compat.wire.records import Serialized
+
+ENCRYPTED = "(encrypted checkpoints)"
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadSize:
+    thread_id: str
+    checkpoints: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelSize:
+    thread_id: str
+    channel: str
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """`bytes` counts stored values. `disk_bytes` adds indexes, row overhead and free space."""
+
+    threads: int
+    checkpoints: int
+    bytes: int
+    disk_bytes: int
+    largest_threads: list[ThreadSize]
+    # The largest channels of those threads, over all their history.
+    largest_channels: list[ChannelSize]
+
+
+def _row_size(tables: Tables, table: Table) -> Expression:
+    values = (
+        c for c in table.c if isinstance(c.type, LargeBinary | tables.dialect.document_type) and not c.primary_key
+    )
+    return reduce(add, (tables.dialect.stored_size(value) for value in values))
+
+
+def _per_thread(tables: Tables, extra: bool, one: bool) -> Any:
+    parts = []
+    for table in tables.official + ([tables.entries, tables.pieces] if extra else []):
+        counts = (func.count() if table is counted else constant(0) for counted in (tables.checkpoints, tables.writes))
+        totals = zip((*counts, func.sum(_row_size(tables, table))), ("checkpoints", "writes", "bytes"), strict=True)
+        part = select(table.c.thread_id, *(total.label(name) for total, name in totals)).group_by(table.c.thread_id)
+        parts.append(part.where(sql.in_thread(table)) if one else part)
+    thread_id, *totals_by_table = union_all(*parts).subquery().c
+    return select(thread_id, *(func.sum(total).label(total.name) for total in totals_by_table)).group_by(thread_id)
+
+
+def _largest(tables: Tables, extra: bool) -> Any:
+    row = _per_thread(tables, extra, False).subquery().c
+    overall = func.count().over(), func.sum(row.checkpoints).over(), func.sum(row.bytes).over()
+    largest = select(row.thread_id, row.checkpoints, row.bytes, *overall).order_by(row.bytes.desc(), row.thread_id)
+    return largest.limit(sql.int_param("limit"))
+
+
+def of_thread(conn: Connection, thread_id: str) -> Removed:
+    found = conn.run(_per_thread, conn.has_extra_tables, True, thread=thread_id)
+    return Removed(1, *map(int, found[0][1:])) if found else Removed()
+
+
+def _channels(conn: Connection, thread_id: str) -> Counter[str]:
+    index, sizes = ThreadIndex(conn, thread_id), Counter[str]()
+    for by_channel in index.writes.values():
+        sizes.update({channel: totals.size for channel, totals in by_channel.items()})
+    for key, size in index.blob_sizes().items():
+        sizes[key.channel] += size
+    for record in () if conn.dialect.stores_blobs_separately else index.records(index.checkpoints):
+        checkpoint = sqlite_document.split(record.checkpoint)
+        values = {ENCRYPTED: checkpoint} if isinstance(checkpoint, Serialized) else checkpoint.channel_values
+        sizes.update({name: len(value.data) for name, value in values.items() if isinstance(value, Serialized)})
+    sizes.update(conn.checkpoints.inline_sizes(thread_id))
+    for layout in layouts():
+        sizes.update(layout.sizes(index))
+    return sizes
+
+
+def stats(db: Database, top: int) -> Stats:
+    def read(conn: Connection) -> Stats:
+        found = conn.run(_largest, conn.has_extra_tables, limit=top)
+        largest = [ThreadSize(thread_id, int(count), int(size)) for thread_id, count, size, *_ in found]
+        channels = [
+            ChannelSize(thread.thread_id, channel, size)
+            for thread in largest
+            for channel, size in _channels(conn, thread.thread_id).items()
+        ]
+        channels.sort(key=lambda channel: (-channel.bytes, channel.thread_id, channel.channel))
+        threads, checkpoints, size = map(int, found[0][3:]) if found else (0, 0, 0)
+        return Stats(threads, checkpoints, size, conn.dialect.disk_bytes(conn), largest, channels[:top])
+
+    return db.snapshot(read)
+
+
+def reclaim(db: Database) -> int:
+    """Rewrite the tables without their free space, and return the bytes given back. Writers wait meanwhile."""
+
+    def rewrite(conn: Connection) -> int:
+        conn.dialect.require_owner(conn)
+        before = conn.dialect.disk_bytes(conn)
+        conn.dialect.reclaim(conn)
+        return max(0, before - conn.dialect.disk_bytes(conn))
+
+    return db.write(rewrite, atomic=False)

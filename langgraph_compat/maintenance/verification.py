@@ -1,0 +1,236 @@
+"""Finding damage in a thread, from its rows alone."""
+
+from collections import Counter
+from collections.abc import Sized
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from sqlalchemy import select
+from xxhash import xxh3_128_digest
+
+from langgraph_compat.db import sql, transcript_queries
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.layouts.base import leftovers
+from langgraph_compat.maintenance import removal
+from langgraph_compat.reader import pieces
+from langgraph_compat.reader.thread_index import (
+    SCHEDULING,
+    BlobKey,
+    ChannelSummary,
+    Entry,
+    ThreadIndex,
+    summary_of,
+)
+from langgraph_compat.reader.thread_reader import ThreadReader
+from langgraph_compat.wire import codec, ids, sqlite_document
+from langgraph_compat.wire.language import language_of
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, updates_in, values_in
+
+Kind: TypeAlias = Literal[
+    "missing-blob", "missing-piece", "undecodable", "lineage", "delta-chain", "transcript", "mixed-language", "orphan"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    kind: Kind
+    # False for what interrupted or overlapping work leaves behind, which changes no checkpoint's state.
+    is_damage: bool
+    thread_id: str
+    namespace: str | None
+    checkpoint_id: str | None
+    channel: str | None
+    detail: str
+
+
+def _addresses(tables: Tables) -> Any:
+    key = list(tables.checkpoints.primary_key)
+    return select(*key).where(sql.in_thread(tables.checkpoints))
+
+
+def _updates(entry: Entry, channel: str) -> int:
+    return updates_in(entry.metadata, channel)
+
+
+def _is_own_ancestor(index: ThreadIndex, address: Address) -> bool:
+    walked, step = set[Address](), index.checkpoints[address].parent
+    while step is not None and step in index.checkpoints and step not in walked:
+        walked.add(step)
+        step = index.checkpoints[step].parent
+    return address in walked
+
+
+class _Check:
+    def __init__(self, conn: Connection, thread_id: str) -> None:
+        self._conn = conn
+        self._thread_id = thread_id
+        self.findings: list[Finding] = []
+        self._shapes: dict[Address, ChannelSummary] = {}
+        self._versions: dict[Address, dict[str, Any]] = {}
+        self._marked: dict[Address, set[str]] = {}
+        self._languages: dict[str | None, Address] = {}
+        self._blob_keys: set[BlobKey] = set()
+        self._seen: set[bytes] = set()
+        self._transcripts = transcript_queries.in_thread(conn, thread_id)
+
+    def _report(
+        self, kind: Kind, at: Address | None, detail: str, channel: str | None = None, is_damage: bool = True
+    ) -> None:
+        namespace, checkpoint_id = (None, None) if at is None else at[1:]
+        self.findings.append(Finding(kind, is_damage, self._thread_id, namespace, checkpoint_id, channel, detail))
+
+    def run(self) -> None:
+        for address in sorted(map(Address._make, self._conn.run(_addresses, thread=self._thread_id))):
+            try:
+                for record in self._conn.checkpoints.load([address]):
+                    self._record(pieces.with_open_container(record))
+            except DamagedDataError as error:
+                self._report("undecodable", address, str(error))
+        if {"python", "js"} <= self._languages.keys():
+            detail = f"Python wrote this checkpoint and LangGraph.js wrote {self._languages['js'].checkpoint_id!r}."
+            self._report("mixed-language", self._languages["python"], detail)
+        self._transcript_entries()
+        try:
+            index = ThreadIndex(self._conn, self._thread_id)
+            self._blob_keys = set(index.blob_sizes())
+            self._links(index)
+            self._orphans(index)
+        except DamagedDataError as error:
+            if not self.findings:  # otherwise it is the damage that was just reported with its place
+                self._report("undecodable", None, str(error))
+
+    def _record(self, record: CheckpointRecord) -> None:
+        address = record.address
+        self._languages.setdefault(language_of(record), address)
+        record = replace(record, checkpoint=sqlite_document.split(record.checkpoint))
+        for channel, value in values_in(record):
+            if (
+                isinstance(value, Serialized)
+                and (digest := xxh3_128_digest(value.tag.encode() + value.data)) not in self._seen
+            ):
+                self._seen.add(digest)
+                self._value(address, channel, value)
+        self._shapes[address] = summary_of(record)
+        if isinstance(checkpoint := record.checkpoint, Checkpoint):
+            self._versions[address] = checkpoint.channel_versions
+            self._marked[address] = {name for name, value in checkpoint.channel_values.items() if value is True}
+
+    def _value(self, address: Address, channel: str, value: Serialized) -> None:
+        try:
+            value = ThreadReader(self._conn, self._thread_id).values([value])[0]
+        except DamagedDataError as error:
+            return self._report("missing-piece", address, str(error), channel)
+        try:
+            codec.check(value)
+            pointer = codec.transcript_ref(value)
+        except DamagedDataError as error:
+            return self._report("undecodable", address, str(error), channel)
+        if pointer is not None:
+            lasts = [last for t, last in self._transcripts.items() if t[1:3] == (address.namespace, pointer[0])]
+            if pointer[1] > max(lasts, default=0):
+                detail = f"Transcript {pointer[0]!r} does not have the {pointer[1]} entries pointed at."
+                self._report("transcript", address, detail, channel)
+
+    def _transcript_entries(self) -> None:
+        lasts = {transcript[1:3]: last for transcript, last in self._transcripts.items()}
+        for transcript, last in self._transcripts.items():
+            shared = transcript.fork_seq or 0
+            entries = transcript_queries.entries(self._conn, transcript, 1, last)
+            inherited = lasts.get((transcript.namespace, transcript.parent_transcript_id or ""), 0)
+            if len(entries) != last - shared or inherited < shared:
+                self._report("transcript", None, f"Transcript {transcript.transcript_id!r} lacks some of its entries.")
+            for entry in entries:
+                try:
+                    codec.check(entry.value)
+                except DamagedDataError as error:
+                    self._report(
+                        "undecodable", None, f"Entry {entry.seq} of transcript {entry.transcript_id!r}: {error}"
+                    )
+
+    def _links(self, index: ThreadIndex) -> None:
+        entries = index.checkpoints
+        children = Counter(entry.parent for entry in entries.values())
+        for addresses in index.by_namespace().values():
+            counted = {
+                name for address in addresses if address in self._shapes for name in self._shapes[address].counted
+            }
+            for address in addresses:
+                parent = entries[address].parent
+                if parent is not None and parent not in entries:
+                    # A run goes on whole after its start was deleted or pruned. Neither leaves an older checkpoint.
+                    detail = f"Its parent, {parent.checkpoint_id!r}, is not stored."
+                    was_pruned = parent < addresses[0] and ids.time_of(parent.checkpoint_id) is not None
+                    self._report("lineage", address, detail, is_damage=address != addresses[0] and not was_pruned)
+                elif parent is not None and parent >= address:
+                    detail = f"Its id does not sort after its parent's, {parent.checkpoint_id!r}, so it is hidden."
+                    # Ids that tell no time promise no order, and `put` takes them.
+                    is_timed = None not in (ids.time_of(parent.checkpoint_id), ids.time_of(address.checkpoint_id))
+                    self._report("lineage", address, detail, is_damage=is_timed or _is_own_ancestor(index, address))
+                if address in self._shapes:
+                    self._delta_chain(index, address)
+                    if self._conn.dialect.stores_blobs_separately:
+                        self._blobs(index, address, counted, is_fork=children[parent] > 1)
+
+    def _delta_chain(self, index: ThreadIndex, address: Address) -> None:
+        entry, shape = index.checkpoints[address], self._shapes[address]
+        parent = entry.parent
+        for channel in sorted(shape.counted - shape.valued):
+            if not (updates := _updates(entry, channel)):
+                continue
+            if parent is None or parent not in index.checkpoints:
+                self._report("delta-chain", address, "The ancestors that hold its writes are gone.", channel)
+            elif updates > _updates(index.checkpoints[parent], channel) and channel not in index.writes[parent]:
+                self._report(
+                    "delta-chain", address, "A write that it is built from is missing from its parent.", channel
+                )
+            elif channel in self._marked.get(parent, ()):
+                self._report("missing-blob", parent, "The snapshot that later values are built on is missing.", channel)
+
+    def _blobs(self, index: ThreadIndex, address: Address, counted: set[str], is_fork: bool) -> None:
+        """A cleared channel has no blob either. One that the step just before wrote to cannot be cleared."""
+        entry, shape = index.checkpoints[address], self._shapes[address]
+        # A blob that is stored and gives no value records that the channel was cleared.
+        absent = shape.versioned - shape.valued - {key.channel for key in entry.blobs & self._blob_keys}
+        if entry.metadata.get("source") == "input" and "__start__" in absent:
+            self._report("missing-blob", address, "The run's input is missing.", "__start__")
+        # A fork's parent also holds the writes of the other branches.
+        if is_fork or entry.parent not in self._versions or address not in self._versions:
+            return
+        step = index.checkpoints[entry.parent].metadata.get("step")
+        if (
+            entry.metadata.get("source") != "loop"
+            or not isinstance(step, int)
+            or entry.metadata.get("step") != step + 1
+        ):
+            return
+        before, after = self._versions[entry.parent], self._versions[address]
+        for channel in sorted((absent - counted).intersection(index.writes[entry.parent])):
+            if not channel.startswith(SCHEDULING) and before.get(channel) != after[channel]:
+                self._report("missing-blob", address, f"No value is stored for version {after[channel]!r}.", channel)
+
+    def _orphans(self, index: ThreadIndex) -> None:
+        for address, by_channel in index.writes.items():
+            if by_channel and address not in index.checkpoints:
+                self._report("orphan", address, "Writes are stored, but not their checkpoint.", is_damage=False)
+        staying = list(index.checkpoints)
+        unused: dict[str, Sized] = {
+            "blobs": self._blob_keys.difference(*(entry.blobs for entry in index.checkpoints.values())),
+            **{rows.what: rows.sizes for rows in leftovers(index)},
+            "transcripts": self._transcripts.keys() - removal.heads_pointed_at(index, self._transcripts, staying),
+        }
+        for name, found in unused.items():
+            if found:
+                self._report("orphan", None, f"No checkpoint uses {len(found)} of its {name}.", is_damage=False)
+
+
+def verify_thread(db: Database, thread_id: str) -> list[Finding]:
+    def run(conn: Connection) -> list[Finding]:
+        conn.check_not_shared(thread_id)
+        check = _Check(conn, thread_id)
+        check.run()
+        return check.findings
+
+    return db.snapshot(run)

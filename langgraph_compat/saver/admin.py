@@ -1,0 +1,124 @@
+"""What `SQLSaver` offers beyond LangGraph's contract: thread locks, listing, retention and checks."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from langgraph_compat.db.database import Database
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.maintenance import catalog, retention, sizes, verification
+from langgraph_compat.maintenance.catalog import ThreadInfo
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance.sizes import Stats
+from langgraph_compat.maintenance.verification import Finding
+from langgraph_compat.saver.core import SaverCore
+from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
+from langgraph_compat.serde.arguments import as_json, at_least, identifier, identifiers
+
+
+class AdminMixin:
+    @property
+    @abstractmethod
+    def _compat(self) -> SaverCore: ...
+
+    def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> ThreadLock:
+        """Keep other holders, in any process, out of a thread.
+
+        Waits up to `timeout` seconds, or for ever with None. The lock frees itself `lease` seconds after
+        its holder dies or freezes, and that holder's later writes raise `LockLostError`.
+        """
+        return ThreadLock(self._compat.db, thread_id, timeout, lease)
+
+    def alock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> AsyncThreadLock:
+        return AsyncThreadLock(self._compat.db, thread_id, timeout, lease)
+
+    def list_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
+        """One page of threads, by id. Pass the last one's id as `after` for the next page."""
+        return self._compat.db.call(partial(_list_threads, self._compat.db, after, limit))
+
+    async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
+        return await self._compat.db.aread(partial(_list_threads, self._compat.db, after, limit))
+
+    def apply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        """Delete threads that have been idle for `idle_for`, and prune the rest to their `keep_last` checkpoints.
+
+        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
+        """
+        return self._compat.db.call(
+            partial(_retain, self._compat.db, keep_last, idle_for, metadata, thread_ids, dry_run)
+        )
+
+    async def aapply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        return await self._compat.db.acall(
+            partial(_retain, self._compat.db, keep_last, idle_for, metadata, thread_ids, dry_run)
+        )
+
+    def reclaim_space(self) -> int:
+        """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
+        return self._compat.db.call(partial(sizes.reclaim, self._compat.db))
+
+    async def areclaim_space(self) -> int:
+        return await self._compat.db.acall(partial(sizes.reclaim, self._compat.db))
+
+    def stats(self, *, top: int = 10) -> Stats:
+        """Totals, with the `top` largest threads and channels. It scans every table."""
+        at_least(1, top, "top", int)
+        return self._compat.db.call(partial(sizes.stats, self._compat.db, top))
+
+    async def astats(self, *, top: int = 10) -> Stats:
+        at_least(1, top, "top", int)
+        return await self._compat.db.aread(partial(sizes.stats, self._compat.db, top))
+
+    def verify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
+        """Damage and leftovers in these threads, or in all. It changes nothing."""
+        return self._compat.db.call(partial(_verify, self._compat.db, thread_ids))
+
+    async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
+        return await self._compat.db.aread(partial(_verify, self._compat.db, thread_ids))
+
+
+def _list_threads(db: Database, after: str | None, limit: int) -> list[ThreadInfo]:
+    at_least(0, limit, "limit", int)
+    start = None if after is None else identifier(after, "thread_id in `after`")
+    return db.read(partial(catalog.list_threads, after=start, limit=limit))
+
+
+def _retain(
+    db: Database,
+    keep_last: int | None,
+    idle_for: timedelta | None,
+    metadata: Mapping[str, Any] | None,
+    thread_ids: Sequence[str] | None,
+    dry_run: bool,
+) -> Removed:
+    if keep_last is not None:
+        at_least(1, keep_last, "keep_last", int)
+    if idle_for is not None and not (isinstance(idle_for, timedelta) and idle_for >= timedelta()):
+        raise InvalidInputError(f"`idle_for` is {idle_for!r}. Give a timedelta that is not negative.")
+    named = None if thread_ids is None else identifiers(thread_ids, "thread_id")
+    policy = retention.Policy(keep_last, idle_for, as_json(metadata or {}), named)
+    return sum(retention.apply(db, policy, dry_run=dry_run), Removed())
+
+
+def _verify(db: Database, thread_ids: Sequence[str] | None) -> list[Finding]:
+    db.recheck_schema()
+    wanted = catalog.all_thread_ids(db) if thread_ids is None else identifiers(thread_ids, "thread_id")
+    return [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id)]

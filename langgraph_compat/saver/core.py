@@ -1,0 +1,306 @@
+"""The one body of each operation of LangGraph's contract.
+
+They are apart from `SQLSaver` so that no name of a subclass can replace one by accident.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.base import Checkpoint as LiveCheckpoint
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from langgraph_compat._util import LRUCache
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.paging import Pages
+from langgraph_compat.db.queries import ChannelHistory, Query
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.layouts.base import Layout
+from langgraph_compat.layouts.python import lineage, transcripts
+from langgraph_compat.layouts.python.writer import CheckpointWriter, Put
+from langgraph_compat.maintenance import retention, runs, threads
+from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
+from langgraph_compat.saver.language_guard import LanguageGuard
+from langgraph_compat.serde import arguments
+from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_run
+from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.serde.upstream import Transcript, TranscriptRef
+from langgraph_compat.wire import codec
+from langgraph_compat.wire.language import language_of
+from langgraph_compat.wire.records import (
+    COPIED,
+    DELTA_COUNTERS,
+    TASKS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Serialized,
+)
+from langgraph_compat.wire.sqlite_document import has_field_types
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import DeltaChannelHistory
+
+    from langgraph_compat.layouts.js.reading import JsReader
+
+
+class SaverCore:
+    """Its methods block, so they run inside a body given to `db.call` or `acall`."""
+
+    def __init__(
+        self,
+        db: Database,
+        layout: Layout,
+        serde: SerializerProtocol,
+        strict: bool,
+        excluded: frozenset[str],
+        graph: object,
+        accept_loss: bool,
+    ) -> None:
+        self.db, self.layout, self.serde, self.excluded = db, layout, serde, excluded
+        self.guard = LanguageGuard(layout.language)
+        self._strict = strict
+        # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
+        self._awaiting_history = LRUCache[Address, bool](4096)
+
+        @cache
+        def js() -> JsReader:
+            from langgraph_compat.layouts.js.reading import JsReader
+
+            return JsReader(layout.language, graph, accept_loss)
+
+        self._js = js
+        if graph is not None:
+            js()  # a wrong one is refused now
+
+    def copied(self, db: Database, serde: SerializerProtocol) -> SaverCore:
+        twin = copy.copy(self)
+        twin.db, twin.serde = db, serde
+        for derived in ("serializer", "writer"):
+            vars(twin).pop(derived, None)
+        return twin
+
+    @cached_property
+    def serializer(self) -> Serializer:
+        return Serializer(self.serde, self._strict)
+
+    @cached_property
+    def writer(self) -> CheckpointWriter:
+        return self.layout.writer(self.db, self.serializer, self._js)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (record := self._get(config)) is None:
+            lineage.check_start(self.db, config)
+            return None
+        if lead := arguments.lead_to_wait_out(record.address.checkpoint_id):
+            self.db.sleep(lead)
+        found = self.to_tuple(record)
+        self.writer.note(record, found.checkpoint)
+        return found
+
+    def _get(self, config: RunnableConfig) -> CheckpointRecord | None:
+        thread_id, namespace, checkpoint_id = arguments.place_of(config)
+        running, names = is_run(config), None
+
+        def read(conn: Connection) -> CheckpointRecord | None:
+            found = ThreadReader(conn, thread_id, self.serializer, self.writer.cache).checkpoint(
+                namespace, checkpoint_id
+            )
+            return found and self._with_pending_sends(conn, found)
+
+        may_be_renamed = self._may_be_renamed(namespace, running)
+        is_likely_renamed = may_be_renamed and self.layout.language == "js"
+        record = None if is_likely_renamed else self.db.read(read)
+        if may_be_renamed and (record is None or language_of(record) == "js"):
+            address = Address(thread_id, namespace, checkpoint_id or "")
+            found, names = self.db.snapshot(lambda conn: self._js().find(conn, address, config))
+            record = found or (self.db.read(read) if is_likely_renamed else record)
+        language = (record and language_of(record)) or self.guard.own
+        if record:
+            self.guard.note(record.address, language)
+        elif not namespace and checkpoint_id is None:
+            self.guard.note_thread(thread_id, language)
+        if running:
+            self.guard.check(thread_id, language)
+        return self._js().to_continue(self.db, record, names, running) if record and language == "js" else record
+
+    def _may_be_renamed(self, namespace: str | None, running: bool) -> bool:
+        """Whether it is a subgraph's, which JS names otherwise. A run in the wrong language was refused at its root."""
+        return ":" in (namespace or "") and (self.layout.language == "js" or not running)
+
+    def _as_stored(self, query: Query, config: RunnableConfig | None) -> Query:
+        if query.thread_id is None or not self._may_be_renamed(query.namespace, is_run(config)):
+            return query
+        address = Address(query.thread_id, query.namespace or "", "")
+        record, _ = self.db.snapshot(lambda conn: self._js().find(conn, address, config))
+        return query._replace(namespace=record.address.namespace) if record else query
+
+    def _with_pending_sends(self, conn: Connection, record: CheckpointRecord) -> CheckpointRecord:
+        """Before format 4, Postgres kept a checkpoint's Sends only as writes of its parent."""
+        checkpoint, address = record.checkpoint, record.address
+        if (
+            not conn.dialect.keeps_sends_on_parent
+            or isinstance(checkpoint, Serialized)
+            or checkpoint.v >= 4
+            or not record.parent_id
+        ):
+            return record
+        parent = conn.checkpoints.get(address.thread_id, address.namespace, record.parent_id)
+        sends = [write.value for write in (parent.writes if parent else ()) if write.channel == TASKS]
+        if not sends:
+            return record
+        live = [
+            self.serializer.loads(send, address, TASKS) for send in ThreadReader(conn, address.thread_id).values(sends)
+        ]
+        versions = checkpoint.channel_versions
+        versions = {**versions, TASKS: max(versions.values()) if versions else self.layout.next_version(None)}
+        values = {**checkpoint.channel_values, TASKS: self.serializer.dumps(live, address, TASKS)}
+        return replace(record, checkpoint=Checkpoint({**checkpoint.fields, "channel_versions": versions}, values))
+
+    def to_tuple(self, record: CheckpointRecord) -> CheckpointTuple:
+        """Does no I/O, so that a listing can decode each checkpoint only when it is asked for."""
+        if DELTA_COUNTERS in record.metadata:
+            self._awaiting_history.set(record.address, True)
+        address, loads = record.address, self.serializer.loads
+        metadata = record.metadata
+        if COPIED in metadata:
+            metadata = {key: value for key, value in metadata.items() if key != COPIED}
+        return CheckpointTuple(
+            config_of(*address),
+            cast(Any, self._live_checkpoint(record)),
+            cast(Any, metadata),
+            config_of(*address[:2], record.parent_id) if record.parent_id else None,
+            [(write.task_id, write.channel, loads(write.value, address, write.channel)) for write in record.writes],
+        )
+
+    def _live_checkpoint(self, record: CheckpointRecord) -> dict[str, Any]:
+        stored, address, loads = record.checkpoint, record.address, self.serializer.loads
+        if isinstance(stored, Serialized):
+            live = loads(stored, address, None)
+            if not (
+                isinstance(live, dict) and isinstance(live.get("channel_values", {}), dict) and has_field_types(live)
+            ):
+                raise DamagedDataError(f"The row of {address} holds no checkpoint. Restore it from a backup.")
+            return live
+        values = {name: loads(value, address, name) for name, value in stored.channel_values.items()}
+        live = {**stored.fields, "channel_values": values}
+        if live.get("pending_sends"):
+            live["pending_sends"] = loads(codec.dump("msgpack", live["pending_sends"]), address, TASKS)
+        return live
+
+    def pages(
+        self,
+        config: RunnableConfig | None,
+        filter: dict[str, Any] | None,
+        before: RunnableConfig | None,
+        limit: int | None,
+    ) -> Pages:
+        limit = arguments.limit_of(limit)
+        return Pages(
+            self.db, self._as_stored(arguments.query_of(config, filter, before), config), limit, self._resolved
+        )
+
+    def _resolved(self, conn: Connection, records: list[CheckpointRecord]) -> list[CheckpointRecord]:
+        """A page of a listing, in which each thread may be in either language."""
+        page = []
+        for record in resolved_page(conn, records, self.serializer):
+            language = language_of(record)
+            self.guard.note(record.address, language or self.guard.own)
+            page.append(
+                self._js().translated(conn, record) if language == "js" else self._with_pending_sends(conn, record)
+            )
+        return page
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: LiveCheckpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        thread_id, namespace, base_id = arguments.place_of(config)
+        address = Address(thread_id, namespace, identifier(checkpoint.get("id"), "checkpoint's id"))
+        arguments.check_checkpoint(checkpoint, address)
+        # Stored again under its own config, a checkpoint keeps the parent that it has.
+        parent_id = None if base_id == address.checkpoint_id else base_id
+        arguments.check_order(address, parent_id)
+        writer, excluded = self.writer, self.excluded
+        # Old releases list channel values under this key, and metadata is never encrypted.
+        if self.db.dialect.drops_writes_metadata or not self.serializer.is_transparent:
+            excluded = excluded | {"writes"}
+        stored_metadata = arguments.stored_metadata(config, metadata, excluded)
+        self.guard.before_writing(self.db, thread_id, base_id, is_run(config))
+        writer.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config))
+        self.guard.note(address, self.guard.own)
+        return config_of(config["configurable"]["thread_id"], namespace, address.checkpoint_id)
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
+    ) -> None:
+        address = arguments.address_of(config)
+        if named := [(identifier(channel, "channel's name"), value) for channel, value in writes]:
+            self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, is_run(config))
+            self.writer.put_writes(
+                address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
+            )
+
+    def history(self, config: RunnableConfig, channels: Sequence[str]) -> Mapping[str, DeltaChannelHistory]:
+        thread_id, namespace, checkpoint_id = arguments.place_of(config)
+        if checkpoint_id is None:
+            query = self._as_stored(Query(thread_id, namespace), config)
+            latest, _ = self.db.read(lambda conn: conn.checkpoints.find(query, None, 1))
+            checkpoint_id = latest[0].checkpoint_id if latest else ""
+        address, loads = Address(thread_id, namespace, checkpoint_id), self.serializer.loads
+        histories = self._histories(address, identifiers(channels, "channel"), config)
+        is_empty = bool(histories) and not any(map(any, histories.values()))
+        if is_empty and self._awaiting_history.get(address) and self._get(config) is None:
+            raise RefusedError(
+                f"While it was being read, {address} was deleted or pruned, so its DeltaChannels cannot be rebuilt. "
+                "Read the thread again from its latest checkpoint."
+            )
+        found: dict[str, DeltaChannelHistory] = {}
+        for channel, (seed, writes) in histories.items():
+            found[channel] = {"writes": [(w.task_id, channel, loads(w.value, address, channel)) for w in writes]}
+            if seed:
+                found[channel]["seed"] = loads(seed[0], address, channel)
+        return found
+
+    def _histories(self, address: Address, channels: list[str], config: RunnableConfig) -> dict[str, ChannelHistory]:
+        if self.guard.language(self.db, address.thread_id, address.checkpoint_id, is_run(config)) == "js":
+            return self._js().history(self.db, address, channels, config)
+        opener = partial(self.serializer.open, address=address)
+        return self.db.read(
+            lambda conn: ThreadReader(conn, address.thread_id, self.serializer).history(address, channels, opener)
+        )
+
+    def transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        thread_id, namespace, _ = arguments.place_of(config)
+        self.db.require_extra_tables("A transcript")
+        return self.db.read(lambda conn: transcripts.read(conn, self.serializer, thread_id, namespace, ref))
+
+    def prune(self, thread_ids: Sequence[str], strategy: str) -> None:
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidInputError(f"There is no strategy {strategy!r}. Choose 'keep_latest' or 'delete'.")
+        self.db.recheck_schema()
+        for thread_id in identifiers(thread_ids, "thread_id"):
+            if strategy == "delete":
+                threads.delete_thread(self.db, thread_id)
+            else:
+                retention.prune_thread(self.db, thread_id, 1)
+
+    def copy_thread(self, source: str, target: str) -> None:
+        threads.copy_thread(self.db, identifier(source, "source thread_id"), identifier(target, "target thread_id"))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        runs.delete_runs(self.db, identifiers(run_ids, "run_id"))

@@ -1,1 +1,0 @@
-"""Python's view of threads that are stored as LangGraph.js stores them."""

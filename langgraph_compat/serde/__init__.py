@@ -1,0 +1,1 @@
+"""Live objects to bytes and back."""

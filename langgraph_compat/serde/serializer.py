@@ -1,0 +1,305 @@
+"""The user's serializer, with the fast message codec where it applies, and errors that say where."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import ormsgpack
+from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_methods
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from sqlalchemy import case, select
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.queries import serialized_of
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, SerializationError
+from langgraph_compat.serde import message_codec, upstream
+from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
+from langgraph_compat.wire.compact import has_one_key
+from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
+from langgraph_compat.wire.values import Code, Ext
+
+# The names of the ciphers that a database's values mention.
+#
+# An early release let a compact value share pieces across a change of key, and stored no name with a piece.
+# Other values that were written under the earlier key still have its name.
+
+# How many rows of other threads are looked at, in each table.
+_SAMPLE = 5000
+
+
+def _values(tables: Tables, are_writes: bool, of_thread: bool) -> Any:
+    data = (
+        tables.write_data
+        if are_writes
+        else tables.blobs.c.blob
+        if tables.dialect.stores_blobs_separately
+        else tables.checkpoints.c.checkpoint
+    )
+    table = data.table
+    is_ours = table.c.type.in_([sql.constant(f"'{tag}'") for tag in (compact.TAG, sqlite_document.CONTAINER_TAG)])
+    statement = select(table.c.type, case((is_ours, data)))
+    return statement.where(sql.in_thread(table)) if of_thread else statement.limit(sql.constant(_SAMPLE))
+
+
+def _names_in(value: Serialized) -> Iterator[str]:
+    with suppress(DamagedDataError):
+        values = (
+            sqlite_document.split_container(value.data).channel_values.values()
+            if value.tag == sqlite_document.CONTAINER_TAG
+            else [value]
+        )
+        for held in values:
+            if name := codec.as_serialized(compact.peek(held)).tag.partition("+")[2]:
+                yield name
+
+
+def find(conn: Connection, thread_id: str | None) -> set[str]:
+    """The names in one thread or, with None, in a sample of all."""
+    return {
+        name
+        for are_writes in (False, True)
+        for row in conn.run(_values, are_writes, thread_id is not None, thread=thread_id)
+        for name in _names_in(serialized_of(*row))
+    }
+
+
+class _Replacing(pickle.Pickler):
+    """Pickle is the one walker that reaches every string in any object. Its bytes never leave this module."""
+
+    replaced = False
+
+    def persistent_id(self, obj: Any) -> bytes | None:
+        if type(obj) is not str or (data := obj.encode(errors="replace")).decode() == obj:
+            return None
+        self.replaced = True
+        return data
+
+
+class _Rebuilding(pickle.Unpickler):
+    def persistent_load(self, pid: bytes) -> str:
+        return pid.decode()
+
+
+def without_surrogates(value: Any) -> Any:
+    """A copy with "?" for each lone surrogate, or `value` itself if it has none or cannot be copied."""
+    pickler = _Replacing(buffer := io.BytesIO())
+    try:
+        pickler.dump(value)
+        return _Rebuilding(io.BytesIO(buffer.getvalue())).load() if pickler.replaced else value
+    except Exception:  # the caller reports the serializer's own error
+        return value
+
+
+_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, list, dict)
+_ANY_KEY = ormsgpack.OPT_NON_STR_KEYS
+# A cipher may put a nonce in its name, so the names that are remembered need a bound.
+_MOST_NAMES = 256
+
+
+def _is_unmodified(serde: object, cls: type) -> bool:
+    return type(serde) is cls and not {"dumps_typed", "loads_typed"} & vars(serde).keys()
+
+
+def _where(address: Address, channel: str | None) -> str:
+    return str(address) if channel is None else f"channel {channel!r} of {address}"
+
+
+def _unreadable(error: Exception, value: Serialized, address: Address, channel: str | None) -> CompatError:
+    start = f"Could not read {_where(address, channel)}"
+    if isinstance(error, compact.PieceKeyError):
+        fix = (
+            f"Its piece {error} is damaged, or under an earlier key than the rest. Read it with a cipher that "
+            "tries each earlier key, whatever name it is given, or restore it from a backup."
+        )
+    elif "+" in value.tag or value.tag == compact.BUNDLE_TAG:
+        fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."
+    elif not codec.is_readable(value.tag):
+        fix = "Pass the `serde` that wrote it, or upgrade langgraph-compat if a later release did."
+    else:
+        return DamagedDataError(
+            f"{start}: its {value.tag} does not parse ({type(error).__name__}). Pass the `serde` "
+            "that wrote it, or restore the row from a backup."
+        )
+    return SerializationError(f"{start}, stored as {value.tag!r}. {fix}")
+
+
+class Serializer:
+    def __init__(self, serde: SerializerProtocol, strict: bool) -> None:
+        self.serde = serde
+        self.cipher: Cipher | None = None
+        inner: Any = maybe_add_typed_methods(serde)
+        if _is_unmodified(inner, EncryptedSerializer):
+            self.cipher, inner = inner.cipher, inner.serde
+        self._inner = inner
+        self._cipher_names: frozenset[str] = frozenset()
+        # Whether the bytes under the cipher are LangGraph's own, which need no object built to be understood.
+        self.has_stock_bytes = isinstance(inner, JsonPlusSerializer) and all(
+            getattr(getattr(inner, name), "__func__", None) is getattr(JsonPlusSerializer, name)
+            for name in ("dumps_typed", "loads_typed")
+        )
+        self.reads_pickles = bool(getattr(inner, "pickle_fallback", False))
+        stock = _is_unmodified(inner, JsonPlusSerializer)
+        # Any other serializer may hide what it is given, so nothing may go around it.
+        self.is_transparent = stock and self.cipher is None
+        self._fast = stock and message_codec.is_usable() and not upstream.has_own_ext_hook(inner)
+        self._hook = message_codec.ext_hook(upstream.ext_hook_of(inner)) if self._fast else None
+        self._strict = strict
+        if strict and not isinstance(inner, JsonPlusSerializer):
+            raise InvalidInputError(
+                "strict=True works with JsonPlusSerializer, alone or in EncryptedSerializer. Leave it out."
+            )
+
+    def dumps_plain(self, value: Any, address: Address, channel: str) -> Serialized:
+        """The bytes before encryption."""
+        try:
+            return self._dumps(value)
+        except Exception as error:
+            raise SerializationError(
+                f"Could not serialize {_where(address, channel)}, a {type(value).__name__}: {error}. Keep such "
+                "objects out of the state, or pass a `serde` that handles them."
+            ) from error
+
+    def _dumps(self, value: Any) -> Serialized:
+        if self._fast and type(value) in message_codec.CONTAINERS:
+            try:
+                return Serialized("msgpack", message_codec.pack(value))
+            except ormsgpack.MsgpackEncodeError:
+                pass  # LangGraph's serializer has its own fallback and its own error
+        try:
+            tag, data = self._inner.dumps_typed(value)
+        except TypeError:
+            if (mended := without_surrogates(value)) is value:
+                raise
+            tag, data = self._inner.dumps_typed(mended)
+        return Serialized(tag, bytes(data))
+
+    def encrypt(self, plain: Serialized) -> Serialized:
+        return encrypted(plain, self.cipher)
+
+    def dumps(self, value: Any, address: Address, channel: str) -> Serialized:
+        return self.encrypt(self.dumps_plain(value, address, channel))
+
+    def dumps_checkpoint(self, checkpoint: dict[str, Any], address: Address) -> Serialized:
+        try:
+            return self.encrypt(self._dumps(checkpoint))
+        except Exception:
+            for channel, value in checkpoint["channel_values"].items():
+                self.dumps_plain(value, address, channel)
+            return self.dumps(checkpoint, address, "(any)")
+
+    def loads(self, value: Value, address: Address, channel: str | None) -> Any:
+        if not isinstance(value, Serialized):
+            return value
+        try:
+            return self._loads(self.decrypt(value), address, channel)
+        except CompatError:
+            raise
+        except Exception as error:
+            raise _unreadable(error, value, address, channel) from error
+
+    def open(self, checkpoint: Checkpoint | Serialized, address: Address) -> Checkpoint:
+        """A checkpoint with its values apart, even if it was encrypted or serialized in an unknown way."""
+        opened = self._split(checkpoint)
+        if isinstance(opened, Serialized):
+            try:
+                plain = self.decrypt(opened)
+            except Exception as error:
+                raise _unreadable(error, opened, address, None) from error
+            opened = self._split(plain)
+        if isinstance(opened, Checkpoint):
+            return opened
+        fields = self.loads(opened, address, None)
+        values = fields["channel_values"].items()
+        separate: dict[str, Value] = {name: self.dumps_plain(value, address, name) for name, value in values}
+        return Checkpoint({**fields, "channel_values": None}, separate)
+
+    def _split(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
+        try:
+            return sqlite_document.split(checkpoint)
+        except DamagedDataError:
+            if self.has_stock_bytes or getattr(checkpoint, "tag", None) == sqlite_document.CONTAINER_TAG:
+                raise
+            return checkpoint  # a custom serializer may put anything under LangGraph's tags
+
+    def decrypt(self, value: Serialized) -> Serialized:
+        if self.cipher is None:
+            return value
+        if value.tag == compact.BUNDLE_TAG:
+            head, pieces = compact.unbundle(value.data)
+            self._remember(head.cipher)
+            return compact.assemble(head, pieces, {}, self.cipher, self._cipher_names)
+        tag, is_encrypted, name = value.tag.partition("+")
+        if not is_encrypted:
+            return value
+        self._remember(name)
+        return Serialized(tag, self.cipher.decrypt(name, value.data))
+
+    def _remember(self, name: str | None) -> None:
+        if name and name not in self._cipher_names and len(self._cipher_names) < _MOST_NAMES:
+            self._cipher_names |= {name}
+
+    def may_mix_keys(self, value: Value) -> bool:
+        """Whether this is a bundle whose pieces a cipher with several keys encrypted one by one."""
+        if self.cipher is None or not isinstance(value, Serialized) or value.tag != compact.BUNDLE_TAG:
+            return False
+        return not has_one_key(self.cipher) and not compact.bundled_head(value.data).has_data_key
+
+    def recovered(self, conn: Connection, thread_id: str, value: Serialized) -> Serialized:
+        """A bundle whose pieces may be under earlier keys, opened while `conn` can still look up their names.
+
+        Any other value, and one that does not open, is returned as it is, for `loads` to read or explain.
+        """
+        if not self.may_mix_keys(value):
+            return value
+        places = [thread_id, None]
+        while True:
+            try:
+                return self.decrypt(value)
+            except compact.PieceKeyError:
+                if not places:
+                    return value
+            except Exception:
+                return value
+            for name in find(conn, places.pop(0)):
+                self._remember(name)
+
+    def loads_plain(self, plain: Serialized, address: Address, channel: str | None) -> Any:
+        """The object in bytes that `decrypt` gave. It raises where LangGraph would give plain data instead."""
+        if self.has_stock_bytes and plain.tag == "msgpack" and not self._strict:
+            self._check_classes(plain, address, channel)
+        return self._loads(plain, address, channel)
+
+    def _loads(self, plain: Serialized, address: Address, channel: str | None) -> Any:
+        if self._strict and plain.tag == "msgpack":
+            self._check_classes(plain, address, channel)
+        if self._hook is not None and plain.tag == "msgpack":
+            return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
+        return self._inner.loads_typed(plain)
+
+    def _check_classes(self, plain: Serialized, address: Address, channel: str | None) -> None:
+        """LangGraph hands back plain data, with no error, for an object that it cannot rebuild."""
+        if channel is None:
+            for name, value in self.open(plain, address).channel_values.items():
+                if isinstance(value, Serialized) and value.tag == "msgpack":
+                    self._check_classes(value, address, name)
+            return
+        lost: list[str] = []
+
+        def hook(code: int, data: bytes) -> None:
+            if code in set(Code):
+                ormsgpack.unpackb(data, ext_hook=hook, option=_ANY_KEY)
+            if type((self._hook or upstream.ext_hook_of(self._inner))(code, data)) in _PLAIN_TYPES:
+                path = Ext(Code(code), msgpack_codec.unpack(data)).class_path if code in set(Code) else None
+                lost.append(".".join(path) if path else f"msgpack extension {code}")
+
+        ormsgpack.unpackb(plain.data, ext_hook=hook, option=_ANY_KEY)
+        if lost:
+            raise SerializationError(
+                f"Could not rebuild {lost[0]} in {_where(address, channel)}. Make the class importable under "
+                "that name, with those fields, and allowed by the serializer's allowlist."
+            )

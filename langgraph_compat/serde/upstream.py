@@ -1,0 +1,66 @@
+"""Every private name of LangGraph and Pydantic that this library uses. A test fails when one moves.
+
+The oldest supported release lacks the classes of DeltaChannels and transcripts. They are None there, and no
+caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, are part of the format and are in `wire`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from langgraph.checkpoint.serde import jsonplus, types
+from pydantic import BaseModel
+
+ExtHook: TypeAlias = Callable[[int, bytes], Any]
+
+if TYPE_CHECKING:
+    Transcript: TypeAlias = types._Transcript
+    TranscriptRef: TypeAlias = types._TranscriptRef
+else:
+    Transcript = getattr(types, "_Transcript", None)
+    TranscriptRef = getattr(types, "_TranscriptRef", None)
+TranscriptEntry: Any = getattr(types, "_TranscriptEntry", None)
+TranscriptWrite: Any = getattr(types, "_TranscriptWrite", None)
+DeltaSnapshot: Any = getattr(types, "_DeltaSnapshot", None)
+
+# Keys of `config["configurable"]` that only a running graph sets.
+RUNTIME_KEY = "__pregel_runtime"
+TASK_ID_KEY = "__pregel_task_id"
+
+
+def is_task_function(value: object) -> bool:
+    """Whether `@task` made it. By name, since the saver needs only langgraph-checkpoint."""
+    return type(value).__name__ == "_TaskFunction"
+
+
+def packing() -> tuple[Callable[[Any], Any], int]:
+    """The `default` and `option` that LangGraph's serializer gives to ormsgpack."""
+    return jsonplus._msgpack_default, jsonplus._option
+
+
+def default_ext_hook() -> ExtHook:
+    return jsonplus._msgpack_ext_hook
+
+
+def ext_hook_of(serde: jsonplus.JsonPlusSerializer) -> ExtHook:
+    """It applies the serializer's allowlist."""
+    return serde._unpack_ext_hook
+
+
+def has_own_ext_hook(serde: jsonplus.JsonPlusSerializer) -> bool:
+    return bool(getattr(serde, "_custom_unpack_ext_hook", ext_hook_of(serde) is not default_ext_hook()))
+
+
+def extra_fields(model: BaseModel) -> Mapping[str, Any] | None:
+    return model.__pydantic_extra__
+
+
+def slot_setters() -> list[Callable[[BaseModel, Any], None]]:
+    """For a model's fields, the names given, its extra fields and its private ones, as `model_construct` sets them."""
+    slots = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+    return [vars(BaseModel)[slot].__set__ for slot in slots]
+
+
+def hook_names(model: type[BaseModel]) -> set[str]:
+    """The validators and serializers that a class declares."""
+    hooks = model.__pydantic_decorators__
+    return {*hooks.model_validators, *hooks.field_validators, *hooks.field_serializers, *hooks.model_serializers}

@@ -1,0 +1,177 @@
+"""`Sessions`. Each operation has one body, under a sync and an async shell."""
+
+from __future__ import annotations
+
+import builtins
+import secrets
+import uuid
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.maintenance import threads
+from langgraph_compat.saver.saver import SQLSaver
+from langgraph_compat.serde.arguments import at_least, identifier
+from langgraph_compat.sessions import thread
+from langgraph_compat.sessions.metadata import checked, checked_tags, public
+from langgraph_compat.sessions.thread import SessionThread
+from langgraph_compat.wire import session_format
+
+T = TypeVar("T")
+OrderBy = Literal["created", "updated"]
+Order = Literal["asc", "desc"]
+
+
+class Sessions:
+    """Durable state for an agent loop that is not LangGraph. Each session is an ordinary thread of `saver`."""
+
+    def __init__(self, saver: SQLSaver) -> None:
+        if not isinstance(saver, SQLSaver):
+            raise InvalidInputError(f"Sessions was given a {type(saver).__name__}. Pass it SQLSaver(database).")
+        if saver._compat.layout.language == "js":
+            raise InvalidInputError('Sessions cannot use layout="js". Give it a saver with "python" or "compact".')
+        self._saver = saver
+        self._database = saver._compat.db
+
+    def save(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None = None) -> None:
+        """Store the whole state. `metadata` is merged into that of earlier saves, and None removes a key."""
+        self._database.call(partial(self._save, session_id, state, metadata))
+
+    async def asave(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None = None) -> None:
+        await self._database.acall(partial(self._save, session_id, state, metadata))
+
+    def _save(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None) -> None:
+        if not isinstance(state, Mapping):
+            raise InvalidInputError(f"The state is a {type(state).__name__}. Give a mapping, such as a dict.")
+        changes, token = checked(metadata), secrets.token_hex(6)
+        self._change(session_id, lambda thread: thread.save(state, changes, self._saver._compat.excluded, token))
+
+    def load(self, session_id: str) -> dict[Any, Any] | None:
+        """The state of the last save, or None for an unknown session."""
+        return self._database.call(partial(self._read, session_id, SessionThread.load))
+
+    async def aload(self, session_id: str) -> dict[Any, Any] | None:
+        return await self._database.acall(partial(self._read, session_id, SessionThread.load))
+
+    def exists(self, session_id: str) -> bool:
+        return self.get_metadata(session_id) is not None
+
+    async def aexists(self, session_id: str) -> bool:
+        return await self.aget_metadata(session_id) is not None
+
+    def delete(self, session_id: str) -> bool:
+        """Erase the session with its history and pending results. True if it existed."""
+        return self._database.call(partial(self._delete, session_id))
+
+    async def adelete(self, session_id: str) -> bool:
+        return await self._database.acall(partial(self._delete, session_id))
+
+    def _delete(self, session_id: str) -> bool:
+        self._database.recheck_schema()
+        outcomes: list[bool] = []  # an attempt that is retried may have committed
+        self._change(session_id, lambda thread: outcomes.append(thread.delete()))
+        return any(outcomes)
+
+    def get_metadata(self, session_id: str) -> dict[str, Any] | None:
+        """The session's id, times, tags and other metadata, or None. It reads no state."""
+        return self._database.call(partial(self._get_metadata, session_id))
+
+    async def aget_metadata(self, session_id: str) -> dict[str, Any] | None:
+        return await self._database.acall(partial(self._get_metadata, session_id))
+
+    def _get_metadata(self, session_id: str) -> dict[str, Any] | None:
+        thread_id = identifier(session_id, "session_id")
+        latest = self._database.read(lambda conn: thread.latest_of(conn, thread_id))
+        mark = None if latest is None else session_format.mark_in(latest.metadata, thread_id)
+        return None if mark is None else public(thread_id, mark)
+
+    def list(
+        self,
+        *,
+        limit: int | None = None,
+        offset: int = 0,
+        order_by: OrderBy = "updated",
+        order: Order = "desc",
+        tags: Collection[str] | None = None,
+    ) -> builtins.list[dict[str, Any]]:
+        """The metadata of the sessions that have every one of `tags`. It reads no state."""
+        return self._database.call(partial(self._list, limit, offset, order_by, order, tags))
+
+    async def alist(
+        self,
+        *,
+        limit: int | None = None,
+        offset: int = 0,
+        order_by: OrderBy = "updated",
+        order: Order = "desc",
+        tags: Collection[str] | None = None,
+    ) -> builtins.list[dict[str, Any]]:
+        return await self._database.acall(partial(self._list, limit, offset, order_by, order, tags))
+
+    def _list(
+        self, limit: int | None, offset: int, order_by: str, order: str, tags: Collection[str] | None
+    ) -> builtins.list[dict[str, Any]]:
+        at_least(0, 0 if limit is None else limit, "limit", int)
+        at_least(0, offset, "offset", int)
+        if order_by not in ("created", "updated", "created_at", "updated_at"):
+            raise InvalidInputError(f"Sessions cannot be ordered by {order_by!r}. Choose 'created' or 'updated'.")
+        if order not in ("asc", "desc"):
+            raise InvalidInputError(f"There is no order {order!r}. Choose 'asc' or 'desc'.")
+        key, wanted = f"{order_by.removesuffix('_at')}_at", [] if tags is None else checked_tags(tags)
+        found = self._database.read(lambda conn: thread.sessions(conn, key, order == "desc", wanted, limit, offset))
+        return [public(name, mark) for name, held in found if (mark := session_format.mark_in(held, name))]
+
+    def save_pending(self, session_id: str, results: Iterable[Any]) -> None:
+        """Append finished tool results. One with the `tool_call_id` of an earlier one takes its place."""
+        self._database.call(partial(self._save_pending, session_id, results))
+
+    async def asave_pending(self, session_id: str, results: Iterable[Any]) -> None:
+        await self._database.acall(partial(self._save_pending, session_id, results))
+
+    def _save_pending(self, session_id: str, results: Iterable[Any]) -> None:
+        # A pydantic model iterates over its fields, so one message would pass for several results.
+        is_one = isinstance(results, Mapping | str | bytes) or hasattr(results, "model_dump")
+        if is_one or not isinstance(results, Iterable):
+            raise InvalidInputError(f"Expected a list of results, not a {type(results).__name__}. Put it in a list.")
+        named = [(_task_id(result), result) for result in results]
+        # One Python row would make a thread in JS form unreadable to JS.
+        self._saver._compat.guard.before_writing(self._database, identifier(session_id, "session_id"), None)
+        self._change(session_id, lambda thread: thread.save_pending(named))
+
+    def load_pending(self, session_id: str) -> builtins.list[Any]:
+        """The results saved since the last `clear_pending`, oldest first."""
+        return self._database.call(partial(self._read, session_id, SessionThread.load_pending))
+
+    async def aload_pending(self, session_id: str) -> builtins.list[Any]:
+        return await self._database.acall(partial(self._read, session_id, SessionThread.load_pending))
+
+    def clear_pending(self, session_id: str) -> None:
+        """Forget the pending results. Call it after saving a state that holds them: `save` alone keeps them."""
+        self._database.call(partial(self._change, session_id, SessionThread.clear_pending))
+
+    async def aclear_pending(self, session_id: str) -> None:
+        await self._database.acall(partial(self._change, session_id, SessionThread.clear_pending))
+
+    def _read(self, session_id: str, read: Callable[[SessionThread], T]) -> T:
+        thread_id = identifier(session_id, "session_id")
+        return self._database.snapshot(lambda conn: read(SessionThread(self._saver._compat, conn, thread_id)))
+
+    def _change(self, session_id: str, change: Callable[[SessionThread], None]) -> None:
+        """One writer at a time, so that no two saves share a parent and no result lands on an old checkpoint."""
+        thread_id = identifier(session_id, "session_id")
+
+        def run(conn: Connection) -> None:
+            threads.lock_for_update(self._database, conn, thread_id)
+            change(SessionThread(self._saver._compat, conn, thread_id))
+
+        self._database.write(run)
+
+
+def _task_id(result: Any) -> str:
+    for name in ("tool_call_id", "toolCallId"):
+        call_id = result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+        if call_id is not None and call_id != "":
+            return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii(call_id)))
+    return str(uuid.uuid4())

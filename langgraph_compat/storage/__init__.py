@@ -1,1 +1,0 @@
-"""Records to tables and back. Each operation is a plain function over a `Link`."""

@@ -1,1 +1,0 @@
-"""Whole threads out of one database and into another, as streams of records."""

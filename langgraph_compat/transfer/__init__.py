@@ -1,0 +1,1 @@
+"""Whole threads into a database: from another one, an archive or a file."""

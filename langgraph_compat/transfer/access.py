@@ -1,0 +1,92 @@
+"""Databases and transactions for work that has two databases open at once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+
+from langgraph_compat.db.connect.connector import Options
+from langgraph_compat.db.connect.targets import Target
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.errors import DatabaseError, InvalidInputError
+from langgraph_compat.layouts.base import repair
+
+if TYPE_CHECKING:
+    from langgraph_compat.saver.saver import SQLSaver
+
+T = TypeVar("T")
+
+DatabaseLike: TypeAlias = Union[Target, "SQLSaver", Database]
+
+
+def either(name: str, value: T | None, old_name: str, old_value: T | None) -> T | None:
+    """An option that also goes by an earlier name."""
+    if value is not None and old_value is not None:
+        raise InvalidInputError(f"`{name}` and `{old_name}` are one option. Give only `{name}`.")
+    return old_value if value is None else value
+
+
+def open_database(target: object, schema: str | None, *, read_only: bool = False, must_exist: bool = False) -> Database:
+    return Database(target, schema, Options(read_only=read_only, must_exist=must_exist, repair=repair))
+
+
+def _borrowed(database: DatabaseLike) -> Database | None:
+    found = getattr(getattr(database, "_compat", None), "db", database)
+    return found if isinstance(found, Database) else None
+
+
+def takes_schema(database: DatabaseLike) -> bool:
+    if _borrowed(database) is not None:
+        return False
+    with open_database(database, None, read_only=True) as db:
+        return db.dialect.has_schemas
+
+
+@contextmanager
+def database_for(database: DatabaseLike, schema: str | None = None, *, write: bool) -> Iterator[Database]:
+    """A `Database` for anything that `SQLSaver` takes. A saver or a `Database` is borrowed, and stays open."""
+    if (borrowed := _borrowed(database)) is not None:
+        if schema is not None:
+            raise InvalidInputError("A saver has its own schema. Pass `schema` to the saver, and leave it out here.")
+        borrowed.call(borrowed.recheck_schema)
+        yield borrowed
+    else:
+        with open_database(database, schema, read_only=not write) as db:
+            yield db
+
+
+class _RelayedConnection(Connection):
+    """Runs each statement where its driver needs it, and blames an error on its own database."""
+
+    def __init__(self, db: Database, conn: Connection) -> None:
+        self._database, self._conn = db, conn
+        self.tables, self.extra_tables = conn.tables, conn.extra_tables
+        self.in_callers_transaction = conn.in_callers_transaction
+        self.inherited, self.in_transaction = conn.inherited, True
+
+    def _relay(self, body: Callable[[], T]) -> T:
+        with self._database.translate_errors():
+            return self._database.call(body)
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        return self._relay(lambda: self._conn.execute(text, args))
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._relay(lambda: self._conn.execute_many(text, rows))
+
+
+@contextmanager
+def transaction(db: Database, *, write: bool) -> Iterator[Connection]:
+    """Like `Database.transaction`, but usable outside `Database.call` with any driver."""
+    manager = db.transaction(write=write)
+    conn = _RelayedConnection(db, db.call(manager.__enter__))
+    try:
+        yield conn
+    except BaseException as error:
+        # The pool must see the driver's own error, and must not take a broken pipe for one.
+        cause = error.__context__ if isinstance(error, DatabaseError) and error.__context__ else error
+        with suppress(Exception):
+            db.call(lambda: manager.__exit__(type(cause), cause, None))
+        raise
+    db.call(lambda: manager.__exit__(None, None, None))

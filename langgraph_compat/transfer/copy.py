@@ -1,0 +1,256 @@
+"""Putting threads into a database in a layout, for copy and import, and the report of it."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.layouts.base import Layout, Read, Translation, layout_named, layout_of
+from langgraph_compat.layouts.js.hints import GraphLike, hints_of
+from langgraph_compat.maintenance import catalog
+from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.transfer import access
+from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.recoding import Recoding
+from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
+from langgraph_compat.wire.losses import InterruptChange, Loss, TranslationReport
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, ThreadItem
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
+
+class Serializers:
+    """Each end is a saver, or anything else that stands for a database."""
+
+    def __init__(self, source: Any = None, target: Any = None) -> None:
+        self._source, self._target = _serializer_of(source), _serializer_of(target)
+        # With no `serde` at either end, a saver stands for its database, as in a backup made without the key.
+        if self._target is not None and _is_default(target.serde) and getattr(self._source, "is_transparent", True):
+            self._target = None
+
+    def recoding(self, thread_id: str, dialect: Dialect) -> Recoding:
+        if self._target is None:
+            return Recoding()
+        from langgraph_compat.transfer.reserializing import SerializerRecoding
+
+        return SerializerRecoding(self._source, self._target, thread_id, dialect)
+
+
+def _serializer_of(database: Any) -> "Serializer | None":
+    if (serde := getattr(database, "serde", None)) is None:
+        return None
+    from langgraph_compat.serde.serializer import Serializer
+
+    return Serializer(serde, False)
+
+
+def _is_default(serde: object) -> bool:
+    from langgraph.checkpoint.base import BaseCheckpointSaver
+
+    return serde is BaseCheckpointSaver.serde
+
+
+# Told how many more checkpoints are done.
+Progress: TypeAlias = Callable[[int], None]
+
+_FAILURES_SHOWN = 10
+
+
+@dataclass
+class TransferReport:
+    """What a copy or an import did. Threads are counted by what became of them."""
+
+    written: int = 0
+    replaced: int = 0
+    unchanged: int = 0
+    # In the threads that were written or replaced.
+    checkpoints: int = 0
+    writes: int = 0
+    # Pending interrupts whose id is different in the other language.
+    interrupts: list[InterruptChange] = field(default_factory=list)
+    # Those that `accept_loss` let through.
+    losses: list[Loss] = field(default_factory=list)
+    # Threads whose encrypted or custom values took a form that the official savers cannot read.
+    needs_our_saver: list[str] = field(default_factory=list)
+    # Why each thread that was left out was left out.
+    failed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def stored(self) -> int:
+        """How many of the threads are in the target now."""
+        return self.written + self.replaced + self.unchanged
+
+
+class ThreadCopier:
+    """Stores threads one by one. A thread that is refused or damaged does not hold up the others."""
+
+    def __init__(
+        self,
+        db: Database,
+        *,
+        layout: LayoutName | None = None,
+        replace: bool = False,
+        accept_loss: bool = False,
+        hints: GraphLike | None = None,
+        progress: Progress | None = None,
+        serializers: Serializers | None = None,
+    ) -> None:
+        """Without `serializers`, bytes travel as they are."""
+        self.db, self.layout = db, None if layout is None else layout_named(layout)
+        self._serializers = serializers or Serializers()
+        self.report = TransferReport()
+        self.progress = progress
+        self._replace, self._accept_loss = replace, accept_loss
+        self._hints = hints_of(hints)
+        self._failure: type[CompatError] = RefusedError
+
+    def recoding(self, thread_id: str) -> Recoding:
+        return self._serializers.recoding(thread_id, self.db.dialect)
+
+    def move(self, thread_id: str, read: Read, *, stored_as: Layout | None = None) -> None:
+        """Store one thread. With a layout, `read` is called several times and must give the same items."""
+        translation, recoding = TranslationReport(), self.recoding(thread_id)
+        try:
+            with closing(self._items(lambda: recoding.from_source(read()), translation)) as items:
+                result = write_thread(
+                    self.db,
+                    thread_id,
+                    items,
+                    layout=self.layout or stored_as,
+                    convert=self.layout is not None,
+                    replace=self._replace,
+                    accept_loss=self._accept_loss,
+                    recoding=recoding,
+                )
+        except (RefusedError, DamagedDataError) as error:
+            self.report.failed[thread_id] = str(error)
+            if isinstance(error, DamagedDataError):
+                self._failure = DamagedDataError
+        except SerializationError as error:
+            self.report.failed[thread_id] = f"Thread {thread_id!r} cannot be stored. {error}"
+        else:
+            self._record(result, translation)
+
+    def _items(self, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
+        options = Translation(self._hints, self._accept_loss, translation)
+        items = read() if self.layout is None else self.layout.translated(read, self.db.dialect, options)
+        for item in items:
+            yield item
+            if self.progress is not None and isinstance(item, CheckpointRecord):
+                self.progress(1)
+
+    def _record(self, result: ThreadResult, translation: TranslationReport) -> None:
+        report = self.report
+        setattr(report, result.outcome, getattr(report, result.outcome) + 1)
+        report.interrupts += translation.interrupts
+        report.losses += [*translation.losses, *result.losses]
+        if result.outcome != "unchanged":
+            report.checkpoints += result.checkpoints
+            report.writes += result.writes
+        if result.needs_our_saver:
+            report.needs_our_saver.append(result.thread_id)
+
+    def finish(self) -> TransferReport:
+        """The report, or an error that lists the threads left out and has the report as `report`."""
+        failed = self.report.failed
+        if not failed:
+            self.db.call(self.db.setup)  # a source without threads still gives a usable database
+            return self.report
+        lines = list(failed.values())[:_FAILURES_SHOWN]
+        if len(failed) > len(lines):
+            lines.append(f"{len(failed) - len(lines)} more threads were left out.")
+        if others := self.report.stored:
+            lines.append(f"The other threads ({others:,}) are in the target.")
+        error = self._failure("\n".join(lines))
+        error.report = self.report
+        raise error
+
+
+def copy_threads(
+    source: DatabaseLike,
+    target: DatabaseLike,
+    *,
+    thread_ids: Iterable[str] | None = None,
+    layout: LayoutName | None = None,
+    replace: bool = False,
+    accept_loss: bool = False,
+    graph: GraphLike | None = None,
+    schema: str | None = None,
+    source_schema: str | None = None,
+    target_schema: str | None = None,
+    progress: Progress | None = None,
+    threads: Iterable[str] | None = None,
+    hints: GraphLike | None = None,
+) -> TransferReport:
+    """Copy threads, each whole or not at all, and check what was written. Repeating a copy is harmless.
+
+    Args:
+        source: A `SQLSaver`, or anything that it takes as a database. It is only read.
+        target: The same. Its tables are created if need be. A saver gets what its own serializer would write, so
+            two savers on one database change its key. A URL, path or engine gets the stored bytes as they are.
+        thread_ids: The ids to copy. By default, all.
+        layout: What to convert to. By default each thread keeps its own, whatever a saver's `layout` is.
+        replace: Overwrite a different thread that has the same id, instead of refusing.
+        accept_loss: Go on where something cannot cross unchanged, and list it in the report.
+        graph: For a change of language: the graph, a function that returns it, or `Hints`.
+        schema: The Postgres schema at each end that is a Postgres address or engine.
+        source_schema: The schema at that end alone, as is `target_schema`.
+        progress: Called with the number of further checkpoints done.
+        threads: Another name for `thread_ids`, as `hints` is for `graph`.
+
+    Raises:
+        RefusedError: Some threads were left out. The others were copied, as its `report` tells.
+    """
+    threads, hints = either("thread_ids", thread_ids, "threads", threads), either("graph", graph, "hints", hints)
+    if schema is not None:
+        takes = [access.takes_schema(end) for end in (source, target)]
+        # Where neither end takes it, the source's error says why.
+        source_schema = either("schema", schema if takes[0] or not takes[1] else None, "source_schema", source_schema)
+        target_schema = either("schema", schema if takes[1] else None, "target_schema", target_schema)
+    with (
+        access.database_for(source, source_schema, write=False) as origin,
+        access.database_for(target, target_schema, write=True) as db,
+    ):
+        copier = ThreadCopier(
+            db,
+            layout=layout,
+            replace=replace,
+            accept_loss=accept_loss,
+            hints=hints,
+            progress=progress,
+            serializers=Serializers(source, target),
+        )
+        copy_with(copier, origin, threads)
+        return copier.finish()
+
+
+def copy_with(copier: ThreadCopier, source: Database, threads: Iterable[str] | None) -> None:
+    if source is copier.db:
+        raise InvalidInputError(
+            "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
+        )
+    for thread_id in catalog.thread_ids(source, threads):
+        # None if it was deleted since it was listed.
+        if stored_as := source.call(partial(source.read, partial(_stored_as, thread_id))):
+            _copy_thread(copier, source, thread_id, stored_as)
+
+
+def _stored_as(thread_id: str, conn: Connection) -> Layout | None:
+    return layout_of(conn, thread_id) if catalog.has_thread(conn, thread_id) else None
+
+
+def _copy_thread(copier: ThreadCopier, source: Database, thread_id: str, stored_as: Layout) -> None:
+    with ExitStack() as stack:
+        # Taken at the first read, when the target's thread is locked, so a conversion in place misses no write.
+        snapshot = cache(lambda: stack.enter_context(access.transaction(source, write=False)))
+
+        def read() -> Iterator[ThreadItem]:
+            return read_thread(snapshot(), thread_id, split=False)
+
+        copier.move(thread_id, read, stored_as=stored_as)

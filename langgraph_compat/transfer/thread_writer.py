@@ -1,0 +1,156 @@
+"""Storing one thread from a stream of records: whole or not at all, and checked before it is committed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Literal
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.layouts.base import Layout, layout_named, layout_of
+from langgraph_compat.maintenance import catalog, threads
+from langgraph_compat.reader.stream import opened, read_thread
+from langgraph_compat.transfer import access, added_columns
+from langgraph_compat.transfer.bulk_writer import Batch, Shaper
+from langgraph_compat.transfer.recoding import Condition, Recoding
+from langgraph_compat.wire.losses import Loss, Losses
+from langgraph_compat.wire.records import CheckpointRecord, LooseWrites, ThreadItem
+
+_ACCEPT = "To store it all the same, pass --accept-loss (accept_loss=True)."
+
+
+@dataclass
+class ThreadResult:
+    """What became of one thread."""
+
+    thread_id: str
+    outcome: Literal["written", "replaced", "unchanged"] = "written"
+    checkpoints: int = 0
+    writes: int = 0
+    losses: list[Loss] = field(default_factory=list)
+    # Whether encrypted or custom values had to take a form that the official savers cannot read.
+    needs_our_saver: bool = False
+
+
+def write_thread(
+    db: Database,
+    thread_id: str,
+    items: Iterable[ThreadItem],
+    *,
+    layout: Layout | None = None,
+    convert: bool = False,
+    replace: bool = False,
+    accept_loss: bool = False,
+    recoding: Recoding | None = None,
+) -> ThreadResult:
+    """Store a thread in one transaction. `items` is read once, after other writers have been shut out.
+
+    Each record keeps its language. A thread with the same content is left alone, unless `convert` is set and
+    it is not as `layout` encodes it, or it is not as `recoding` would encrypt it. One with other content is refused,
+    unless `replace` is set. `items` have been through `recoding.from_source`.
+    """
+    result, losses, recoding = ThreadResult(thread_id), Losses(thread_id), recoding or Recoding()
+    layout = layout or layout_named("python")
+    with (
+        access.transaction(db, write=True) as conn,
+        closing(Shaper(db.dialect, layout, losses.add, recoding.hides)) as shaper,
+    ):
+        threads.lock_for_update(db, conn, thread_id)
+        items = _counted(items, result)
+        held: int | None = None
+        exists, has_values = catalog.look(conn, thread_id)
+        if exists:
+            result.outcome = "replaced"
+            if not replace:
+                items = chain(list(islice(items, 1)), items)
+                held = _held(db, conn, thread_id, recoding, condition := Condition())
+                is_stale = condition.is_stale or (condition.may_be_stale and recoding.is_in_place())
+                if not is_stale and (
+                    not convert or layout.encodes_each_value == layout_of(conn, thread_id).encodes_each_value
+                ):
+                    result.outcome = "unchanged"
+        # Shaping can rename a version, so a thread that is rewritten in place equals only what was given.
+        given = _Sum(recoding)
+        shaped = map(shaper.shaped, items if held is None or result.outcome == "unchanged" else map(given.add, items))
+        if result.outcome == "unchanged":
+            if held != _content(shaped, recoding):
+                raise _different(db, thread_id)
+        else:
+            erases = exists or has_values  # a blob that no checkpoint names would win over ours
+            with added_columns.kept(conn, thread_id) if erases else nullcontext():
+                if erases:
+                    threads.erase(conn, thread_id)
+                result.needs_our_saver = _store_checked(conn, thread_id, shaper, shaped, recoding)
+                if held not in (None, given.total) and held != _held(db, conn, thread_id, recoding):
+                    raise _different(db, thread_id)
+        if losses and not accept_loss:
+            raise losses.refusal(db.dialect.title, _ACCEPT)
+    result.losses = list(losses)
+    return result
+
+
+def _counted(items: Iterable[ThreadItem], result: ThreadResult) -> Iterator[ThreadItem]:
+    item = None
+    for item in items:
+        if isinstance(item, CheckpointRecord | LooseWrites):
+            result.checkpoints += isinstance(item, CheckpointRecord)
+            result.writes += len(item.writes)
+        yield item
+    if item is None:
+        raise InvalidInputError(
+            f"Thread {result.thread_id!r} is gone from the source, so nothing was stored for it. If source and "
+            "target are one database, give each its own connection."
+        )
+
+
+def _different(db: Database, thread_id: str, how: str = "") -> RefusedError:
+    return RefusedError(
+        f"{db.connector.description} has a different thread {thread_id!r} already{how}, which was left as it "
+        "is. To overwrite it, pass --replace (replace=True)."
+    )
+
+
+def _content(items: Iterable[ThreadItem], recoding: Recoding) -> int:
+    return sum(recoding.fingerprint(opened(item) if isinstance(item, CheckpointRecord) else item) for item in items)
+
+
+class _Sum:
+    """The content of the items that have passed."""
+
+    def __init__(self, recoding: Recoding) -> None:
+        self._recoding, self.total = recoding, 0
+
+    def add(self, item: ThreadItem) -> ThreadItem:
+        self.total += _content([item], self._recoding)
+        return item
+
+
+def _held(
+    db: Database, conn: Connection, thread_id: str, recoding: Recoding, condition: Condition | None = None
+) -> int:
+    try:
+        return _content(recoding.from_target(read_thread(conn, thread_id, split=False), condition), recoding)
+    except RefusedError as error:
+        if recoding.is_in_place():
+            raise  # overwriting would not help
+        raise _different(db, thread_id, ", under another key or serializer") from error
+
+
+def _store_checked(
+    conn: Connection, thread_id: str, shaper: Shaper, items: Iterable[ThreadItem], recoding: Recoding
+) -> bool:
+    """Returns whether only our saver can read the result."""
+    batch, sent = Batch(conn, thread_id, shaper, recoding), 0
+    for item in items:
+        sent += recoding.fingerprint(item)
+        batch.add(item)
+    batch.flush()
+    if sent != sum(map(recoding.fingerprint, recoding.from_target(read_thread(conn, thread_id, split=False)))):
+        raise DamagedDataError(
+            f"Thread {thread_id!r} did not read back as it was written, so it was not stored. Check that "
+            "the source has no record twice and no entry without its transcript, that no trigger changes the "
+            "target's rows, and that its serializer gives back what it is given."
+        )
+    return batch.needs_our_saver

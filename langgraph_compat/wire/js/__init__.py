@@ -1,1 +1,0 @@
-"""What differs between the rows of LangGraph and of LangGraph.js, and how to turn one into the other."""

@@ -1,0 +1,110 @@
+"""Retention, the thread list and sizes."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from langgraph.types import Command
+
+from fixtures.python.scenarios import questions, thread
+from langgraph_compat import SQLSaver
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.maintenance import catalog
+from tests.support import goldens
+from tests.support.graphs import log_graph, prose, states, talk
+from tests.support.savers import config, put, put_arguments
+
+
+def put_old(saver, thread_id, days, metadata=None):
+    """A checkpoint with an id that holds no time, so that its `ts` decides."""
+    where, checkpoint, _, versions = put_arguments({"n": [1]}, config(thread_id))
+    made = (datetime.now(UTC) - timedelta(days=days)).isoformat()
+    saver.put(where, checkpoint | {"id": "old", "ts": made}, metadata or {}, versions)
+
+
+def thread_ids(saver):
+    return [info.thread_id for info in saver.list_threads()]
+
+
+def test_keep_last_and_its_dry_run(saver, database):
+    graph = log_graph(saver)
+    before, rows, size = states(graph, talk(graph, 5)), goldens.rows_of(database), saver.stats().bytes
+    planned = saver.apply_retention(keep_last=4, dry_run=True)
+    assert goldens.rows_of(database) == rows
+    assert saver.apply_retention(keep_last=4) == planned
+    assert (planned.threads, planned.checkpoints, planned.bytes) == (0, 11, size - saver.stats().bytes)
+    assert states(graph, config()) == dict(sorted(before.items())[-4:])
+
+
+def test_idle_threads_are_deleted_if_their_metadata_matches(saver):
+    put_old(saver, "free and old", 40, {"plan": "free"})
+    put_old(saver, "paid and old", 40, {"plan": "paid"})
+    put(saver, {"n": [1]}, config("free and new"), {"plan": "free"})
+    rule = {"idle_for": timedelta(days=30), "metadata": {"plan": "free"}}
+    planned = saver.apply_retention(**rule, dry_run=True)
+    assert (planned.threads, planned.checkpoints, len(thread_ids(saver))) == (1, 1, 3)
+    assert saver.apply_retention(**rule) == planned
+    assert thread_ids(saver) == ["free and new", "paid and old"]
+    assert saver.apply_retention(idle_for=timedelta(), thread_ids=["free and new", "unknown"]).threads == 1
+    assert thread_ids(saver) == ["paid and old"]
+
+
+def test_a_thread_that_wakes_up_after_being_listed_is_not_deleted(saver, monkeypatch):
+    put(saver, {"n": [1]})
+    [info] = saver.list_threads()
+    stale = catalog.ThreadInfo("t", info.last_activity - timedelta(days=2), 1, False)
+    monkeypatch.setattr(catalog, "all_threads", lambda store: [stale])
+    assert saver.apply_retention(idle_for=timedelta(days=1)).threads == 0
+    assert thread_ids(saver) == ["t"]
+
+
+@pytest.mark.parametrize("rule", [{}, {"metadata": {"a": 1}}, {"keep_last": 0}, {"idle_for": 30}, {"thread_ids": "t"}])
+def test_a_rule_that_is_unclear_deletes_nothing(rule):
+    with SQLSaver(":memory:") as saver:
+        put(saver, {"n": [1]})
+        with pytest.raises(InvalidInputError):
+            saver.apply_retention(**rule)
+        assert thread_ids(saver) == ["t"]
+
+
+async def test_list_threads_pages_and_sees_open_interrupts(saver):
+    graph, started = questions(saver), datetime.now(UTC)
+    for name in "abc":
+        graph.invoke({"log": []}, thread(name))
+    graph.invoke(Command(resume=1), thread("a"))
+    graph.invoke(Command(resume=1), thread("b"))
+    graph.invoke(Command(resume=2), thread("b"))
+    first = await saver.alist_threads(limit=2)
+    listed = first + saver.list_threads(after=first[-1].thread_id, limit=2)
+    assert [(i.thread_id, i.checkpoints, i.interrupted) for i in listed] == [
+        ("a", 2, True),
+        ("b", 3, False),
+        ("c", 2, True),
+    ]
+    assert all(started <= info.last_activity <= datetime.now(UTC) for info in listed)
+
+
+def test_every_page_of_threads_is_visited(saver, monkeypatch):
+    monkeypatch.setattr(catalog, "_PAGE", 2)
+    for number in range(5):
+        put(saver, {"n": [2]}, put(saver, {"n": [1]}, config(number)))
+    assert saver.apply_retention(keep_last=1).checkpoints == 5
+
+
+def test_stats_name_the_largest_thread_and_channel(saver):
+    put(saver, {"small": [1], "flag": True}, config("small"))
+    put(saver, {"small": [1], "documents": [prose(n) for n in range(40)]}, config("large"))
+    stats = saver.stats(top=2)
+    assert (stats.threads, stats.checkpoints) == (2, 2)
+    assert [size.thread_id for size in stats.largest_threads] == ["large", "small"]
+    largest = stats.largest_channels[0]
+    assert (largest.thread_id, largest.channel) == ("large", "documents")
+    assert 15_000 < largest.bytes < stats.bytes < stats.disk_bytes
+
+
+def test_space_is_given_back_on_request(saver):
+    put(saver, {"documents": [prose(n) for n in range(1000)]}, config("large"))
+    put(saver, {"n": [1]})
+    saver.delete_thread("large")
+    before = saver.stats().disk_bytes
+    assert 400_000 < saver.reclaim_space() == before - saver.stats().disk_bytes
+    assert thread_ids(saver) == ["t"]

@@ -89,6 +89,7 @@ class DataKey:
 TAG = "compact-1"
 # An encrypted value with all its pieces: how it travels when there is no key to open it with.
 BUNDLE_TAG = "compact-bundle-1"
+BUNDLE_TAGS = (BUNDLE_TAG,)
 KEY_SIZE = 32
 # A read takes one query per level, so the height is bounded and the head takes any excess.
 MAX_HEIGHT = 4

@@ -77,6 +77,8 @@ class _OnPostgres(DropInSaver):
             raise InvalidInputError("A pipeline belongs to one connection, not to a pool. Leave `pipe` out.")
         self.pipe = pipe
         self.supports_pipeline = Capabilities().has_pipeline()
+        if options.get("schema") is not None and self._compat_own_migrations():
+            raise official_postgres.schema_would_be_ignored()
         super().__init__(conn, serde=serde, **options)
 
     def _compat_own_migrations(self) -> builtins.list[str] | None:

@@ -4,7 +4,7 @@ import inspect
 import os
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Self, Unpack
 
@@ -48,7 +48,7 @@ class _OnSqlite(DropInSaver):
     @is_setup.setter
     def is_setup(self, is_setup: bool) -> None:
         self._compat_said_setup = is_setup
-        if not is_setup and hasattr(self, "_compat_core"):
+        if not is_setup and "_compat_core" in vars(self):
             self._compat.db.readiness.forget()
 
     @contextmanager
@@ -69,10 +69,14 @@ class _OnSqlite(DropInSaver):
         if _setting_up.get() is self:
             return self._IS_ASYNC  # the official sync `setup` is called with the lock held
         if self._compat_overrides("setup") and not self.is_setup:
-            with self._compat_in_setup():
-                if inspect.isawaitable(started := self.setup()):  # type: ignore[func-returns-value]
-                    await_only(started)
+            self._compat_call_setup()
         return True
+
+    def _compat_call_setup(self) -> None:
+        """An override of the sync `setup` counts on `lock` being held. The async one takes it by itself."""
+        with nullcontext() if self._IS_ASYNC else self._compat_connector.holding(self.lock), self._compat_in_setup():
+            if not self.is_setup and inspect.isawaitable(started := self.setup()):  # type: ignore[func-returns-value]
+                await_only(started)
 
 
 def _settings(options: SaverOptions) -> dict[str, Any]:
@@ -98,8 +102,7 @@ class SqliteSaver(_OnSqlite, SyncDropInSaver):
         Every statement but those of `setup` goes through an override of this.
         """
         if not self.is_setup and _setting_up.get() is not self:
-            with self._compat_in_setup():
-                self.setup()
+            self._compat_call_setup()
         with self._compat_connector.borrow_stock(transaction), closing(self.conn.cursor()) as cursor:
             try:
                 yield cursor

@@ -1,6 +1,7 @@
 """One borrowed connection, the same to every operation whichever driver is behind it."""
 
 import logging
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -26,7 +27,8 @@ ExtraTables: TypeAlias = Literal["usable", "absent", "unsecured"]
 
 _NO_EXTRA_TABLES = (
     "The compact layout, transcripts and thread locks need the compat_* tables beside the checkpoint tables, and "
-    "this role may not create or use them. Run `langgraph-compat migrate` once with a role that may create tables. "
+    "this role may not create or use them. Run `langgraph-compat migrate` once with a role that may create tables, "
+    "with `--schema` for a tenant's schema; that also brings over rows that release 0.1.0 left in another schema. "
     "Then grant this role access to them."
 )
 _UNSECURED = (
@@ -53,6 +55,8 @@ class Connection(ABC):
     # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
+    # Set once no other schema is found to keep rows in our own tables here. None can start to.
+    hosts_no_strays: threading.Event | None = None
     # An engine's `schema_translate_map`.
     schema_map: Mapping[str | None, str | None] = {}
     # True if the connection came with a transaction open.

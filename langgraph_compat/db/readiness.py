@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from langgraph_compat.db import driver_errors, schema
-from langgraph_compat.db.connect.connector import Connector, Options
+from langgraph_compat.db.connect.connector import Connector, Options, stop_if_abandoned
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Intent, Place
 from langgraph_compat.db.schema import SchemaState
@@ -71,6 +71,8 @@ class Readiness:
 
     def describe(self, conn: Connection, write: bool, *, may_assume: bool = False) -> None:
         """Tell a connection its tables. With `may_assume`, a failed statement harms nothing and can be repeated."""
+        if self._connector.is_one_connection and conn.locate is None:
+            stop_if_abandoned()
         found, conn.locate = self.last, None
         if self._connector.dialect.has_schemas and self._connector.is_borrowed:
             if may_assume and self._may_assume and not conn.in_callers_transaction:
@@ -85,13 +87,15 @@ class Readiness:
             raise SchemaError(f"{self._connector.description} is read-only or too old to write to. {MIGRATE}")
         tables = found.tables
         conn.tables = tables if found.has_task_path else tables_for(tables.dialect, tables.schema, False)
-        conn.extra_tables = found.extra_tables
+        conn.extra_tables, conn.hosts_no_strays = found.extra_tables, found.hosts_no_strays
 
     def _first_use(self) -> Intent:
         follows = self._connector.follows_search_path or self._options.read_only or self._options.must_exist
         return "follow" if follows else "first use"
 
     def _aim(self, conn: Connection, intent: Intent) -> Place:
+        if self._connector.is_one_connection:
+            stop_if_abandoned()
         self.describe_blindly(conn)
         place = self._given.dialect.find_place(conn, self._schema_name)
         conn.tables = tables_for(conn.dialect, conn.dialect.schema_for(conn, place, self._schema_name, intent))
@@ -119,7 +123,12 @@ class Readiness:
         return self._inspect(intent, conn)
 
     def migrate(self) -> SchemaState:
-        place, found, _ = self._connector.run(partial(self._migrate, "setup"), write=True)
+        def run(conn: Connection) -> tuple[Place, SchemaState]:
+            place, found, _ = self._migrate("setup", conn)
+            conn.dialect.note_migrated(conn)
+            return place, found
+
+        place, found = self._connector.run(run, write=True)
         return self._remember(place, found)
 
     def prepare(self, intent: Intent | None = None, *, insist: bool = False) -> SchemaState:

@@ -1,6 +1,7 @@
 """What tables a database has, and bringing them up to date."""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,7 @@ class SchemaState:
     official_migration: int | None = None
     # The tables in which row-level security keeps this role from other tenants' rows.
     secured: frozenset[str] = frozenset()
+    hosts_no_strays: threading.Event = field(default_factory=threading.Event, compare=False)
 
     def _has(self, tables: list[Any]) -> bool:
         return all(table.name in self.columns for table in tables)

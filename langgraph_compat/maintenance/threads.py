@@ -41,6 +41,7 @@ def _ids(tables: Tables) -> Any:
 def lock_for_update(db: Database, conn: Connection, thread_id: str) -> None:
     """Start changing a thread inside a write transaction: no other writer, and no holder that lost its lock."""
     conn.check_not_shared(thread_id)
+    conn.dialect.check_no_strays(conn, thread_id)
     conn.checkpoints.exclude_writers(thread_id)
     conn.checkpoints.check_holder(thread_id, locks.current_holder(db, thread_id))
 

@@ -7,7 +7,8 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
+from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from langgraph_compat._util import LRUCache
@@ -28,6 +29,7 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.saver import SQLSaver
 
 T = TypeVar("T")
@@ -50,7 +52,7 @@ class _Unknown(Connector):
 
 
 class DropInConnector(Connector):
-    follows_search_path = True
+    follows_search_path = is_one_connection = True
 
     def __init__(self, saver: Any) -> None:
         self._saver = saver
@@ -137,7 +139,7 @@ class DropInConnector(Connector):
         if not isinstance(target, BorrowedConnector):
             return nullcontext()
         if not hasattr(lock, "__aenter__"):
-            return self._holding(lock) if isinstance(target.runner, ThreadRunner) else nullcontext()
+            return self.holding(lock) if isinstance(target.runner, ThreadRunner) else nullcontext()
         if isinstance(target.runner, ThreadRunner):
             return nullcontext()
         if getattr(lock, "_loop", None) not in (None, running_loop()) and not lock.locked():
@@ -145,7 +147,7 @@ class DropInConnector(Connector):
         return entered(lock)
 
     @contextmanager
-    def _holding(self, lock: Any) -> Iterator[None]:
+    def holding(self, lock: Any) -> Iterator[None]:
         if self._lock_owner == threading.get_ident():  # a progress callback of a copy may call the saver
             yield
             return
@@ -176,6 +178,7 @@ _OPERATIONS = (
     "get_transcript",
 )
 _END: Any = object()
+_starting = threading.RLock()
 _stock: set[Callable[..., Any]] = set()
 
 
@@ -226,16 +229,40 @@ class DropInSaver(SQLSaver):
                 part.refuse()
 
     def __init__(self, conn: Any, **options: Any) -> None:
-        self._compat_refuse_unhonoured()
         self.conn = conn
         self.lock = asyncio.Lock() if self._IS_ASYNC else threading.Lock()
+        self._compat_start(**options)
+
+    def _compat_start(self, **options: Any) -> None:
+        self._compat_refuse_unhonoured()
         self._compat_connector = DropInConnector(self)
         super().__init__(self._compat_connector, **options)  # type: ignore[arg-type]
         self._compat_connector.start(self._compat.db.options)
 
+    def _compat_start_late(self) -> Self:
+        """For a subclass that sets the official attributes itself, and does not call our constructor."""
+        with _starting:
+            if "_compat_core" not in vars(self):
+                if not hasattr(self, "conn"):
+                    raise InvalidInputError(f"This {type(self).__name__} has no `conn`. Call `super().__init__(conn)`.")
+                if not hasattr(self, "lock"):
+                    self.lock = asyncio.Lock() if self._IS_ASYNC else threading.Lock()
+                loop = vars(self).pop("_compat_loop", None)
+                self._compat_start(serde=self.serde)
+                self._compat_connector.loop_runner.loop = loop or running_loop()
+        return self
+
+    @cached_property
+    def _compat_core(self) -> SaverCore:  # type: ignore[override]
+        return self._compat_start_late()._compat_core
+
+    @cached_property
+    def _compat_connector(self) -> DropInConnector:
+        return self._compat_start_late()._compat_connector
+
     def __copy__(self) -> Self:
         """The copy has its own `conn` and attributes, which its own `_cursor` must see."""
-        twin = object.__new__(type(self))
+        twin = object.__new__(type(self._compat_start_late()))
         vars(twin).update(vars(self))
         twin._compat_connector = self._compat_connector.for_copy(twin)
         twin._compat_core = self._compat.copied(self._compat.db.with_connector(twin._compat_connector), self.serde)
@@ -254,7 +281,8 @@ class DropInSaver(SQLSaver):
     def _compat_overrides(self, name: str) -> bool:
         """Whether a subclass, or a patch of the class or the instance, has replaced a method of ours."""
         method = getattr(self, name)
-        return getattr(method, "__func__", None) not in _stock or method.__self__ is not self
+        # By exact type, since a wrapt proxy passes on the `__func__` of what it wraps.
+        return type(method) is not MethodType or method.__func__ not in _stock or method.__self__ is not self
 
     def _compat_borrow_through_override(self, write: bool) -> AbstractContextManager[Connection] | None:
         """A connection through the application's own `_cursor` or `cursor`, if it has one."""
@@ -300,6 +328,11 @@ def _through_async(name: str) -> Callable[..., Any]:
     def method(self: "AsyncDropInSaver", *args: Any, **kwargs: Any) -> Any:
         if self._compat_overrides(f"a{name}"):
             return self._compat_wait_for(partial(getattr(self, f"a{name}"), *args, **kwargs))
+        if name == "get_tuple" and (loop := running_loop()) is not None and loop is self.loop:
+            # The run's writes would wait, in another thread, for the loop that it blocks.
+            is_overridden = self._compat_overrides("aput") or self._compat_overrides("aput_writes")
+            if is_overridden:
+                raise sync_call_on_loop()
         return getattr(super(AsyncDropInSaver, self), name)(*args, **kwargs)
 
     return method
@@ -316,8 +349,10 @@ class AsyncDropInSaver(DropInSaver):
 
     @loop.setter
     def loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        if hasattr(self, "_compat_connector"):
+        if "_compat_connector" in vars(self):
             self._compat_connector.loop_runner.loop = loop
+        else:
+            self._compat_loop = loop
 
     def _compat_wait_for(self, start: Callable[[], Any]) -> Any:
         async def run() -> Any:

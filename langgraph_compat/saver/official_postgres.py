@@ -7,6 +7,7 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.serde.arguments import config_of
 
 _PLACE = "thread_id text NOT NULL, checkpoint_ns text NOT NULL DEFAULT ''"
@@ -40,8 +41,17 @@ MIGRATIONS = (
 )
 
 
+def schema_would_be_ignored() -> InvalidInputError:
+    return InvalidInputError(
+        "The statements of your own `MIGRATIONS` follow the search path, and would miss the schema that `schema=` or "
+        "a `schema_translate_map` names. Choose the schema with the connection's search path instead."
+    )
+
+
 def run_migrations(conn: Connection, migrations: Sequence[str]) -> None:
     """Run those of an application's statements that the ledger lacks, and enter them."""
+    if conn.schema_map.get(None) is not None:
+        raise schema_would_be_ignored()
     with conn.outside_transaction():
         conn.execute(migrations[0])
         [(done,)] = conn.execute("SELECT coalesce(max(v), -1) FROM checkpoint_migrations")

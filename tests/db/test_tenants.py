@@ -87,7 +87,8 @@ def test_official_tenants_do_not_share_our_tables_in_public(postgres_url):
     assert count(postgres_url, "public.compat_pieces") == 0
 
 
-def test_pieces_and_transcripts_left_in_public_are_brought_to_their_tenant(postgres_url):
+def leave_in_public(postgres_url):
+    """As release 0.1.0 left tenants that had only the official tables. Returns how many rows are each one's."""
     create_schemas(postgres_url)
     with SQLSaver(postgres_url) as public:
         public.setup()
@@ -101,6 +102,47 @@ def test_pieces_and_transcripts_left_in_public_are_brought_to_their_tenant(postg
             run_sql(postgres_url, f"INSERT INTO {table} SELECT * FROM {name}.{table} ON CONFLICT DO NOTHING")
         gone = (*EXTRA, "compat_thread_locks", "compat_schema_version")
         run_sql(postgres_url, f"DROP TABLE {', '.join(f'{name}.{table}' for table in gone)}")
+    as_first_release(postgres_url)
+    return own
+
+
+def test_a_delete_in_public_spares_what_tenants_left_there(postgres_url):
+    leave_in_public(postgres_url)
+    with SQLSaver(postgres_url, layout="compact") as public:
+        for _ in range(2):
+            put(public, document("public"))
+        put(public, document("public"), config("only here"))
+        public.delete_thread("only here")
+        for name in "ab":
+            for remove in (public.delete_thread, lambda thread_id: public.prune([thread_id])):
+                with pytest.raises(SchemaError, match=f"migrate DB --schema {name}"):
+                    remove("t")
+            # An administrator's search path need not hold the shared schema.
+            run("migrate", with_path(postgres_url, "pg_catalog"), "--schema", name)
+        public.delete_thread("t")
+        public.delete_thread("chat")
+    for name in "ab":
+        with SQLSaver(postgres_url, schema=name) as saver:
+            assert values_at(saver) == document(name)
+            assert stored_length(build(saver, WithTranscript), "chat") == ENTRIES_PER_TURN
+
+
+def test_a_mapped_schema_that_had_tables_does_not_hide_threads_in_public(postgres_url):
+    for schema in ("public", "a"):
+        with SQLSaver(postgres_url, schema=schema) as saver:
+            put(saver, document(schema), config(schema))
+        as_first_release(postgres_url, schema)
+    engine = create_engine(engine_url(postgres_url), execution_options={"schema_translate_map": {None: "a"}})
+    with SQLSaver(engine) as saver:
+        with pytest.raises(SchemaError, match="would vanish from view"):
+            saver.get_tuple(config("public"))
+        run("migrate", postgres_url, "--schema", "a")
+        assert values_at(saver, config("a")) == document("a")
+    engine.dispose()
+
+
+def test_pieces_and_transcripts_left_in_public_are_brought_to_their_tenant(postgres_url):
+    own = leave_in_public(postgres_url)
     for name in "ba":
         with SQLSaver(with_path(postgres_url, f"{name},public")) as saver:
             assert values_at(saver) == document(name)
@@ -285,3 +327,32 @@ def test_a_tenant_cannot_delete_pieces_that_no_policy_guards(postgres_url):
         with as_tenant("b"), pytest.raises(SchemaError, match="same policy"):
             saver.delete_thread("t")
         assert values_at(saver) == document("a")
+
+
+@pytest.mark.parametrize("way", [*WAYS, "psycopg checkout"])
+async def test_a_tenant_reclaims_its_space(way, postgres_url):
+    create_schemas(postgres_url)
+    file_of = "SELECT pg_relation_filenode('a.checkpoints')"
+    async with AsyncExitStack() as stack:
+        saver = await one_saver_for_all(stack, way, postgres_url, "python")
+        await saver.asetup()
+        before = run_sql(postgres_url, file_of)
+        await saver.areclaim_space()
+        assert run_sql(postgres_url, file_of) != before
+
+
+async def test_a_cancelled_call_does_not_follow_its_connection_to_the_next_tenant(postgres_url):
+    create_schemas(postgres_url)
+    async with await psycopg.AsyncConnection.connect(postgres_url, autocommit=True) as connection:
+        saver = AsyncPostgresSaver(connection)
+        for name in "ba":
+            await connection.execute(f"SET search_path = {name}")
+            await saver.setup()
+            await saver.aput(*put_arguments(document(name)))
+        async with saver.lock:
+            calls = [saver.adelete_thread("t"), saver.aput(*put_arguments(document("a"), config("new")))]
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(asyncio.gather(*calls), 0.05)
+            await connection.execute("SET search_path = b")
+        await asyncio.sleep(0.1)
+        assert [found.thread_id for found in await saver.alist_threads()] == ["t"]

@@ -4,17 +4,21 @@ import asyncio
 import copy
 import sqlite3
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager
 
 import aiosqlite
 import psycopg
 import pytest
+import wrapt
 from langgraph.checkpoint import postgres as official_postgres
 from langgraph.checkpoint import sqlite as official_sqlite
 from langgraph.checkpoint.postgres import aio as official_async_postgres
 from langgraph.checkpoint.sqlite import aio as official_async_sqlite
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
@@ -313,3 +317,84 @@ def test_an_override_that_would_have_no_effect_is_refused(name, postgres_url):
         with pytest.raises(CompatError, match=name):
             setattr(saver, name, "mine")
         exercise(saver)
+
+
+@sync_postgres
+def test_a_hook_that_wrapt_patched_is_called(base, postgres_url):
+    def traced(wrapped, instance, args, kwargs):
+        calls.append(kwargs)
+        return wrapped(*args, **kwargs)
+
+    calls, patched = [], type("Patched", (base,), {})
+    patched._cursor = wrapt.FunctionWrapper(base._cursor, traced)
+    with patched.from_conn_string(postgres_url) as saver:
+        saver.setup()
+        put(saver, {"n": 1})
+    assert {"pipeline": True} in calls
+
+
+@sync_sqlite
+def test_a_subclass_with_its_own_constructor_and_private_names(base, sqlite_path):
+    class Own(base):
+        _prune = _setup = _store = _put = _database = None
+
+        def __init__(self, conn):
+            self.conn, self.lock, self.is_setup = conn, threading.Lock(), False
+
+    with closing(sqlite3.connect(sqlite_path, check_same_thread=False)) as connection:
+        put(saver := Own(connection), {"n": 1})
+        assert values_at(saver) == {"n": 1}
+        saver.delete_thread("t")
+        assert saver.get_tuple(config()) is None
+
+
+@sync_sqlite
+def test_an_overridden_setup_runs_once_under_the_lock(base, sqlite_path):
+    class WithTitles(base):
+        def setup(self):
+            if not self.is_setup:
+                held.append(self.lock.locked())
+                time.sleep(0.05)
+                super().setup()
+
+    held = []
+    with WithTitles.from_conn_string(sqlite_path) as saver, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(saver.get_tuple, [config()] * 4)) == [None] * 4
+    assert held == [True]
+
+
+def test_own_migrations_are_refused_where_they_would_miss_the_schema(postgres_url):
+    extended = type("Extended", (PostgresSaver,), {"MIGRATIONS": [*PostgresSaver.MIGRATIONS, "SELECT 1"]})
+    with pytest.raises(CompatError, match="search path"), extended.from_conn_string(postgres_url, schema="a"):
+        pass
+
+
+async def test_a_sync_run_that_would_block_its_overridden_writes_is_refused(sqlite_path):
+    class Audited(AsyncSqliteSaver):
+        async def aput(self, *args):
+            return await super().aput(*args)
+
+    engine = create_async_engine(f"sqlite+aiosqlite:///{sqlite_path}")
+    agent = stock_agent(Audited(engine))
+    with pytest.raises(asyncio.InvalidStateError):
+        agent.invoke(question("t", 0), thread("t"))
+    assert len((await asyncio.to_thread(agent.invoke, question("t", 0), thread("t")))["messages"]) == 4
+    await engine.dispose()
+
+
+@pytest.mark.parametrize("keeps", [lambda step: step % 3 == 0, lambda step: step != -1, lambda step: step % 5 == 3])
+def test_a_put_that_skips_checkpoints_stores_what_the_official_one_does(keeps, sqlite_path):
+    def history(base, thread_id):
+        class Skipping(base):
+            def put(self, given, checkpoint, metadata, versions):
+                place = {key: given["configurable"].get(key) for key in ("thread_id", "checkpoint_ns", "checkpoint_id")}
+                if keeps(metadata["step"]):
+                    return super().put(given, checkpoint, metadata, versions)
+                return {"configurable": place | {"checkpoint_id": checkpoint["id"]}}
+
+        with Skipping.from_conn_string(sqlite_path) as saver:
+            for turn in range(3):
+                stock_agent(saver).invoke(question("t", turn), thread(thread_id))
+            return [found.metadata["step"] for found in saver.list(thread(thread_id))]
+
+    assert history(SqliteSaver, "ours") == history(official_sqlite.SqliteSaver, "official") != []

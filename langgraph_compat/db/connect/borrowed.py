@@ -49,13 +49,13 @@ def inherited(what: str) -> RefusedError:
 
 
 class BorrowedConnector(Connector):
-    is_borrowed = True
+    is_borrowed = is_one_connection = True
 
     def __init__(self, connection: Any, driver: str) -> None:
         self._connection = connection
         self._driver = driver
         self._is_async = driver in ("psycopg_async", "aiosqlite")
-        self._connection_locks = lock_of(connection)
+        self._lock = lock_of(connection)
         self._is_psycopg = driver.startswith("psycopg")
         self.dialect = POSTGRES if self._is_psycopg else SQLITE
         self.runner = LoopRunner() if self._is_async else ThreadRunner(1)
@@ -81,7 +81,7 @@ class BorrowedConnector(Connector):
             borrow = (borrowed_sqlite.borrow_aiosqlite if self._is_async else borrowed_sqlite.borrow_sqlite)(
                 self._connection
             )
-        with self._connection_locks.take(self._is_async), borrow as conn:
+        with self._lock.take(self._is_async), borrow as conn:
             yield conn
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:

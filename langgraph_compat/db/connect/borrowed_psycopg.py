@@ -23,7 +23,7 @@ from langgraph_compat.errors import RefusedError
 # How long a write waits for another request to end its transaction on a shared connection.
 _PATIENCE = 1.0
 
-_borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_links", default=())
+_borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
 
 
 def _done(result: Any) -> Any:
@@ -31,7 +31,7 @@ def _done(result: Any) -> Any:
 
 
 def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
-    """The connection through which the calling context has borrowed this connection."""
+    """How the calling context has borrowed this connection, if it has."""
     return next((conn for conn in _borrowed.get() if conn.connection is connection and conn.is_open), None)
 
 
@@ -149,7 +149,8 @@ class BorrowedPsycopgConnection(Connection):
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:
-        if self.inherited and self.connection.pgconn.pipeline_status and not self.in_callers_transaction:
+        # A transaction that a pool or `_cursor` began for this borrow alone may end early.
+        if self.inherited and not (self.in_callers_transaction or is_in_block(self.connection)):
             self.finish(commit=True)
             self.inherited = False
         if self.connection.autocommit or self.inherited:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
-from contextvars import copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -20,6 +20,25 @@ from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.errors import DatabaseError, SyncCallOnLoopError
 
 T = TypeVar("T")
+
+
+class _Call:
+    is_abandoned = False
+
+
+_call: ContextVar[_Call | None] = ContextVar("langgraph_compat_call", default=None)
+
+
+def stop_if_abandoned() -> None:
+    """End a body whose caller was cancelled. Its connection may serve another request, or tenant, by now."""
+    if (call := _call.get()) is not None and call.is_abandoned:
+        raise asyncio.CancelledError
+
+
+def _context_for(call: _Call) -> Context:
+    context = copy_context()
+    context.run(_call.set, call)
+    return context
 
 
 class ThreadRunner:
@@ -36,7 +55,12 @@ class ThreadRunner:
         executor = self._executors.get(os.getpid()) or self._executors.setdefault(
             os.getpid(), ThreadPoolExecutor(self._workers, "langgraph-compat")
         )
-        return await asyncio.get_running_loop().run_in_executor(executor, copy_context().run, body)
+        call = _Call()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(executor, _context_for(call).run, body)
+        except asyncio.CancelledError:
+            call.is_abandoned = True
+            raise
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -111,10 +135,16 @@ class LoopRunner:
     async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
         caller = asyncio.get_running_loop()
         home = self.home(caller)
-        work = caller.create_task(greenlet_spawn(body)) if home is caller else asyncio.wrap_future(on_loop(body, home))
+        context = _context_for(call := _Call())
+        work = (
+            caller.create_task(greenlet_spawn(body), context=context)
+            if home is caller
+            else asyncio.wrap_future(context.run(on_loop, body, home))
+        )
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:
+            call.is_abandoned = True
             # Once only: a cancel scope cancels again and again, which would cut the driver's clean-up short.
             if cancellable:
                 work.cancel()
@@ -156,6 +186,8 @@ class Connector(ABC):
     is_borrowed = False
     # Whether the tables are wherever the search path finds them until `setup()`, as for an official saver.
     follows_search_path = False
+    # Whether the application can point the connection elsewhere while a call waits for its turn.
+    is_one_connection = False
     # How many dead connections a pool can hand out after a restart.
     pooled_connections = 0
     secrets: tuple[str, ...] = ()

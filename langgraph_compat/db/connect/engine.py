@@ -97,7 +97,9 @@ class EngineConnection(Connection):
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:
-        if self._is_manual or self.inherited:
+        if self.inherited:  # a `checkout` hook began it for this borrow
+            self._driver_commit()
+        if self._is_manual:
             yield
             return
         self._connection.commit()
@@ -105,6 +107,10 @@ class EngineConnection(Connection):
         yield
         self._connection.commit()
         self._connection.execution_options(isolation_level="READ COMMITTED")
+
+    def _driver_commit(self) -> None:
+        self.execute("COMMIT") if self._is_manual else self._connection.commit()
+        self.inherited = False
 
     def start(self) -> None:
         if self._is_manual and not self._connection.in_transaction():
@@ -156,7 +162,9 @@ def borrow_pooled(pool: Pool, driver: str, write: bool, is_ours: bool = False) -
     try:
         # Nobody else changes its state, so one connection serves for the connection's life.
         info = borrowed.info
-        yield info.get("link") or info.setdefault("link", PsycopgConnection(borrowed.driver_connection))
+        yield info.get("langgraph_compat") or info.setdefault(
+            "langgraph_compat", PsycopgConnection(borrowed.driver_connection)
+        )
     except BaseException as error:
         if driver_errors.spoils_connection(error):
             borrowed.invalidate()
@@ -226,7 +234,8 @@ class EngineConnector(Connector):
             )
         self._engine = engine
         self._is_async = engine.dialect.is_async
-        self._connection_locks = lock_of(engine.pool) if isinstance(engine.pool, StaticPool) else None
+        self._lock = lock_of(engine.pool) if isinstance(engine.pool, StaticPool) else None
+        self.is_one_connection = self._lock is not None
         self._twins: dict[int, Pool] = {}
         self._pid = os.getpid()
         self.dialect = _DRIVERS[engine.dialect.driver]
@@ -245,12 +254,12 @@ class EngineConnector(Connector):
         Async connections belong to the loop that opened them, and inherited ones to the parent process.
         """
         engine, pid = self._engine, os.getpid()
-        if self._connection_locks is None and (pid != self._pid or (self._is_async and is_background())):
+        if self._lock is None and (pid != self._pid or (self._is_async and is_background())):
             twin = self._twins.get(pid) or self._twins.setdefault(pid, engine.pool.recreate())
             return sqlalchemy.Connection(engine, twin.connect())
         connection = engine.connect()
         loop = getattr(connection.connection.driver_connection, "_loop", None)  # asyncpg's
-        if self._connection_locks is None and self.dialect.is_server and loop not in (None, running_loop()):
+        if self._lock is None and self.dialect.is_server and loop not in (None, running_loop()):
             connection.close()
             _loop_of[engine.pool] = loop
             raise _WrongLoopError
@@ -258,11 +267,9 @@ class EngineConnector(Connector):
 
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
-        if self._is_unsafe or (
-            self._connection_locks is not None and not self._is_in_memory and self._pid != os.getpid()
-        ):
+        if self._is_unsafe or (self._lock is not None and not self._is_in_memory and self._pid != os.getpid()):
             raise inherited(f"a connection of {self.description}")
-        with nullcontext() if self._connection_locks is None else self._connection_locks.take(self._is_async):
+        with nullcontext() if self._lock is None else self._lock.take(self._is_async):
             try:
                 connection = self._connect()
             except OSError as error:  # how asyncpg reports a timeout, a failed lookup, or several refusing addresses

@@ -96,14 +96,10 @@ def require_path(target: str) -> None:
     text = target.strip()
     if text.startswith("file:"):
         return
-    run_without_schema_check = text.lstrip(_QUOTES)
-    conninfo.refuse_semicolons(run_without_schema_check)
-    if (
-        _OTHER_URL.match(run_without_schema_check)
-        or _OTHER_KEYS.match(run_without_schema_check)
-        or (run_without_schema_check != text and _is_postgres(run_without_schema_check))
-    ):
-        if run_without_schema_check != text:
+    unquoted = text.lstrip(_QUOTES)
+    conninfo.refuse_semicolons(unquoted)
+    if _OTHER_URL.match(unquoted) or _OTHER_KEYS.match(unquoted) or (unquoted != text and _is_postgres(unquoted)):
+        if unquoted != text:
             raise InvalidInputError(f"The database has a quote or a mark in front. Take it off. {_ACCEPTED}")
         if text.lower().startswith("jdbc:"):
             raise InvalidInputError(f"The database is a JDBC URL. Take off `jdbc:`. {_ACCEPTED}")

@@ -184,6 +184,12 @@ class Dialect(ABC):
     def schemas_with_strays(self, conn: Connection) -> list[Tables]:
         """Our tables in other schemas, where release 0.1.0 may have left rows of these checkpoints."""
 
+    def check_no_strays(self, conn: Connection, thread_id: str) -> None:  # noqa: B027
+        """Refuse to change a thread whose rows in our own tables may be those of another schema's thread."""
+
+    def note_migrated(self, conn: Connection) -> None:  # noqa: B027
+        """Record that the owner ran `migrate` here, and so vouches that this schema's threads are nowhere else."""
+
     # What an application has added to the tables.
 
     @abstractmethod

@@ -174,6 +174,12 @@ class Postgres(Dialect):
     def schemas_with_strays(self, conn: Connection) -> list[Tables]:
         return postgres_schemas.with_strays(conn)
 
+    def check_no_strays(self, conn: Connection, thread_id: str) -> None:
+        postgres_schemas.check_no_strays(conn, thread_id)
+
+    def note_migrated(self, conn: Connection) -> None:
+        postgres_schemas.note_migrated(conn)
+
     def columns(self, conn: Connection, names: Sequence[str]) -> list[Row]:
         return conn.execute(_COLUMNS, (sql.json_text(names), conn.tables.schema))
 
@@ -216,8 +222,11 @@ class Postgres(Dialect):
         return int(conn.execute(_DISK_BYTES, _thread_tables(conn))[0][0])
 
     def require_owner(self, conn: Connection) -> None:
+        self._require_owner(conn, conn.thread_tables)
+
+    def _require_owner(self, conn: Connection, tables: list[Table]) -> None:
         # Postgres skips, with a mere warning, each table or partition that the role may not vacuum.
-        for table, owner in conn.execute(_NOT_OWNED, _thread_tables(conn)):
+        for table, owner in conn.execute(_NOT_OWNED, (sql.json_text([*map(sql.quoted, tables)]),)):
             raise RefusedError(
                 f"This role does not own the table {table}, so it cannot give its space back. "
                 f"Reclaim space as its owner, {owner!r}."
@@ -226,6 +235,7 @@ class Postgres(Dialect):
     def reclaim(self, conn: Connection) -> None:
         tables = conn.thread_tables
         with conn.outside_transaction():
+            self._require_owner(conn, tables)  # a role that was set for one transaction has ended with it
             for table in tables:
                 conn.execute(f"VACUUM (FULL, ANALYZE) {sql.quoted(table)}")
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from sqlalchemy import Table
+
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Intent, Place
@@ -23,17 +25,60 @@ SELECT has_table_privilege($2::bigint::oid, 'SELECT') AS readable, version IS NO
 FROM to_regclass(quote_ident($1::text) || '.compat_schema_version') AS version"""
 
 
-# Another schema off the search path that has its own checkpoints is another tenant's, and holds nothing of ours.
+# Only tables that release 0.1.0 made can hold strays, whether or not they are on the search path of this role.
 _OTHER_SCHEMAS = """
 SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
 WHERE relname = 'compat_pieces' AND nspname <> $1::text
     AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(pg_class.oid, 'SELECT')
-    AND (nspname = ANY (current_schemas(false)) OR NOT EXISTS (
-        SELECT FROM pg_class AS own WHERE own.relname = 'checkpoints' AND own.relnamespace = pg_namespace.oid))"""
+    AND (nspname = ANY (current_schemas(false))
+        OR obj_description(to_regclass(quote_ident(nspname) || '.compat_schema_version'), 'pg_class') IS NULL)"""
+# Schemas that have checkpoints and none of our tables, so that release 0.1.0 may have used these instead.
+_GUESTS = """
+SELECT nspname::text, has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(pg_class.oid, 'SELECT')
+FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+WHERE relname = 'checkpoint_blobs' AND relkind IN ('r', 'p')
+    AND obj_description(to_regclass(quote_ident($1::text) || '.compat_schema_version'), 'pg_class') IS NULL
+    AND has_table_privilege(relowner, to_regclass(quote_ident($1::text) || '.compat_pieces'), 'INSERT')
+    AND NOT EXISTS (
+        SELECT FROM pg_class AS own WHERE own.relname = 'compat_pieces' AND own.relnamespace = pg_namespace.oid)"""
+_CHECKED_MARK = "langgraph-compat migrate checked these tables"
+# Whether release 0.1.0 made our tables and `migrate` has not run on them since, and whether this role owns them.
+_UNCHECKED = """
+SELECT obj_description(oid, 'pg_class') IS NULL
+    AND obj_description(to_regclass(quote_ident($1::text) || '.compat_schema_version'), 'pg_class') IS NULL,
+    pg_has_role(relowner, 'USAGE')
+FROM pg_class WHERE oid = to_regclass(quote_ident($1::text) || '.compat_pieces')"""
 
 
 def with_strays(conn: Connection) -> list[Tables]:
     return [tables_for(conn.dialect, name) for (name,) in conn.execute(_OTHER_SCHEMAS, (conn.tables.schema,))]
+
+
+def check_no_strays(conn: Connection, thread_id: str) -> None:
+    known = conn.hosts_no_strays
+    if not conn.has_extra_tables or (known is not None and known.is_set()):
+        return
+    guests = conn.execute(_GUESTS, (conn.tables.schema,))
+    if not guests and (known := conn.hosts_no_strays) is not None:
+        known.set()
+
+    def has_rows(table: Table) -> bool:
+        statement = f"SELECT 1 FROM {sql.quoted(table)} WHERE thread_id = $1::text LIMIT 1"
+        return bool(conn.execute(statement, (thread_id,)))
+
+    if guests and (has_rows(conn.tables.pieces) or has_rows(conn.tables.transcripts)):
+        for schema, is_readable in guests:
+            if not is_readable or has_rows(tables_for(conn.dialect, schema).blobs):
+                raise SchemaError(
+                    f"Schema {schema!r} may keep parts of its own thread {thread_id!r} in the tables of "
+                    f"{conn.tables.schema!r}, as release 0.1.0 did, and they could be lost. Run `langgraph-compat "
+                    f"migrate DB --schema {schema}` first."
+                )
+
+
+def note_migrated(conn: Connection) -> None:
+    if conn.execute(_UNCHECKED, (conn.tables.schema,)) == [(True, True)]:
+        conn.execute(f"COMMENT ON TABLE {sql.quoted(conn.tables.pieces)} IS '{_CHECKED_MARK}'")
 
 
 def find(conn: Connection, schema: str | None) -> Place:
@@ -43,7 +88,8 @@ def find(conn: Connection, schema: str | None) -> Place:
 
 def schema_for(conn: Connection, place: Place, given: str | None, intent: Intent) -> str | None:
     if place.named is not None:
-        if place.named != given and place.pieces is None:
+        is_mapped = place.named != given
+        if is_mapped and (place.pieces is None or conn.execute(_UNCHECKED, (place.named,))[0][0]):
             ignoring_map = Place(given, *conn.execute(_PLACE, (given,))[0])
             if ignoring_map.home not in (None, place.named) and _origin(conn, ignoring_map).may_be_shared:
                 raise _would_hide(place.named, ignoring_map)
@@ -85,6 +131,6 @@ def _would_hide(schema: str, other: Place) -> SchemaError:
     return SchemaError(
         f"This saver's tables belong in schema {schema!r}, but threads of it may have been stored in schema "
         f"{other.home!r}, and would vanish from view. Move them with `langgraph-compat copy DB DB --source-schema "
-        f"{other.home} --target-schema {schema} --thread ID`. If there are none, run `langgraph-compat migrate DB "
-        f"--schema {schema}`. To go on using {other.home!r}, pass schema={other.home!r}."
+        f"{other.home} --target-schema {schema} --thread ID`. Then, or if there are none, run "
+        f"`langgraph-compat migrate DB --schema {schema}`. To go on using {other.home!r}, pass schema={other.home!r}."
     )

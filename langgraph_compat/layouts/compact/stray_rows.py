@@ -21,7 +21,10 @@ _LONGEST_POINTER = 4096
 
 def bring_home(conn: Connection) -> None:
     """Call it inside a write transaction, on a current schema. Repeating it is harmless."""
-    for other in conn.dialect.schemas_with_strays(conn):
+    others = conn.dialect.schemas_with_strays(conn)
+    if not others or not conn.execute(f"SELECT 1 FROM {sql.quoted(conn.tables.checkpoints)} LIMIT 1"):
+        return
+    for other in others:
         for thread_id in _shared_ids(conn, other.pieces):
             _copy_pieces(conn, other, thread_id)
         for thread_id in _shared_ids(conn, other.transcripts):
@@ -67,18 +70,30 @@ def _copy_pieces(conn: Connection, other: Tables, thread_id: str) -> None:
                 by_height[height - 1].update(compact.ids_in(children))
 
 
+def _is_another_tenants(conn: Connection, other: Tables, thread_id: str) -> bool:
+    """Whether a schema off the search path has a thread of this id itself."""
+    checkpoints = sql.quoted(other.checkpoints)
+    [(is_separate,)] = conn.execute(
+        "SELECT $1::text <> ALL (current_schemas(false)) AND has_table_privilege(to_regclass($2::text), 'SELECT')",
+        (other.schema, checkpoints),
+    )
+    statement = f"SELECT 1 FROM {checkpoints} WHERE thread_id = $1::text LIMIT 1"
+    return bool(is_separate and conn.execute(statement, (thread_id,)))
+
+
 def _copy_transcripts(conn: Connection, other: Tables, thread_id: str) -> None:
     home = conn.tables
     statement = f"SELECT transcript_id, parent_transcript_id FROM {sql.quoted(other.transcripts)}"
     parents: dict[str, str | None] = dict(conn.execute(f"{statement} WHERE thread_id = $1::text", (thread_id,)))
     wanted: set[str] = set()
+    may_be_ours = not _is_another_tenants(conn, other, thread_id)
     for stored in _values(conn, thread_id, home.blobs, f"octet_length(blob) < {_LONGEST_POINTER}"):
         try:
             value = compact.peek(stored)
             pointer = codec.transcript_ref(value)
         except DamagedDataError:
             continue
-        if isinstance(value, Serialized) and not codec.is_readable(value.tag):
+        if isinstance(value, Serialized) and not codec.is_readable(value.tag) and may_be_ours:
             wanted.update(parents)  # without the key, any value may be a pointer
         current = pointer[0] if pointer else None
         while current is not None and current not in wanted:

@@ -19,7 +19,8 @@ def _is_transcript(table: Table) -> Expression:
 
 def _with_last_seq(tables: Tables, one: bool) -> Any:
     transcripts, entries = tables.transcripts, tables.entries
-    own = select(func.max(entries.c.seq)).where(*(key == entries.c[key.name] for key in transcripts.primary_key))
+    same = (transcripts.c[name] == entries.c[name] for name in ("checkpoint_ns", "transcript_id"))
+    own = select(func.max(entries.c.seq)).where(sql.in_thread(entries), *same)
     last = func.coalesce(own.scalar_subquery(), transcripts.c.fork_seq, sql.constant(0))
     return select(transcripts, last).where(_is_transcript(transcripts) if one else sql.in_thread(transcripts))
 

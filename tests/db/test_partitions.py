@@ -1,5 +1,6 @@
 """Tables hash-partitioned by thread_id, as a sharded Postgres has them."""
 
+import re
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
 from tests.support import connect, run_sql
 from tests.support.exercise import exercise
+from tests.support.routing import plans, plans_for_one_thread
 from tests.support.workload import (
     ENTRIES_PER_TURN,
     EVERY_LAYOUT,
@@ -94,3 +96,20 @@ def test_work_on_one_thread_touches_one_partition(partitioned, layout):
         assert saver.verify(["t"]) == []
         saver.delete_thread("t")
         assert len(connection.execute(TOUCHED).fetchall()) == 1
+
+
+def unpinned(explained):
+    """The statements for which the planner cannot rule out all partitions but one, before it has read a row."""
+    return [text for text, lines in explained.items() if len(set(re.findall(r" on \w+_(\d) ", " ".join(lines)))) > 1]
+
+
+def test_each_statement_on_one_thread_pins_every_table(partitioned, layout):
+    """Citus routes a statement by the same rule: compare each table's `thread_id` with the parameter."""
+    found = unpinned(plans_for_one_thread(partitioned, layout))
+    # The summary of a thread is not pinned yet.
+    assert [text for text in found if not text.startswith("SELECT page.thread_id, page.id, page.count")] == []
+    joined = (
+        "SELECT (SELECT count(*) FROM checkpoint_writes WHERE thread_id = c.thread_id) FROM checkpoints c "
+        "WHERE thread_id = $1"
+    )
+    assert unpinned(plans(partitioned, {joined: ["t"]})) == [joined]

@@ -2,13 +2,28 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 from zlib import crc32
 
-from sqlalchemy import Integer, LargeBinary, Select, Table, Text, bindparam, case, cast, column, func, select
+from sqlalchemy import (
+    JSON,
+    Boolean,
+    Integer,
+    LargeBinary,
+    Select,
+    Table,
+    Text,
+    bindparam,
+    case,
+    cast,
+    column,
+    false,
+    func,
+    select,
+)
 from sqlalchemy.dialects import postgresql
 
-from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db import driver_errors, piece_queries, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects import postgres_reads
 from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
@@ -27,6 +42,7 @@ from langgraph_compat.db.queries import (
     serialized_of,
     write_rows,
 )
+from langgraph_compat.db.readiness import UnpreparedError
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
@@ -40,6 +56,7 @@ from langgraph_compat.wire.records import Address, CheckpointRecord, Inline, Ser
 # only writes, and also the one that every writer passes if it excludes writers.
 
 MOST_PER_TRANSACTION = 500
+HAS_CITUS = "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
 
 _THREADS, _GATES = constant(0x6C676370), constant(0x6C676367)
 _WRITERS_GATE, _EXCLUDERS_GATE = constant(1), constant(2)
@@ -60,7 +77,7 @@ def as_writer() -> list[Expression]:
     return [shared(_GATES, _WRITERS_GATE), shared(_THREADS, bindparam("lock", type_=Integer))]
 
 
-def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
+def take(tables: Tables, excludes: bool, has_room: bool) -> Any:
     shared, alone = func.pg_advisory_xact_lock_shared, func.pg_advisory_xact_lock
     if has_room:
         gates = shared(_GATES, _WRITERS_GATE), shared(_GATES, _EXCLUDERS_GATE)
@@ -70,31 +87,47 @@ def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
     return select(*(call.is_(None) for call in calls))
 
 
+def try_to_take(key: Expression) -> Expression:
+    """Whether the locks that exclude a thread's writers were free, and are now held."""
+    shared = func.pg_try_advisory_xact_lock_shared
+    passed = shared(_GATES, _WRITERS_GATE, type_=Boolean) & shared(_GATES, _EXCLUDERS_GATE, type_=Boolean)
+    return case((passed, func.pg_try_advisory_xact_lock(_THREADS, key)), else_=false())
+
+
+def _take_here(tables: Tables, excludes: bool, has_room: bool) -> Any:
+    return take(tables, excludes, has_room).add_columns(constant(HAS_CITUS))
+
+
+def _try_to_take_here(tables: Tables) -> Any:
+    key = cast(func.json_array_elements_text(postgres_reads.json_param("keys")).column_valued("key"), Integer)
+    return select(key, try_to_take(key), constant(HAS_CITUS))
+
+
+def _check_no_citus(has_citus: bool) -> None:
+    """It can be installed under a running saver, whose locks on this node would then keep nobody out."""
+    if has_citus:
+        raise UnpreparedError
+
+
 def _has_room(conn: Connection, thread_id: str) -> bool:
     key = f"{key_of(thread_id):08x},"
     return not conn.in_callers_transaction or conn.execute(_COUNT, (key, len(key) * MOST_PER_TRANSACTION))[0][0]
 
 
-def writer_key(conn: Connection, thread_id: str) -> int:
-    """The `lock` for a write. Past the limit it is one that no thread has, and the gate does the work."""
-    if _has_room(conn, thread_id):
-        return key_of(thread_id)
-    conn.run(_take, False, False)
-    return -1
+# Rows by the attribute name of their table, and what to do with those that are stored already.
+Inserts: TypeAlias = dict[tuple[str, OnConflict], list[Row]]
 
-
-def exclude_writers(conn: Connection, thread_id: str) -> None:
-    conn.run(_take, True, _has_room(conn, thread_id), lock=key_of(thread_id))
-
-
-_STORED, _LOCK_LOST, _STALE = range(3)
+STORED, _LOCK_LOST, _STALE = range(3)
 _WRITE_VALUE = ("channel", "type", "blob")
 
 
-def bulk_insert(tables: Tables, name: str, conflict: OnConflict, only_if: Expression | None = None) -> Any:
+def bulk_insert(tables: Tables, name: str, conflict: OnConflict) -> Any:
     """An insert into the table with this attribute name. It takes `bulk_params`."""
     table: Table = getattr(tables, name)
-    rows = _bulk_source(table) if only_if is None else _bulk_source(table).where(only_if)
+    return _insert_from(table, _bulk_source(table), conflict)
+
+
+def _insert_from(table: Table, rows: Select[Any], conflict: OnConflict) -> Any:
     return sql.on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict)
 
 
@@ -139,42 +172,66 @@ def bulk_params(table: Table, rows: Iterable[Sequence[Any]]) -> dict[str, Any]:
     return {f"{table.name}_rows": sql.json_text(described), f"{table.name}_bytes": b"".join(buffer)}
 
 
-def _guarded_insert(
-    tables: Tables,
-    inserts: tuple[tuple[str, OnConflict], ...],
-    holder: bool,
-    parent: bool,
-    blobs: bool,
-    no_blobs: bool,
-    unused: bool,
-    pieces: bool,
-) -> Any:
-    """Check `Preconditions` and insert into several tables, atomically, in one statement.
+class Checks(NamedTuple):
+    """Which of the `Preconditions` a write has. Each combination is a statement of its own."""
+
+    holder: bool
+    parent: bool
+    blobs: bool
+    unused: bool
+    pieces: bool
+
+
+def verdict(tables: Tables, wanted: Checks) -> Select[Any]:
+    """Takes a writer's locks, and checks `Preconditions`.
 
     The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
     committed in between: a parent or a top piece that is still there has everything it refers to.
     """
     # Never true. CASE takes these locks before the row locks.
     checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
-    if holder:
+    if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
-    if parent:
+    if wanted.parent:
         row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
         checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
-    if blobs:
-        checks.append((postgres_reads.any_missing(tables), _STALE))
-    if no_blobs:
-        checks.append((postgres_reads.any_stored(tables), _STALE))
-    if unused:
+    if wanted.blobs:
+        checks.append((postgres_reads.any_unexpected(tables), _STALE))
+    if wanted.unused:
         checks.append((postgres_reads.any_used_nearby(tables), _STALE))
-    if pieces:
+    if wanted.pieces:
         checks.append((piece_queries.any_missing(tables), _STALE))
-    outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(_STORED))
-    verdict = select(outcome.label("outcome")).cte("verdict")
-    passed = select(verdict.c.outcome).scalar_subquery() == constant(_STORED)
-    return select(verdict.c.outcome).add_cte(
-        *(bulk_insert(tables, name, conflict, passed).cte(f"new_{name}") for name, conflict in inserts)
-    )
+    outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(STORED))
+    return select(outcome.label("outcome"))
+
+
+def row_of_params(table: Table, prefix: str) -> list[Expression]:
+    """A parameter for each column, named by the prefix and its position. JSON is sent as text."""
+    return [
+        cast(sql.text_param(f"{prefix}{n}"), field.type)
+        if isinstance(field.type, JSON)
+        else bindparam(f"{prefix}{n}", type_=field.type)
+        for n, field in enumerate(table.c)
+    ]
+
+
+def _guarded_insert(tables: Tables, inserts: tuple[tuple[str, OnConflict, bool], ...], checks: Checks) -> Any:
+    """Check `Preconditions` and insert into several tables, atomically, in one statement."""
+    checked = verdict(tables, checks).cte("verdict")
+    passed = select(checked.c.outcome).scalar_subquery() == constant(STORED)
+
+    def insert(name: str, conflict: OnConflict, is_one_row: bool) -> Any:
+        # Most writes have one row for each table, which as plain parameters needs no JSON on either side.
+        table: Table = getattr(tables, name)
+        rows = select(*row_of_params(table, name)) if is_one_row else _bulk_source(table)
+        return _insert_from(table, rows.where(passed), conflict).cte(f"new_{name}")
+
+    return select(checked.c.outcome).add_cte(*(insert(*each) for each in inserts))
+
+
+@lru_cache(maxsize=1024)
+def param_names(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{n}" for n in range(count)]
 
 
 def _writes(rows: list[list[bytes]] | None) -> list[Write]:
@@ -202,14 +259,18 @@ class PostgresQueries(CheckpointQueries):
         return list(map(_record, self.conn.run(*statement, thread=thread_id, ns=namespace, before=before)))
 
     def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
-        if len(addresses) == 1:
-            thread_id, namespace, checkpoint_id = addresses[0]
-            rows = self.conn.run(postgres_reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
-        else:
-            listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
-            rows = self.conn.run(postgres_reads.several, addresses=sql.json_text(listed), count=len(listed))
-        found = {record.address: record for record in map(_record, rows)}
+        found = {record.address: record for record in map(_record, self._rows_at(addresses))} if addresses else {}
         return [found[address] for address in addresses if address in found]
+
+    def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
+        thread_id, namespace, checkpoint_id = addresses[0]
+        if len(addresses) == 1:
+            return self.conn.run(postgres_reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
+        listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
+        one_thread = all(address.thread_id == thread_id for address in addresses)
+        return self.conn.run(
+            postgres_reads.several, one_thread, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
+        )
 
     def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
         document, blobs = postgres_document.to_rows(record.checkpoint, record.address.checkpoint_id)
@@ -243,7 +304,7 @@ class PostgresQueries(CheckpointQueries):
 
     def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
         checkpoint, blobs = self.rows_of(record)
-        inserts: dict[tuple[str, OnConflict], list[Row]] = {
+        inserts: Inserts = {
             ("checkpoints", ("checkpoint", "metadata")): [checkpoint],
             ("blobs", "keep"): blobs,
         }
@@ -261,38 +322,51 @@ class PostgresQueries(CheckpointQueries):
     def _insert(
         self,
         address: Address,
-        inserts: dict[tuple[str, OnConflict], list[Row]],
+        inserts: Inserts,
         preconditions: Preconditions,
         parent_id: str | None = None,
     ) -> None:
         inserts["pieces", "keep"] = piece_queries.rows_of(address.thread_id, preconditions.new_pieces)
-        params: dict[str, Any] = {}
-        for (name, _), rows in inserts.items():
-            if rows:
-                params |= bulk_params(getattr(self.conn.tables, name), rows)
-        [(outcome,)] = self.conn.run(
-            _guarded_insert,
-            tuple(insert for insert, rows in inserts.items() if rows),
+        checks = Checks(
             preconditions.holder is not None,
             preconditions.parent or bool(preconditions.blobs),
-            bool(preconditions.blobs),
-            bool(preconditions.no_blobs),
+            bool(preconditions.blobs or preconditions.no_blobs),
             bool(preconditions.unused),
             bool(preconditions.old_pieces),
-            lock=writer_key(self.conn, address.thread_id),
-            thread=address.thread_id,
-            ns=address.namespace,
-            id=address.checkpoint_id,
-            parent=parent_id,
-            holder=preconditions.holder,
-            shared_blobs=sql.json_text(preconditions.blobs),
-            no_blobs=sql.json_text(preconditions.no_blobs),
-            unused=sql.json_text(preconditions.unused),
-            ids=b"".join(sorted(preconditions.old_pieces)),
-            **params,
         )
-        if outcome != _STORED:
+        params = {
+            "thread": address.thread_id,
+            "ns": address.namespace,
+            "id": address.checkpoint_id,
+            "parent": parent_id,
+            "holder": preconditions.holder,
+            "ids": b"".join(sorted(preconditions.old_pieces)),
+        }
+        if checks.blobs:
+            params["expected_blobs"] = postgres_reads.expected_blobs(preconditions.blobs, preconditions.no_blobs)
+        if checks.unused:
+            params["unused"] = sql.json_text(preconditions.unused)
+        outcome = self._insert_if({insert: rows for insert, rows in inserts.items() if rows}, checks, params)
+        if outcome != STORED:
             raise StaleError if outcome == _STALE else lock_lost(address.thread_id)
+
+    def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
+        """The `verdict`. If it is `STORED`, the rows are."""
+        conn, shapes = self.conn, []
+        for (name, conflict), rows in inserts.items():
+            shapes.append((name, conflict, len(rows) == 1))
+            if len(rows) == 1:
+                params.update(zip(param_names(name, len(rows[0])), rows[0], strict=True))
+            else:
+                params |= bulk_params(getattr(conn.tables, name), rows)
+        lock = self._writer_key(params["thread"])
+        try:
+            return int(conn.run(_guarded_insert, tuple(shapes), checks, lock=lock, **params)[0][0])
+        except Exception as error:
+            # Citus refuses this statement on distributed tables.
+            if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
+                _check_no_citus(conn.execute(f"SELECT {HAS_CITUS}")[0][0])
+            raise
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address
@@ -323,4 +397,20 @@ class PostgresQueries(CheckpointQueries):
         return {channel: follow(address, channel, partial(step, channel)) for channel in found}
 
     def exclude_writers(self, thread_id: str) -> None:
-        exclude_writers(self.conn, thread_id)
+        self._take(thread_id, True, _has_room(self.conn, thread_id))
+
+    def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
+        rows = self.conn.run(_try_to_take_here, keys=sql.json_text([*map(key_of, thread_ids)]))
+        _check_no_citus(any(has_citus for *_, has_citus in rows))
+        taken = {key for key, is_taken, _ in rows if is_taken}
+        return [thread_id for thread_id in thread_ids if key_of(thread_id) in taken]
+
+    def _writer_key(self, thread_id: str) -> int:
+        """The `lock` for a write. Past the limit it is one that no thread has, and the gate does the work."""
+        if _has_room(self.conn, thread_id):
+            return key_of(thread_id)
+        self._take(thread_id, False, False)
+        return -1
+
+    def _take(self, thread_id: str, excludes: bool, has_room: bool) -> None:
+        _check_no_citus(self.conn.run(_take_here, excludes, has_room, lock=key_of(thread_id))[0][-1])

@@ -1,9 +1,11 @@
 """The statements that read checkpoints from Postgres, each in one round trip.
 
 Lookups are correlated subqueries, or lateral ones with a limit. The planner cannot turn those into a
-join that scans a whole thread, whatever it believes about the thread's size.
+join that scans a whole thread, whatever it believes about the thread's size. Each compares `thread_id` with the
+parameter, not with another table's column, since only that lets Citus send the statement to one shard.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import FromClause, Integer, Text, case, cast, column, false, func, null, select, true, union_all
@@ -58,10 +60,11 @@ def blob_at(tables: Tables, thread: Expression, ns: Expression, channel: Express
     )
 
 
-def _records(tables: Tables, page: FromClause) -> Any:
+def _records(tables: Tables, page: FromClause, one_thread: bool = True) -> Any:
     row = page.c
+    thread = sql.text_param("thread") if one_thread else row.thread_id
     versions = func.jsonb_each_text(_field(row.checkpoint, "channel_versions")).table_valued("key", "value")
-    blob = blob_at(tables, row.thread_id, row.checkpoint_ns, versions.c.key, versions.c.value).lateral()
+    blob = blob_at(tables, thread, row.checkpoint_ns, versions.c.key, versions.c.value).lateral()
     blobs = (
         select(func.array_agg(_bytes_row(versions.c.key, blob.c.type, data=blob.c.blob)))
         .select_from(versions.join(blob, true()))
@@ -75,7 +78,7 @@ def _records(tables: Tables, page: FromClause) -> Any:
         cast(row.checkpoint, Text),
         cast(row.metadata, Text),
         blobs.scalar_subquery(),
-        _writes_of(tables, row.thread_id, row.checkpoint_ns, row.checkpoint_id),
+        _writes_of(tables, thread, row.checkpoint_ns, row.checkpoint_id),
     )
 
 
@@ -93,16 +96,17 @@ def one(tables: Tables) -> Any:
     return _records(tables, select(table).where(sql.at_checkpoint(table)).subquery("page"))
 
 
-def several(tables: Tables) -> Any:
+def several(tables: Tables, one_thread: bool) -> Any:
     table = tables.checkpoints
     listed = func.json_to_recordset(json_param("addresses")).table_valued(
         *(column(part.name, Text) for part in table.primary_key)
     )
     # The limit keeps the estimated cost below that at which Postgres compiles a plan.
     wanted = select(listed.render_derived(with_types=True)).limit(sql.int_param("count")).subquery("wanted")
-    found = select(table).where(*(part == wanted.c[part.name] for part in table.primary_key))
+    key = dict(wanted.c.items()) | ({"thread_id": sql.text_param("thread")} if one_thread else {})
+    found = select(table).where(*(part == key[part.name] for part in table.primary_key))
     page = found.limit(_ONE).lateral("page")
-    return _records(tables, page).select_from(wanted.join(page, true()))
+    return _records(tables, page, one_thread).select_from(wanted.join(page, true()))
 
 
 def history(tables: Tables) -> Any:
@@ -174,22 +178,24 @@ def _blob(tables: Tables, wanted: Any) -> Any:
     return blob_at(tables, sql.text_param("thread"), sql.text_param("ns"), *wanted.c)
 
 
-def _tag(tables: Tables, wanted: Any) -> Any:
-    return _blob(tables, wanted).with_only_columns(tables.blobs.c.type).scalar_subquery()
-
-
 def _entry(document: Expression, field: str, operator: str, channel: Expression) -> Expression:
     return document.op("->")(constant(f"'{field}'")).op(operator)(channel)
 
 
-def any_missing(tables: Tables) -> Any:
-    wanted, empty = _listed("shared_blobs"), constant("'empty'")
-    return select(_ONE).select_from(wanted).where(func.coalesce(_tag(tables, wanted), empty) == empty).exists()
+def any_unexpected(tables: Tables) -> Any:
+    """Whether a blob is not as `expected_blobs` says. One lookup serves both kinds, since each is costly to start."""
+    wanted = _listed("expected_blobs")
+    mark, version = func.left(wanted.c.value, _ONE), func.substr(wanted.c.value, constant(2))
+    blob = blob_at(tables, sql.text_param("thread"), sql.text_param("ns"), wanted.c.key, version)
+    found = case((tables.blobs.c.type == constant("'empty'"), constant("'0'")), else_=constant("'+'"))
+    state = func.coalesce(blob.with_only_columns(found).scalar_subquery(), constant("'-'"))
+    return select(_ONE).select_from(wanted).where(state != mark).exists()
 
 
-def any_stored(tables: Tables) -> Any:
-    wanted = _listed("no_blobs")
-    return select(_ONE).select_from(wanted).where(_tag(tables, wanted).is_not(None)).exists()
+def expected_blobs(stored: Mapping[str, str], absent: Mapping[str, str]) -> str:
+    """The parameter of `any_unexpected`: channels with versions that have a value, and others that have no row."""
+    marked = {channel: f"+{version}" for channel, version in stored.items()}
+    return sql.json_text(marked | {channel: f"-{version}" for channel, version in absent.items()})
 
 
 def any_used_nearby(tables: Tables) -> Any:

@@ -1,0 +1,99 @@
+"""Writes and locks where Citus is installed. Each statement names one thread, so it runs on that thread's node.
+
+They also work on tables that are not distributed, so a saver need not know when that changes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import Integer, Table, bindparam, select, update
+from sqlalchemy.dialects import postgresql
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects import postgres_queries
+from langgraph_compat.db.dialects.base import OnConflict, Row
+from langgraph_compat.db.dialects.postgres_queries import STORED, Checks, Inserts, PostgresQueries, key_of
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.wire.records import Address
+
+# Each number of rows is a statement of its own. Above the first of these, only powers of two are used.
+_ANY_COUNT, _MOST_ROWS = 16, 128
+
+
+def _on_threads_node(tables: Tables, statement: Any) -> Any:
+    """An advisory lock holds on one node only, so every client must take it on the node that has the thread.
+
+    An update that matches no row sends the statement there. Since Citus counts it as a write, the shard cannot move
+    away from the lock before the transaction ends, and the transaction fails if that node lost it in a restart.
+    """
+    table, nothing = tables.checkpoints, constant("''")
+    row = table.c
+    no_row = sql.in_thread(table), row.checkpoint_ns == nothing, row.checkpoint_id == nothing, row.type != row.type
+    return statement.add_cte(update(table).where(*no_row).values(type=row.type).cte("anchor"))
+
+
+def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
+    return _on_threads_node(tables, postgres_queries.take(tables, excludes, has_room))
+
+
+def _try_to_take(tables: Tables) -> Any:
+    return _on_threads_node(tables, select(postgres_queries.try_to_take(bindparam("lock", type_=Integer))))
+
+
+def _verdict(tables: Tables, checks: Checks) -> Any:
+    return _on_threads_node(tables, postgres_queries.verdict(tables, checks))
+
+
+def _insert_values(tables: Tables, name: str, conflict: OnConflict, count: int) -> Any:
+    table: Table = getattr(tables, name)
+    rows = [
+        dict(zip(table.c.keys(), postgres_queries.row_of_params(table, f"row{n}_"), strict=True)) for n in range(count)
+    ]
+    return sql.on_conflict(postgresql.insert(table).values(rows), conflict)
+
+
+def _runs(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Sequence[Any]]]:
+    start = 0
+    while left := len(rows) - start:
+        count = left if left <= _ANY_COUNT else min(_MOST_ROWS, 1 << left.bit_length() - 1)
+        yield rows[start : start + count]
+        start += count
+
+
+def insert_rows(conn: Connection, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+    """As VALUES. Rows that a SELECT makes would be staged on the coordinator, and committed in two phases."""
+    with conn.transaction():
+        for run in _runs(rows):
+            params: dict[str, Any] = {}
+            for n, row in enumerate(run):
+                params.update(zip(postgres_queries.param_names(f"row{n}_", len(row)), row, strict=True))
+            conn.run(_insert_values, table, conflict, len(run), **params)
+
+
+class CitusQueries(PostgresQueries):
+    def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
+        by_thread: dict[str, list[Address]] = {}
+        for address in addresses:
+            by_thread.setdefault(address.thread_id, []).append(address)
+        return [row for group in by_thread.values() for row in PostgresQueries._rows_at(self, group)]
+
+    def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
+        # Citus routes no INSERT that is part of another statement, so this is a transaction on the thread's node.
+        conn = self.conn
+        is_ours = not (conn.in_transaction or conn.inherited)
+        with conn.transaction():
+            if is_ours:
+                conn.dialect.limit_idle_time(conn)
+            [(outcome,)] = conn.run(_verdict, checks, lock=self._writer_key(params["thread"]), **params)
+            if outcome == STORED:
+                for (name, conflict), rows in inserts.items():
+                    insert_rows(conn, name, rows, conflict)
+        return int(outcome)
+
+    def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
+        return [name for name in thread_ids if self.conn.run(_try_to_take, thread=name, lock=key_of(name))[0][0]]
+
+    def _take(self, thread_id: str, excludes: bool, has_room: bool) -> None:
+        self.conn.run(_take, excludes, has_room, thread=thread_id, lock=key_of(thread_id))

@@ -7,6 +7,7 @@ from langgraph_compat.errors import CompatError
 
 if TYPE_CHECKING:
     from langgraph_compat.archive.api import export_archive, import_archive
+    from langgraph_compat.archive.limits import Limits
     from langgraph_compat.formats.api import export_file, import_file, summarize
     from langgraph_compat.layouts.js.hints import Hints
     from langgraph_compat.saver.saver import SQLSaver
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CompatError",
     "Hints",
+    "Limits",
     "SQLSaver",
     "Sessions",
     "copy_threads",
@@ -31,6 +33,7 @@ _HOMES = {
     "SQLSaver": "saver.saver",
     "Sessions": "sessions.api",
     "Hints": "layouts.js.hints",
+    "Limits": "archive.limits",
     "copy_threads": "transfer.copy",
     "export_archive": "archive.api",
     "import_archive": "archive.api",

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from langgraph_compat.archive import files
+from langgraph_compat.archive.limits import Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, VERSION, ArchiveReader, Line, line_of
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.layouts.base import Read
@@ -117,17 +118,23 @@ def import_archive(
     accept_loss: bool = False,
     graph: GraphLike | None = None,
     schema: str | None = None,
+    limits: Limits | None = None,
     progress: Progress | None = None,
     threads: Iterable[str] | None = None,
     hints: GraphLike | None = None,
 ) -> TransferReport:
     """Store an archive's threads, each whole or not at all. Repeating an import is harmless.
 
-    `file` is a path, "-" for standard input, or a binary file. The other arguments are as for `copy_threads`.
+    `file` is a path, "-" for standard input, or a binary file, and `limits` bound what it may hold. The other
+    arguments are as for `copy_threads`.
     At a bad line it raises `InvalidInputError`, and the threads before that line stay stored.
     """
     threads, hints = either("thread_ids", thread_ids, "threads", threads), either("graph", graph, "hints", hints)
-    with access.database_for(database, schema, write=True) as db, closing(files.read_lines(file)) as lines:
+    with (
+        within_memory(files.name_of(file)),
+        access.database_for(database, schema, write=True) as db,
+        closing(files.read_lines(file, limits)) as lines,
+    ):
         copier = ThreadCopier(
             db,
             layout=layout,
@@ -137,7 +144,7 @@ def import_archive(
             progress=progress,
             serializers=Serializers(target=database),
         )
-        import_with(copier, ArchiveReader(file, lines), threads)
+        import_with(copier, ArchiveReader(file, lines, limits), threads)
         return copier.finish()
 
 

@@ -10,16 +10,17 @@ import stat
 import sys
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, cast
 
+from langgraph_compat.archive.limits import ARCHIVE, CHUNK, DOCUMENT, Bounds, Limits, has_more_values
 from langgraph_compat.errors import InvalidInputError
 
 # A path, "-" for the standard stream, or an open binary file, which stays open.
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
-MAX_LINE = 2**28
+MAX_LINE = ARCHIVE.record_size
 _PIPE = "-"
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -48,6 +49,8 @@ class _Rewound(io.RawIOBase):
         while len(self.start) < 4 and (more := stream.read(4 - len(self.start))):
             self.start += more
         self._unread = self.start
+        # Bytes given out so far.
+        self.count = 0
 
     def readable(self) -> bool:
         return True
@@ -56,6 +59,7 @@ class _Rewound(io.RawIOBase):
         data = self._unread[: len(buffer)] or self._stream.read(len(buffer))
         self._unread = self._unread[len(data) :]
         buffer[: len(data)] = data
+        self.count += len(data)
         return len(data)
 
 
@@ -79,12 +83,14 @@ def _binary(file: File, stack: ExitStack, mode: str) -> IO[bytes]:
     return file
 
 
-def read_lines(file: File) -> Generator[tuple[int, str], None, None]:
+def read_lines(
+    file: File, limits: Limits | None = None, defaults: Bounds = ARCHIVE
+) -> Generator[tuple[int, str], None, None]:
     """Each line that is not blank, with its number. Gzip, UTF-16, a BOM and CRLF make no difference."""
-    name, number = name_of(file), 0
+    name, number, bounds = name_of(file), 0, defaults.but(limits)
     try:
         with ExitStack() as stack:
-            stream = _Rewound(_binary(file, stack, "rb"))
+            stream = stored = _Rewound(_binary(file, stack, "rb"))
             if stream.start.startswith(b"\x1f\x8b"):
                 stream = _Rewound(cast(IO[bytes], gzip.GzipFile(fileobj=io.BufferedReader(stream))))
             if kind := _NOT_TEXT.get(stream.start):
@@ -92,12 +98,16 @@ def read_lines(file: File) -> Generator[tuple[int, str], None, None]:
             encoding = _encoding(stream.start)
             # Bad bytes are marked instead of raised, since the decoder runs ahead of the line that has them.
             text = io.TextIOWrapper(io.BufferedReader(stream, 2**16), encoding, "langgraph-compat-mark")
-            while line := text.readline(MAX_LINE + 1):
+            size = blank = 0
+            while line := text.readline(CHUNK):
                 number += 1
-                if len(line) > MAX_LINE:
-                    raise at_line(
-                        file, number, f"it has more than {MAX_LINE:,} characters. Check that it is JSON Lines"
-                    )
+                if len(line) == CHUNK and line[-1] != "\n":
+                    line = _long_line(line, text, bounds.record_size + 1)
+                size += len(line)
+                if len(line) - line.endswith("\n") > bounds.record_size:
+                    raise at_line(file, number, bounds.passed("record_size"))
+                if size > bounds.record_size + bounds.expansion * stored.count:
+                    raise at_line(file, number, bounds.passed("expansion"))
                 if _UNDECODABLE in line:
                     problem = f"it is not valid {encoding.removesuffix('-sig').upper()}"
                     raise at_line(
@@ -106,24 +116,48 @@ def read_lines(file: File) -> Generator[tuple[int, str], None, None]:
                 # Joining files leaves a BOM in the middle, and DOS tools end one with Ctrl-Z.
                 if line := line.strip(" \t\n\ufeff\x1a"):
                     yield number, line
+                elif 2 * (blank := blank + 1) - number > bounds.blank_lines:
+                    raise at_line(file, number, bounds.passed("blank_lines"))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise at_line(file, number + 1, "the gzip data is cut short or damaged. Copy the file again") from None
     except OSError as error:
         raise InvalidInputError(f"Could not read {name}: {error.strerror or error}. Check the path.") from None
 
 
-def read_text(file: File) -> str:
+def _long_line(start: str, text: IO[str], most: int) -> str:
+    """The rest of a line. Of one with more than `most` characters, only that many blanks are given back."""
+    chunks, size = [start], len(start)
+    while size <= most and chunks[-1][-1] != "\n" and (chunk := text.readline(CHUNK)):
+        chunks.append(chunk)
+        size += len(chunk)
+    if size > most:
+        chunks.clear()  # joined, one emoji would make each character take four bytes
+        return " " * most
+    return "".join(chunks)
+
+
+def read_text(file: File, limits: Limits | None = None) -> str:
     """A whole JSON document, with each line at its own number."""
-    return text_of(read_lines(file))
+    with closing(read_lines(file, limits, DOCUMENT)) as lines:
+        return text_of(lines, file, limits)
 
 
-def text_of(lines: Iterator[tuple[int, str]]) -> str:
-    parts: list[str] = []
-    last = 1
-    for number, line in lines:
-        parts += "\n" * (number - last), line
+def text_of(lines: Iterator[tuple[int, str]], file: File, limits: Limits | None) -> str:
+    bounds, text, last, size = DOCUMENT.but(limits), io.StringIO(), 1, 0
+
+    def refusal(limit: str) -> InvalidInputError:
+        return InvalidInputError(f"Could not read {name_of(file)}: {bounds.passed(limit)}.")
+
+    for count, (number, line) in enumerate(lines):
+        if (size := size + number - last + len(line)) > bounds.record_size:
+            raise refusal("record_size")
+        if count > 4 * bounds.record_values:  # a key, a colon, a value and a comma can each have a line
+            raise refusal("record_values")
+        text.writelines(("\n" * (number - last), line))
         last = number
-    return "".join(parts)
+    if has_more_values(whole := text.getvalue(), bounds.record_values):
+        raise refusal("record_values")
+    return whole
 
 
 def without_controls(json_text: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from langgraph_compat.archive import files
+from langgraph_compat.archive.limits import ARCHIVE, Limits, has_more_values, hides_more_values
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import (
@@ -175,7 +176,8 @@ _AGAIN = "Copy or export it again"
 class ArchiveReader:
     """`lines` are those of `files.read_lines(file)`. Archives that were joined end to end read as one."""
 
-    def __init__(self, file: files.File, lines: Iterable[tuple[int, str]]) -> None:
+    def __init__(self, file: files.File, lines: Iterable[tuple[int, str]], limits: Limits | None = None) -> None:
+        self._bounds = ARCHIVE.but(limits)
         self._file, self._lines = file, iter(lines)
         self._number = 0
 
@@ -255,6 +257,8 @@ class ArchiveReader:
         if (found := next(self._lines, None)) is None:
             return None
         self._number, text = found
+        if has_more_values(text, most := self._bounds.record_values):
+            raise self._error(self._bounds.passed("record_values"))
         try:
             line = json.loads(text)
         except RecursionError:
@@ -268,6 +272,8 @@ class ArchiveReader:
             raise self._error("a number has more than 4,300 digits. Correct the line") from None
         if type(line) is not dict:
             raise self._error("it is not a JSON object. Give a file that `export` wrote")
+        if len(text) > most and hides_more_values(line, most):
+            raise self._error(self._bounds.passed("record_values"))
         return line
 
     def _too_deep(self) -> InvalidInputError:

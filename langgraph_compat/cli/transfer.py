@@ -6,12 +6,13 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from enum import StrEnum
 from itertools import chain, islice
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from langgraph_compat.archive import files
 from langgraph_compat.archive.api import export_archive, import_with
+from langgraph_compat.archive.limits import ARCHIVE, DOCUMENT, Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, ArchiveReader
 from langgraph_compat.cli import output
 from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, reading, shifted
@@ -88,10 +89,13 @@ def import_other(
     given: FormatName | None,
     threads: list[str] | None,
     replace: bool,
+    limits: Limits,
     as_json: bool,
 ) -> None:
     thread = _only(threads) if threads else None
-    report = api.parse_file(files.text_of(lines), file, thread, given and given.value).write(copier, replace)
+    report = api.parse_file(files.text_of(lines, file, limits), file, thread, given and given.value).write(
+        copier, replace
+    )
     if as_json:
         output.print_json(asdict(report))
         return
@@ -193,6 +197,20 @@ def export(
             )
 
 
+def _limit(text: str) -> Any:
+    return typer.Option(metavar="N", min=1, help=text, rich_help_panel="Limits")
+
+
+def _per_record(what: str, archive: int, other: int) -> Any:
+    return _limit(f"{what} in a line of an archive ({archive:,}) or in another runtime's file ({other:,}).")
+
+
+RecordSize = Annotated[int | None, _per_record("Characters", ARCHIVE.record_size, DOCUMENT.record_size)]
+RecordValues = Annotated[int | None, _per_record("JSON values", ARCHIVE.record_values, DOCUMENT.record_values)]
+BlankLines = Annotated[int | None, _limit(f"Blank lines, beyond one for each other line ({ARCHIVE.blank_lines:,}).")]
+Expansion = Annotated[int | None, _limit(f"How many times its size the file may unpack to ({ARCHIVE.expansion}).")]
+
+
 def import_(
     database: DatabaseArgument = None,
     file: Annotated[str | None, typer.Argument(metavar="FILE", help="The file to read. - is standard input.")] = None,
@@ -204,17 +222,31 @@ def import_(
     tasks: Tasks = None,
     joins: Joins = None,
     schema: Schema = None,
+    max_record_size: RecordSize = None,
+    max_record_values: RecordValues = None,
+    max_blank_lines: BlankLines = None,
+    max_expansion: Expansion = None,
     as_json: Json = False,
 ) -> None:
     """Store the threads of an archive, or another runtime's file. Running it again is harmless."""
     database, file = shifted(database, file, names="FILE")
-    with open_database(database, schema) as db, closing(files.read_lines(file)) as unread:
+    limits = Limits(
+        record_size=max_record_size,
+        record_values=max_record_values,
+        blank_lines=max_blank_lines,
+        expansion=max_expansion,
+    )
+    with (
+        within_memory(files.name_of(file)),
+        open_database(database, schema) as db,
+        closing(files.read_lines(file, limits)) as unread,
+    ):
         copier = _copier(db, layout, replace, accept_loss, tasks, joins)
         is_archive, lines = detect_archive(unread, format_name)
         if not is_archive:
-            return import_other(copier, file, lines, format_name, threads, replace, as_json)
+            return import_other(copier, file, lines, format_name, threads, replace, limits, as_json)
         with _reporting(copier, "Imported", as_json), output.progress("Checkpoints") as copier.progress:
-            import_with(copier, ArchiveReader(file, lines), threads)
+            import_with(copier, ArchiveReader(file, lines, limits), threads)
 
 
 def _copier(

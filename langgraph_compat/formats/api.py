@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from langgraph_compat.archive import files
+from langgraph_compat.archive.limits import Limits, within_memory
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.formats import base, validation
@@ -60,6 +61,7 @@ def import_file(
     replace: bool = False,
     accept_loss: bool = False,
     schema: str | None = None,
+    limits: Limits | None = None,
     thread: str | None = None,
 ) -> FileReport:
     """Store another runtime's checkpoint file as a thread, whole or not at all. Repeating it is harmless.
@@ -74,9 +76,11 @@ def import_file(
         replace: Overwrite a different thread with this id.
         accept_loss: With layout "js", go on where a value cannot cross unchanged.
         schema: The Postgres schema of the tables.
+        limits: What the file may hold, in place of the defaults.
     """
-    parsed = parse_file(files.read_text(file), file, either("thread_id", thread_id, "thread", thread), format)
-    with access.database_for(database, schema, write=True) as db:
+    thread_id = either("thread_id", thread_id, "thread", thread)
+    with within_memory(files.name_of(file)), access.database_for(database, schema, write=True) as db:
+        parsed = parse_file(files.read_text(file, limits), file, thread_id, format)
         layout = layout or (core.layout.name if (core := getattr(database, "_compat", None)) else None)
         copier = ThreadCopier(
             db, layout=layout, replace=replace, accept_loss=accept_loss, serializers=Serializers(target=database)

@@ -230,6 +230,7 @@ def to_thread(document: Any, thread_id: str, note: Note) -> list[CheckpointRecor
 
 
 _DEFAULT_RECURSION_LIMIT = 25
+_OWN_STEP = "langgraph_step"
 _NOT_EXTRA = ("source", "step", "parents", "writes", DELTA_COUNTERS, IMPORT_MARK)
 
 
@@ -251,8 +252,8 @@ def from_thread(thread: ThreadState) -> Any:
     thread.note("only data crosses: Rust names its channels differently, so a paused run does not resume there")
     _renumber(derived)
     return [
-        entry if is_tuple(entry) else _in_tuple(entry, step, entry["ts"], {}, thread.thread_id)
-        for step, entry in reversed(list(enumerate(entries.values())))
+        entry if is_tuple(entry) else _in_tuple(entry, entry["ts"], {}, thread.thread_id)
+        for entry in reversed(entries.values())
     ]
 
 
@@ -303,19 +304,19 @@ def _derived(thread: ThreadState, record: CheckpointRecord, parent_id: str | Non
         "thread_id": thread.thread_id,
         "parent_id": parent_id,
     }
-    # Rust's step is unsigned, and LangGraph's starts at -1.
-    step = max(0, snapshot.step + 1)
-    return _in_tuple(checkpoint, step, utc_text(snapshot.time), plain(record.metadata, ignore), thread.thread_id)
+    metadata = plain(record.metadata, ignore) | {_OWN_STEP: snapshot.step}
+    return _in_tuple(checkpoint, utc_text(snapshot.time), metadata, thread.thread_id)
 
 
-def _in_tuple(checkpoint: dict[str, Any], step: int, time: str, metadata: Metadata, thread_id: str) -> dict[str, Any]:
+def _in_tuple(checkpoint: dict[str, Any], time: str, metadata: Metadata, thread_id: str) -> dict[str, Any]:
     extra = {key: value for key, value in metadata.items() if key not in _NOT_EXTRA}
     where = {"thread_id": checkpoint.get("thread_id") or thread_id, "checkpoint_id": checkpoint["id"]}
     return {
         "checkpoint": checkpoint,
         "metadata": {
             "created_at": time,
-            "step": step,
+            # Rust's engine counts on from here and stops at the caller's recursion limit, which is for one run.
+            "step": 0,
             "source": str(metadata.get("source", "unknown")),
             "extra": extra,
         },

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from langgraph_compat import SQLSaver, export_archive, import_archive
+from langgraph_compat import Limits, SQLSaver, export_archive, import_archive
 from langgraph_compat.archive import files
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from tests.support.archives import GOLDENS, LINE, exported
@@ -193,9 +193,9 @@ def test_a_wrong_value_anywhere_is_stored_or_refused_by_name(database):
 
 def test_lines_past_the_limit_are_refused_both_ways(archive, target, monkeypatch):
     import_archive(target, io.BytesIO(archive))
-    monkeypatch.setattr(files, "MAX_LINE", 200)
     with pytest.raises(InvalidInputError, match=r"Line 2 .*more than 200 characters"):
-        import_archive(target, io.BytesIO(archive))
+        import_archive(target, io.BytesIO(archive), limits=Limits(record_size=200))
+    monkeypatch.setattr(files, "MAX_LINE", 200)
     with pytest.raises(RefusedError, match="Use `copy`"):
         exported(target)
 

@@ -1,23 +1,25 @@
 """Which threads a database holds, without decoding their state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+import orjson
 from sqlalchemy import Table, and_, case, func, or_, select, union
 
-from langgraph_compat.db import sql
+from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.queries import Query
+from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.queries import Query, metadata_of
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire import ids, sqlite_document
-from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Serialized
+from langgraph_compat.wire import ids, json_codec, sqlite_document
+from langgraph_compat.wire.postgres_document import survives_jsonb
+from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Metadata, Serialized
 
 _PAGE = 500
 
@@ -178,3 +180,95 @@ def look(conn: Connection, thread_id: str) -> tuple[bool, bool]:
 
 def has_thread(conn: Connection, thread_id: str) -> bool:
     return look(conn, thread_id)[0]
+
+
+class OneOf(tuple[Any, ...]):
+    """A wanted metadata value that any of several satisfies."""
+
+
+def parse_metadata(pairs: Iterable[str]) -> Metadata:
+    """A filter from KEY=VALUE texts. A typed 12345 may be the number or the text, so it finds both."""
+    wanted: Metadata = {}
+    for key, equals, text in (pair.partition("=") for pair in pairs):
+        if not equals or key in wanted or not survives_jsonb(key + text):
+            raise InvalidInputError("Give each metadata key once, as KEY=VALUE, in valid Unicode.")
+        try:
+            orjson.loads(text)  # strict, where the parser that keeps long integers exact is not
+        except orjson.JSONDecodeError:
+            wanted[key] = text
+        else:
+            value = json_codec.parse(text)
+            wanted[key] = value if isinstance(value, str) else OneOf((value, text))
+    return wanted
+
+
+def _choices(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, OneOf) else (value,)
+
+
+def has_metadata(metadata: Metadata, wanted: Metadata) -> bool:
+    return all(any(json_codec.contains(metadata, {key: one}) for one in _choices(wanted[key])) for key in wanted)
+
+
+def _spellings(value: Any) -> list[str]:
+    """Each text that `indexes.metadata_text` may give for a matching value. Empty if they cannot be listed."""
+    found = [indexes.UNPARSABLE]
+    for one in _choices(value):
+        if isinstance(one, bool):
+            found += str(one).lower(), str(int(one))
+        elif isinstance(one, int) and abs(one) < 10**15:
+            found += str(one), f"{one}.0"
+        elif isinstance(one, str):
+            found.append(one[: indexes.INDEXED_LENGTH])
+        else:
+            return []
+    return found
+
+
+def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among: bool, limited: bool) -> Any:
+    """`keys` has each key that an index could hold, or "", with its numbers of spellings and of choices."""
+    row, dialect = tables.checkpoints.c, tables.dialect
+    statement = select(row.thread_id).where(row.checkpoint_ns == constant("''"))
+    for at, (key, spellings, choices) in enumerate(keys):
+        if key:
+            texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
+            statement = statement.where(indexes.metadata_text(dialect, row.metadata, key).in_(texts))
+        if dialect.filters_metadata:
+            documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
+            statement = statement.where(or_(*(dialect.json_contains(row.metadata, one) for one in documents)))
+    if among:
+        statement = statement.where(dialect.one_of(row.thread_id, "threads"))
+    if not dialect.filters_metadata:
+        statement = statement.add_columns(row.metadata)
+    elif not limited:
+        statement = statement.distinct()
+    return statement.limit(sql.int_param("limit")) if limited else statement
+
+
+def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:
+    keys, params = [], {"threads": sql.json_text(among), "limit": limit}
+    for at, (key, value) in enumerate(wanted.items()):
+        spellings = _spellings(value) if indexes.can_index(key) else []
+        keys.append((key if spellings else "", len(spellings), len(_choices(value))))
+        params |= {f"text{at}_{n}": text for n, text in enumerate(spellings)}
+        params |= {f"json{at}_{n}": json_codec.render({key: one}).decode() for n, one in enumerate(_choices(value))}
+    return conn.run(_with_metadata, tuple(keys), among is not None, limit is not None, **params)
+
+
+def _matching(rows: list[Row], wanted: Metadata) -> set[str]:
+    found: set[str] = set()
+    for thread_id, *unchecked in rows:
+        if thread_id not in found and (not unchecked or has_metadata(metadata_of(unchecked[0]), wanted)):
+            found.add(thread_id)
+    return found
+
+
+def threads_with_metadata(conn: Connection, wanted: Metadata, among: Sequence[str] | None = None) -> set[str]:
+    """The threads, of all or of those `among`, of which one root checkpoint has all of `wanted`."""
+    return _matching(_metadata_rows(conn, wanted, among, None), wanted)
+
+
+def few_threads_with_metadata(conn: Connection, wanted: Metadata, most_rows: int) -> set[str] | None:
+    """`threads_with_metadata`, or None if that takes more rows."""
+    rows = _metadata_rows(conn, wanted, None, most_rows + 1)
+    return _matching(rows, wanted) if len(rows) <= most_rows else None

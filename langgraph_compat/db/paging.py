@@ -2,14 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_
+from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.preloaded import PreloadedConnection, rows_in_memory
 from langgraph_compat.db.queries import Query
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
@@ -117,16 +118,20 @@ def _payload(tables: Tables, values: Sequence[Expression], small_only: bool) -> 
     return [*(case((size <= constant(_SMALL), value)) if small_only else value for value in shown), size]
 
 
-def _page(tables: Tables, name: str, after: int, until: int, small_only: bool) -> Any:
+def _columns(tables: Tables, table: Table, small_only: bool) -> list[Expression]:
     """The key without the thread id, the other short columns, the values and their size."""
-    table: Table = getattr(tables, name)
-    key = _key(table)
     rest = [field for field in table.c if not field.primary_key]
     short = [
         sql.task_path(tables) if field.name == "task_path" else field for field in rest if isinstance(field.type, Text)
     ]
     values = [field for field in rest if not isinstance(field.type, Text)]
-    statement = select(*key, *short, *_payload(tables, values, small_only)).where(sql.in_thread(table))
+    return [*_key(table), *short, *_payload(tables, values, small_only)]
+
+
+def _page(tables: Tables, name: str, after: int, until: int, small_only: bool) -> Any:
+    table: Table = getattr(tables, name)
+    key = _key(table)
+    statement = select(*_columns(tables, table, small_only)).where(sql.in_thread(table))
 
     def bound(prefix: str, length: int) -> tuple[Expression, Expression]:
         kinds = [sql.int_param if isinstance(part.type, Integer) else sql.text_param for part in key[:length]]
@@ -148,6 +153,9 @@ def pages(
 
     `after` and `until` are keys, or their first parts, without the thread id.
     """
+    if not (after or until) and (rows := rows_in_memory(conn, name, thread_id)) is not None:
+        yield rows, True
+        return
     width = len(_key(getattr(conn.tables, name)))
 
     def fetch(limit: int, small_only: bool) -> list[Row]:
@@ -173,6 +181,9 @@ def _lacks_values(rows: list[Row]) -> bool:
 
 def blobs(conn: Connection, thread_id: str, keys: Sequence[tuple[str, str, str]]) -> Iterator[Row | None]:
     """For each namespace, channel and version in turn, its tag and bytes if it has a blob."""
+    if (rows := rows_in_memory(conn, "blobs", thread_id)) is not None:
+        yield from map({row[:3]: row[3:5] for row in rows}.get, keys)
+        return
 
     def fetch(numbers: Iterable[int], small_only: bool) -> dict[int, Row]:
         wanted = {number: keys[number] for number in numbers}
@@ -186,3 +197,69 @@ def blobs(conn: Connection, thread_id: str, keys: Sequence[tuple[str, str, str]]
             large = fetch([n for n, size in run if size > _SMALL], False)
             for n, _ in run:
                 yield row[:2] if (row := large.get(n) or look.get(n)) else None
+
+
+class ThreadSize(NamedTuple):
+    rows: int
+    bytes: int
+
+
+def _table_names(conn: Connection) -> tuple[str, ...]:
+    """The attribute names of the tables that hold a part of a thread."""
+    used = conn.thread_tables
+    return tuple(name for name, table in vars(conn.tables).items() if any(table is other for other in used))
+
+
+def _of_threads(tables: Tables, table: Table, *columns: Expression) -> Any:
+    return select(table.c.thread_id, *columns).where(tables.dialect.one_of(table.c.thread_id, "threads"))
+
+
+def _with_rows(tables: Tables, names: tuple[str, ...]) -> Any:
+    return union(*(_of_threads(tables, getattr(tables, name)) for name in names))
+
+
+def threads_with_rows(conn: Connection, thread_ids: Sequence[str]) -> set[str]:
+    """Those that have a row in any table."""
+    return {row[0] for row in conn.run(_with_rows, _table_names(conn), threads=sql.json_text(thread_ids))}
+
+
+def _sizes(tables: Tables, names: tuple[str, ...]) -> Any:
+    def sizes(table: Table) -> Any:
+        size = func.sum(_columns(tables, table, False)[-1])
+        return _of_threads(tables, table, func.count(), size).group_by(table.c.thread_id)
+
+    return union_all(*(sizes(getattr(tables, name)) for name in names))
+
+
+def thread_sizes(conn: Connection, thread_ids: Sequence[str]) -> dict[str, ThreadSize]:
+    """Of those that have a row. No value is read for it."""
+    found: dict[str, ThreadSize] = {}
+    for thread_id, rows, size in conn.run(_sizes, _table_names(conn), threads=sql.json_text(thread_ids)):
+        before = found.get(thread_id, ThreadSize(0, 0))
+        found[thread_id] = ThreadSize(before.rows + rows, before.bytes + int(size))
+    return found
+
+
+def _all_rows(tables: Tables, name: str) -> Any:
+    table: Table = getattr(tables, name)
+    return _of_threads(tables, table, *_columns(tables, table, False)).order_by(*table.primary_key)
+
+
+def preloaded(conn: Connection, thread_ids: Sequence[str]) -> PreloadedConnection:
+    """Inside a transaction: fetch every row of these threads, which must be known to be small."""
+    names = _table_names(conn)
+    threads: dict[str, dict[str, list[Row]]] = {thread_id: {name: [] for name in names} for thread_id in thread_ids}
+    if thread_ids and not conn.inherited:
+        conn.dialect.plan_by_index(conn)
+    for name in names if thread_ids else ():
+        for row in conn.run(_all_rows, name, threads=sql.json_text(thread_ids)):
+            if row[0] not in threads:  # the column's collation makes it equal to another id
+                return PreloadedConnection(conn, {})
+            threads[row[0]][name].append(row[1:])
+    return PreloadedConnection(conn, threads)
+
+
+def tags(conn: Connection, thread_id: str) -> set[str | None]:
+    """The type tags of a small thread's checkpoints, blobs and writes."""
+    places = {"checkpoints": -4, "writes": -3} | ({"blobs": -3} if conn.dialect.stores_blobs_separately else {})
+    return {row[at] for name, at in places.items() for page, _ in pages(conn, name, thread_id) for row in page}

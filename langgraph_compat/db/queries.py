@@ -237,6 +237,12 @@ class CheckpointQueries(ABC):
     def exclude_writers(self, thread_id: str) -> None:
         """Inside a write transaction: keep this library's other writers out of a thread until it ends."""
 
+    def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
+        """`exclude_writers` for several threads. Returns those locked, and may leave out one that is in use."""
+        for thread_id in sorted(thread_ids):
+            self.exclude_writers(thread_id)
+        return list(thread_ids)
+
     @abstractmethod
     def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
         """A record's row in `checkpoints`, and its rows in `blobs`."""

@@ -12,6 +12,7 @@ from sqlalchemy import select
 from langgraph_compat.db import paging, sql, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.preloaded import rows_in_memory
 from langgraph_compat.db.queries import in_order, metadata_of, serialized_of, write_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
@@ -93,6 +94,8 @@ def read_thread(conn: Connection, thread_id: str, *, split: bool = True) -> Iter
         if f"thread {thread_id!r}" in str(error):
             raise
         raise DamagedDataError(f"In thread {thread_id!r}: {error}") from None
+    if rows_in_memory(conn, "transcripts", thread_id) == []:
+        return
     if transcripts := transcript_queries.in_thread(conn, thread_id):
         yield from transcripts
         for page, _ in paging.pages(conn, "entries", thread_id):

@@ -170,7 +170,7 @@ class _Packer:
 
     def __call__(self, channel: str, value: Serialized) -> Serialized:
         if (last := self._last.get(channel)) is None or last[0] != value:
-            encode = self._unbundle if value.tag == compact.BUNDLE_TAG else self._encode
+            encode = self._unbundle if value.tag in compact.BUNDLE_TAGS else self._encode
             last = self._last[channel] = value, encode(channel, self._recoding.serialized(channel, value))
         return last[1]
 

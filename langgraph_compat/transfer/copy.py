@@ -1,5 +1,6 @@
 """Putting threads into a database in a layout, for copy and import, and the report of it."""
 
+import copy
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
 from langgraph_compat.wire.losses import InterruptChange, Loss, TranslationReport
@@ -109,6 +111,23 @@ class ThreadCopier:
         self._replace, self._accept_loss = replace, accept_loss
         self._hints = hints_of(hints)
         self._failure: type[CompatError] = RefusedError
+        self._write: Callable[..., ThreadResult] = write_thread
+
+    def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
+        """A twin that calls `write` in place of `write_thread`. Its report counts once it is given to `adopt`."""
+        twin = copy.copy(self)
+        twin.report, twin.progress, twin._write = TransferReport(), None, write
+        return twin
+
+    def adopt(self, report: TransferReport) -> None:
+        for name, part in vars(report).items():
+            total = getattr(self.report, name)
+            if isinstance(part, int):
+                setattr(self.report, name, total + part)
+            else:
+                (total.update if isinstance(part, dict) else total.extend)(part)
+        if self.progress is not None:
+            self.progress(report.checkpoints)
 
     def recoding(self, thread_id: str) -> Recoding:
         return self._serializers.recoding(thread_id, self.db.dialect)
@@ -118,7 +137,7 @@ class ThreadCopier:
         translation, recoding = TranslationReport(), self.recoding(thread_id)
         try:
             with closing(self._items(lambda: recoding.from_source(read()), translation)) as items:
-                result = write_thread(
+                result = self._write(
                     self.db,
                     thread_id,
                     items,
@@ -235,7 +254,7 @@ def copy_with(copier: ThreadCopier, source: Database, threads: Iterable[str] | N
         raise InvalidInputError(
             "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
         )
-    for thread_id in catalog.thread_ids(source, threads):
+    for thread_id in copy_small_threads(copier, source, catalog.thread_ids(source, threads)):
         # None if it was deleted since it was listed.
         if stored_as := source.call(partial(source.read, partial(_stored_as, thread_id))):
             _copy_thread(copier, source, thread_id, stored_as)

@@ -1,10 +1,10 @@
 """Storing one thread from a stream of records: whole or not at all, and checked before it is committed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
@@ -17,6 +17,9 @@ from langgraph_compat.transfer.bulk_writer import Batch, Shaper
 from langgraph_compat.transfer.recoding import Condition, Recoding
 from langgraph_compat.wire.losses import Loss, Losses
 from langgraph_compat.wire.records import CheckpointRecord, LooseWrites, ThreadItem
+
+# Reads a thread back, and raises unless it is what was sent.
+Check: TypeAlias = Callable[[Connection], None]
 
 _ACCEPT = "To store it all the same, pass --accept-loss (accept_loss=True)."
 
@@ -82,13 +85,34 @@ def write_thread(
             with added_columns.kept(conn, thread_id) if erases else nullcontext():
                 if erases:
                     threads.erase(conn, thread_id)
-                result.needs_our_saver = _store_checked(conn, thread_id, shaper, shaped, recoding)
+                _store(conn, result, shaper, shaped, recoding)(conn)
                 if held not in (None, given.total) and held != _held(db, conn, thread_id, recoding):
                     raise _different(db, thread_id)
         if losses and not accept_loss:
             raise losses.refusal(db.dialect.title, _ACCEPT)
     result.losses = list(losses)
     return result
+
+
+def stage_thread(
+    outbox: Connection,
+    thread_id: str,
+    items: Iterable[ThreadItem],
+    *,
+    layout: Layout,
+    convert: bool,
+    replace: bool,
+    accept_loss: bool,
+    recoding: Recoding,
+) -> tuple[ThreadResult, Check]:
+    """`write_thread` for a thread that has no row in the target. The caller locks it, stores it and checks it."""
+    result, losses = ThreadResult(thread_id), Losses(thread_id)
+    with closing(Shaper(outbox.dialect, layout, losses.add, recoding.hides)) as shaper:
+        check = _store(outbox, result, shaper, map(shaper.shaped, _counted(items, result)), recoding)
+    if losses and not accept_loss:
+        raise losses.refusal(outbox.dialect.title, _ACCEPT)
+    result.losses = list(losses)
+    return result, check
 
 
 def _counted(items: Iterable[ThreadItem], result: ThreadResult) -> Iterator[ThreadItem]:
@@ -138,19 +162,23 @@ def _held(
         raise _different(db, thread_id, ", under another key or serializer") from error
 
 
-def _store_checked(
-    conn: Connection, thread_id: str, shaper: Shaper, items: Iterable[ThreadItem], recoding: Recoding
-) -> bool:
-    """Returns whether only our saver can read the result."""
+def _store(
+    conn: Connection, result: ThreadResult, shaper: Shaper, items: Iterable[ThreadItem], recoding: Recoding
+) -> Check:
+    thread_id = result.thread_id
     batch, sent = Batch(conn, thread_id, shaper, recoding), 0
     for item in items:
         sent += recoding.fingerprint(item)
         batch.add(item)
     batch.flush()
-    if sent != sum(map(recoding.fingerprint, recoding.from_target(read_thread(conn, thread_id, split=False)))):
-        raise DamagedDataError(
-            f"Thread {thread_id!r} did not read back as it was written, so it was not stored. Check that "
-            "the source has no record twice and no entry without its transcript, that no trigger changes the "
-            "target's rows, and that its serializer gives back what it is given."
-        )
-    return batch.needs_our_saver
+    result.needs_our_saver = batch.needs_our_saver
+
+    def check(target: Connection) -> None:
+        if sent != sum(map(recoding.fingerprint, recoding.from_target(read_thread(target, thread_id, split=False)))):
+            raise DamagedDataError(
+                f"Thread {thread_id!r} did not read back as it was written, so it was not stored. Check that "
+                "the source has no record twice and no entry without its transcript, that no trigger changes the "
+                "target's rows, and that its serializer gives back what it is given."
+            )
+
+    return check

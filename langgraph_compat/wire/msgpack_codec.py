@@ -1,8 +1,10 @@
 """msgpack bytes to raw values and back."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgpack
+import ormsgpack
 
 from langgraph_compat.errors import DamagedDataError, SerializationError
 from langgraph_compat.wire.values import MAX_DEPTH, Code, Ext, Pairs, RawExt, too_deep
@@ -20,6 +22,10 @@ def damaged(error: Exception) -> DamagedDataError:
 
 
 def unpack(data: bytes) -> Any:
+    # Plain data that packs to the same bytes has no extension, no repeated key and no great depth.
+    with suppress(*PARSE_ERRORS, TypeError):
+        if ormsgpack.packb(plain := msgpack.unpackb(data)) == data:
+            return plain
     return _unpack(data, 0)
 
 

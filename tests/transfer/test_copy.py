@@ -256,5 +256,5 @@ def test_an_error_names_the_database_that_failed(postgres_url, sqlite_path, sour
         run_sql(postgres_url, f"SELECT pg_terminate_backend(pid, 5000) {others}")
 
     with pytest.raises(DatabaseError, match="Could not use Postgres"):
-        copy_threads(postgres_url, sqlite_path, progress=hang_up)
+        copy_threads(postgres_url, sqlite_path, threads=["a"], progress=hang_up)
     assert run_sql(sqlite_path, "SELECT 1 FROM checkpoints") == []

@@ -25,6 +25,9 @@ def migrate(
     database: DatabaseArgument = None,
     status: Annotated[bool, typer.Option("--status", help="Only say whether the tables are current.")] = False,
     sql: Annotated[bool, typer.Option("--sql", help="Only print the SQL that would make them current.")] = False,
+    distribute: Annotated[
+        bool, typer.Option("--distribute", help="Also spread the tables over a Citus cluster, by thread.")
+    ] = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -32,22 +35,27 @@ def migrate(
     if status and sql:
         raise typer.BadParameter("give --status or --sql, not both.")
     with reading(database, schema) if status or sql else open_database(database_of(database), schema) as db:
-        found = db.run_without_schema_check(schemas.inspect) if status or sql else db.migrate()
-        statements = (
-            db.run_without_schema_check(lambda conn: schemas.pending_statements(conn, found, qualified=bool(schema)))
-            if sql
-            else []
-        )
+        run = db.run_without_schema_check
+        if distribute and not (status or sql):
+            run(lambda conn: conn.dialect.distribution(conn, start=True))  # refuses before anything is changed
+            db.migrate()
+            db.write(partial(schemas.migrate, distribute=True), atomic=False)
+        found = run(schemas.inspect) if status or sql else db.migrate()
+        pending = partial(schemas.pending_statements, found=found, qualified=bool(schema), distribute=distribute)
+        statements = run(pending) if sql else []
+        is_distributed = run(lambda conn: conn.dialect.is_distributed(conn))
     latest = schemas.REVISIONS[-1]
     if as_json:
         state = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}
+        state |= {"distributed": is_distributed} if distribute or is_distributed else {}
         output.print_json(state | ({"statements": statements} if sql else {}))
     elif statements:
         for statement in ("BEGIN", *statements, "COMMIT"):
             for line in f"{statement.strip().removesuffix(';')};".expandtabs(4).split("\n"):
                 output.say(line.rstrip())
     elif found.is_current:
-        output.say(f"{'-- ' if sql else ''}The tables are current, at revision {latest}.")
+        spread = ", and distributed" if is_distributed else ", but not distributed" if distribute else ""
+        output.say(f"{'-- ' if sql else ''}The tables are current, at revision {latest}{spread}.")
     elif found.revision is not None:
         output.say(f"The tables are behind: at revision {found.revision}, and the latest is {latest}.")
     elif found.has_official_tables:

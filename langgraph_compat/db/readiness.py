@@ -98,6 +98,7 @@ class Readiness:
             stop_if_abandoned()
         self.describe_blindly(conn)
         place = self._given.dialect.find_place(conn, self._schema_name)
+        conn.tables = self._given = tables_for(conn.dialect.at(place), self._schema_name)
         conn.tables = tables_for(conn.dialect, conn.dialect.schema_for(conn, place, self._schema_name, intent))
         return place
 

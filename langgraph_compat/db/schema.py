@@ -115,19 +115,28 @@ def _newer(detail: str) -> SchemaError:
     return SchemaError(f"The database's schema is newer than this code: {detail}. Upgrade langgraph-compat.")
 
 
-def pending_statements(conn: Connection, found: SchemaState, *, qualified: bool = True) -> list[str]:
-    """The SQL that makes the schema current."""
+def pending_statements(
+    conn: Connection, found: SchemaState, *, qualified: bool = True, distribute: bool = False
+) -> list[str]:
+    """The SQL that makes the schema current. On a cluster, new tables join the ones that are distributed."""
     if found.is_current:
-        return []
+        return conn.dialect.distribution(conn, start=True) if distribute else []
     from langgraph_compat.db import revisions  # Alembic is slow to import
 
     shown = found if qualified else replace(found, tables=tables_for(conn.dialect, None))
     # Each revision does only what `found` lacks, so starting over repairs tables that were dropped.
     start = None if found.revision == REVISIONS[-1] else found.revision
-    return revisions.render(shown, conn.dialect.features(conn), start)
+    distribution = conn.dialect.distribution(conn, start=distribute)
+    return revisions.render(shown, conn.dialect.features(conn), start) + distribution
 
 
-def migrate(conn: Connection, last_migration: int, repair: Callable[[Connection], None] | None) -> None:
+def migrate(
+    conn: Connection,
+    last_migration: int = LAST_OFFICIAL_MIGRATION,
+    repair: Callable[[Connection], None] | None = None,
+    *,
+    distribute: bool = False,
+) -> None:
     """Make the schema current in one transaction, however many processes try at once."""
     deadline = time.monotonic() + _MIGRATION_WAIT
     while time.monotonic() < deadline:
@@ -135,7 +144,7 @@ def migrate(conn: Connection, last_migration: int, repair: Callable[[Connection]
             with conn.transaction():
                 if conn.dialect.try_migration_lock(conn):
                     found = inspect(conn, last_migration)
-                    if statements := pending_statements(conn, found):
+                    if statements := pending_statements(conn, found, distribute=distribute):
                         logger.info("Migrating the checkpoint tables to revision %s", REVISIONS[-1])
                     for statement in statements:
                         conn.execute(statement)

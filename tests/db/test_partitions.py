@@ -7,6 +7,7 @@ import pytest
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
+from langgraph_compat.db.dialects import postgres
 from tests.support import connect, run_sql
 from tests.support.exercise import exercise
 from tests.support.routing import plans, plans_for_one_thread
@@ -53,6 +54,15 @@ def partitioned(postgres_url):
 
 def graph_for(saver, layout):
     return build(saver, WithDelta if layout == "js" else WithTranscript)
+
+
+@pytest.fixture(params=["plain", "as on Citus"])
+def statements(request, monkeypatch):
+    """The statements for Citus are valid on any Postgres, so they are tested without a cluster too."""
+    if request.param != "plain":
+        monkeypatch.setattr(postgres.Postgres, "at", lambda *_: postgres.CITUS)
+        for method in "distribution", "is_distributed", "disk_bytes":  # which read its catalog
+            monkeypatch.delattr(postgres.Citus, method)
 
 
 def test_every_operation_works(partitioned, layout):
@@ -103,7 +113,7 @@ def unpinned(explained):
     return [text for text, lines in explained.items() if len(set(re.findall(r" on \w+_(\d) ", " ".join(lines)))) > 1]
 
 
-def test_each_statement_on_one_thread_pins_every_table(partitioned, layout):
+def test_each_statement_on_one_thread_pins_every_table(partitioned, layout, statements):
     """Citus routes a statement by the same rule: compare each table's `thread_id` with the parameter."""
     found = unpinned(plans_for_one_thread(partitioned, layout))
     # The summary of a thread is not pinned yet.

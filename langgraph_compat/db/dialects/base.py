@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import ColumnElement, Table, TableClause, engine
 
+from langgraph_compat.errors import RefusedError
+
 if TYPE_CHECKING:
     from langgraph_compat.db.connection import Connection
     from langgraph_compat.db.queries import CheckpointQueries
@@ -38,6 +40,7 @@ class Place(NamedTuple):
     pieces_on_path: int | None = None
     # Whether the search path finds the other official tables in the same schema.
     on_path: bool | None = None
+    has_citus: bool = False
 
     @property
     def has_strays(self) -> bool:
@@ -158,6 +161,10 @@ class Dialect(ABC):
     @abstractmethod
     def find_place(self, conn: Connection, schema: str | None) -> Place: ...
 
+    def at(self, place: Place) -> Dialect:
+        """The dialect for the server that is found there."""
+        return self
+
     @abstractmethod
     def schema_for(self, conn: Connection, place: Place, given: str | None, intent: Intent) -> str | None:
         """The schema to use. It refuses a choice that would take stored threads out of view."""
@@ -189,6 +196,18 @@ class Dialect(ABC):
 
     def note_migrated(self, conn: Connection) -> None:  # noqa: B027
         """Record that the owner ran `migrate` here, and so vouches that this schema's threads are nowhere else."""
+
+    def is_distributed(self, conn: Connection) -> bool:
+        return False
+
+    def distribution(self, conn: Connection, *, start: bool) -> list[str]:
+        """The SQL that spreads the tables over a cluster. Without `start`, only to complete one that is spread."""
+        if start:
+            raise RefusedError(
+                "Only Postgres with the Citus extension can distribute the tables, and this database does not have "
+                "it. Run `CREATE EXTENSION citus` in it on every node, or leave out --distribute."
+            )
+        return []
 
     # What an application has added to the tables.
 

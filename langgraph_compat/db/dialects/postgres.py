@@ -21,7 +21,7 @@ from sqlalchemy.dialects.postgresql import asyncpg
 
 from langgraph_compat.db import driver_errors, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects import postgres_queries, postgres_reads, postgres_schemas
+from langgraph_compat.db.dialects import citus_queries, citus_tables, postgres_queries, postgres_reads, postgres_schemas
 from langgraph_compat.db.dialects.base import Dialect, Expression, Intent, OnConflict, Place, Row, ServerFeatures
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
@@ -168,6 +168,9 @@ class Postgres(Dialect):
     def find_place(self, conn: Connection, schema: str | None) -> Place:
         return postgres_schemas.find(conn, schema)
 
+    def at(self, place: Place) -> Dialect:
+        return CITUS if place.has_citus else POSTGRES
+
     def schema_for(self, conn: Connection, place: Place, given: str | None, intent: Intent) -> str | None:
         return postgres_schemas.schema_for(conn, place, given, intent)
 
@@ -240,4 +243,35 @@ class Postgres(Dialect):
                 conn.execute(f"VACUUM (FULL, ANALYZE) {sql.quoted(table)}")
 
 
-POSTGRES = Postgres()
+class Citus(Postgres):
+    """A database that has the extension, whether or not these tables are distributed yet."""
+
+    def now(self) -> Expression:
+        # Citus takes no volatile function in an UPDATE.
+        return cast(extract("epoch", func.statement_timestamp()), Double)
+
+    def queries(self, conn: Connection) -> postgres_queries.PostgresQueries:
+        return citus_queries.CitusQueries(conn)
+
+    def plan_by_index(self, conn: Connection) -> None:
+        # The workers make the plans, and only SET LOCAL reaches them.
+        if conn.in_transaction:
+            conn.execute("SET LOCAL citus.propagate_set_commands = 'local'")
+            for setting in "enable_sort", "enable_seqscan", "jit":
+                conn.execute(f"SET LOCAL {setting} = off")
+
+    def insert_rows(self, conn: Connection, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        is_one_thread = all(row[0] == rows[0][0] for row in rows)
+        (citus_queries.insert_rows if is_one_thread else super().insert_rows)(conn, table, rows, conflict)
+
+    def is_distributed(self, conn: Connection) -> bool:
+        return citus_tables.is_distributed(conn)
+
+    def distribution(self, conn: Connection, *, start: bool) -> list[str]:
+        return citus_tables.statements(conn, start)
+
+    def disk_bytes(self, conn: Connection) -> int:
+        return int(conn.execute(citus_tables.DISK_BYTES, _thread_tables(conn))[0][0])
+
+
+POSTGRES, CITUS = Postgres(), Citus()

@@ -27,6 +27,7 @@ from langgraph_compat.db import driver_errors, piece_queries, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects import postgres_reads
 from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
+from langgraph_compat.db.dialects.postgres_schemas import HAS_CITUS
 from langgraph_compat.db.queries import (
     Ancestor,
     ChannelHistory,
@@ -56,7 +57,6 @@ from langgraph_compat.wire.records import Address, CheckpointRecord, Inline, Ser
 # only writes, and also the one that every writer passes if it excludes writers.
 
 MOST_PER_TRANSACTION = 500
-HAS_CITUS = "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
 
 _THREADS, _GATES = constant(0x6C676370), constant(0x6C676367)
 _WRITERS_GATE, _EXCLUDERS_GATE = constant(1), constant(2)

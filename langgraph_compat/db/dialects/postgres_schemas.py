@@ -10,13 +10,14 @@ from langgraph_compat.db.dialects.base import Intent, Place
 from langgraph_compat.db.tables import CREATED_MARK, Tables, tables_for
 from langgraph_compat.errors import SchemaError
 
-_PLACE = """
+HAS_CITUS = "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
+_PLACE = f"""
 SELECT current_schema()::text AS first_schema, nspname::text AS home, current_user::text AS role,
     pg_class.oid::bigint AS checkpoints, row_security_active(pg_class.oid) AS secured,
     to_regclass(quote_ident(nspname) || '.compat_pieces')::oid::bigint AS pieces,
     to_regclass('compat_pieces')::oid::bigint AS pieces_on_path,
     (SELECT bool_and(to_regclass(name) = to_regclass(quote_ident(nspname) || '.' || name))
-     FROM unnest(ARRAY['checkpoint_blobs', 'checkpoint_writes']) AS name) AS on_path
+     FROM unnest(ARRAY['checkpoint_blobs', 'checkpoint_writes']) AS name) AS on_path, {HAS_CITUS} AS has_citus
 FROM to_regclass(concat(quote_ident($1::text) || '.', 'checkpoints')) AS found
 LEFT JOIN pg_class ON pg_class.oid = found LEFT JOIN pg_namespace ON pg_namespace.oid = relnamespace"""
 _ORIGIN = """

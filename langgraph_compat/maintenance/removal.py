@@ -1,9 +1,9 @@
 """Deleting chosen checkpoints, with whatever only they use."""
 
-from collections.abc import Collection
-from dataclasses import astuple, dataclass
-from itertools import groupby
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import delete, null, update
 
@@ -11,9 +11,28 @@ from langgraph_compat.db import sql, transcript_queries
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.layouts.python.blobs import remove_blobs
-from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript
+
+Reason: TypeAlias = Literal["snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable"]
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """Checkpoints that a prune left beside a thread's last ones, for one reason."""
+
+    reason: Reason
+    # The DeltaChannel that is read from them, if that is the reason.
+    channel: str | None
+    checkpoints: int
+
+    @staticmethod
+    def merged(items: Iterable["Kept"]) -> tuple["Kept", ...]:
+        counts = Counter[tuple[Reason, str | None]]()
+        for item in items:
+            counts[item.reason, item.channel] += item.checkpoints
+        return tuple(Kept(*key, counts[key]) for key in sorted(counts, key=lambda key: (key[0], key[1] or "")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +43,16 @@ class Removed:
     checkpoints: int = 0
     writes: int = 0
     bytes: int = 0
+    kept: tuple[Kept, ...] = ()
 
     def __add__(self, other: "Removed") -> "Removed":
-        return Removed(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Removed(
+            self.threads + other.threads,
+            self.checkpoints + other.checkpoints,
+            self.writes + other.writes,
+            self.bytes + other.bytes,
+            Kept.merged(self.kept + other.kept),
+        )
 
 
 def _delete_at(tables: Tables, name: str) -> Any:
@@ -70,44 +96,41 @@ def heads_pointed_at(
     return needed
 
 
-def remove_writes(index: ThreadIndex, addresses: Collection[Address]) -> None:
-    _for_each_namespace(index, addresses, _delete_at, "writes")
-
-
-def remove(index: ThreadIndex, to_delete: Collection[Address], *, dry_run: bool = False) -> Removed:
-    """Call it inside a transaction that excludes the thread's writers."""
-    if not to_delete:
-        return Removed()
-    conn, thread_id, entries = index.conn, index.thread_id, index.checkpoints
-    gone = set(to_delete)
-    staying = [address for address in entries if address not in gone]
-    # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
-    unused = {key for address in gone for key in entries[address].blobs}.difference(
-        *(entries[a].blobs for a in staying)
-    )
-    blobs = {key: size for key, size in index.blob_sizes().items() if key in unused}
-    own_rows = leftovers(index, gone, blobs)
-    transcripts = transcript_queries.in_thread(conn, thread_id)
+def trim_transcripts(
+    index: ThreadIndex, transcripts: dict[Transcript, int], staying: list[Address], *, dry_run: bool
+) -> int:
+    """Delete the entries that no staying checkpoint can read, and return their bytes."""
     needed = heads_pointed_at(index, transcripts, staying)
-    writes = [totals for address in gone for totals in index.writes[address].values()]
-    size = sum(entries[address].size for address in gone) + sum(totals.size for totals in writes)
-    size += sum(blobs.values()) + sum(sum(rows.sizes.values()) for rows in own_rows)
-    size += sum(transcript_queries.size_after(conn, t, needed.get(t, 0)) for t in transcripts)
-    if not dry_run:
-        _for_each_namespace(index, gone, _delete_at, "checkpoints")
-        remove_writes(index, gone)
-        _for_each_namespace(index, [address for address in staying if entries[address].parent in gone], _orphan)
-        remove_blobs(index, blobs)
-        for rows in own_rows:
-            rows.delete()
-        for transcript in transcripts:
-            transcript_queries.truncate(conn, transcript, needed.get(transcript))
-    return Removed(int(not staying), len(gone), sum(totals.rows for totals in writes), size)
+    size = sum(transcript_queries.size_after(index.conn, t, needed.get(t, 0)) for t in transcripts)
+    for transcript in () if dry_run else transcripts:
+        transcript_queries.truncate(index.conn, transcript, needed.get(transcript))
+    return size
 
 
-def _for_each_namespace(
-    index: ThreadIndex, addresses: Collection[Address], statement: sql.Statement, *options: str
-) -> None:
-    for ns, group in groupby(sorted(addresses), lambda address: address.namespace):
-        ids = sql.json_text([address.checkpoint_id for address in group])
-        index.conn.run(statement, *options, thread=index.thread_id, ns=ns, ids=ids)
+def remove_writes(index: ThreadIndex, addresses: Collection[Address]) -> None:
+    for params in ids_by_namespace(addresses):
+        index.conn.run(_delete_at, "writes", **params)
+
+
+def remove_rows(index: ThreadIndex, gone: Collection[Address], orphans: Collection[Address]) -> None:
+    """Delete checkpoints with their writes, and take the parent from those that they leave behind."""
+    for params in ids_by_namespace(gone):
+        index.conn.run(_delete_at, "checkpoints", **params)
+    remove_writes(index, gone)
+    for params in ids_by_namespace(orphans):
+        index.conn.run(_orphan, **params)
+
+
+def remove(index: ThreadIndex, gone: Collection[Address]) -> None:
+    """All at once. Call it inside a transaction that excludes the thread's writers."""
+    if not gone:
+        return
+    entries = index.checkpoints
+    staying = [address for address in entries if address not in gone]
+    remove_rows(index, gone, [address for address in staying if entries[address].parent in gone])
+    # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
+    used = {key for address in gone for key in entries[address].blobs}
+    remove_blobs(index, used.difference(*(entries[address].blobs for address in staying)))
+    for rows in leftovers(index):
+        rows.delete()
+    trim_transcripts(index, transcript_queries.in_thread(index.conn, index.thread_id), staying, dry_run=False)

@@ -10,7 +10,7 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.maintenance import removal, threads
+from langgraph_compat.maintenance import carried_writes, removal, threads
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import COPIED, RESUME, UNFINISHED_WRITES, Address, parents_of
@@ -100,6 +100,11 @@ def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Addres
             continue
         if parents_of(entries[start].metadata).get("", root_id) != root_id:
             continue  # a subgraph's call that the thread has moved past
+        if any(key.is_carried for key in carried_writes.keys_at(index.conn, [start])[start.checkpoint_id]):
+            raise RefusedError(
+                f"{_run_of(index, child)} cannot be deleted alone: the checkpoints before it were pruned, so the "
+                f"thread would go back to the much older {start}. Nothing was deleted. Delete the whole thread."
+            )
         source, writes = entries[child].metadata.get("source"), index.conn.checkpoints.writes_at(start)
         if source not in ("loop", "update"):
             continue

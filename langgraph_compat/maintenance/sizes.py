@@ -77,7 +77,8 @@ def _largest(tables: Tables, extra: bool) -> Any:
 
 def of_thread(conn: Connection, thread_id: str) -> Removed:
     found = conn.run(_per_thread, conn.has_extra_tables, True, thread=thread_id)
-    return Removed(1, *map(int, found[0][1:])) if found else Removed()
+    checkpoints, writes, size = map(int, found[0][1:]) if found else (0, 0, 0)
+    return Removed(len(found), checkpoints, writes, size)
 
 
 def _channels(conn: Connection, thread_id: str) -> Counter[str]:

@@ -1,8 +1,12 @@
 """A thread's checkpoints, lineage and sizes without their values, and which ancestors each state is read from."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import func, null, select
 
@@ -10,9 +14,22 @@ from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.queries import metadata_of
 from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import SerializationError
 from langgraph_compat.reader import pieces
 from langgraph_compat.wire import codec, compact, json_codec, postgres_document, sqlite_document
-from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, Address, CheckpointRecord, Metadata, Serialized
+from langgraph_compat.wire.language import MARK, language_of
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    TASKS,
+    Address,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+    updates_in,
+)
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
 
 
 class BlobKey(NamedTuple):
@@ -34,7 +51,7 @@ class WriteTotals(NamedTuple):
     size: int
 
 
-def _checkpoints(tables: Tables) -> Any:
+def _checkpoints(tables: Tables, listed: bool) -> Any:
     row = tables.checkpoints.c
     versions = (
         tables.dialect.json_text_at(row.checkpoint, "channel_versions")
@@ -48,7 +65,30 @@ def _checkpoints(tables: Tables) -> Any:
         row.parent_checkpoint_id,
         tables.dialect.as_text(row.metadata),
     )
-    return select(*columns, size, versions).where(sql.in_thread(tables.checkpoints))
+    statement = select(*columns, size, versions)
+    if listed:
+        return statement.where(sql.in_namespace(tables.checkpoints), tables.dialect.one_of(row.checkpoint_id, "ids"))
+    return statement.where(sql.in_thread(tables.checkpoints))
+
+
+def _parents(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    return select(row.checkpoint_ns, row.checkpoint_id, row.parent_checkpoint_id).where(
+        sql.in_thread(tables.checkpoints)
+    )
+
+
+def parents_in(conn: Connection, thread_id: str) -> dict[Address, Address | None]:
+    return {
+        Address(thread_id, ns, checkpoint_id): Address(thread_id, ns, parent_id) if parent_id else None
+        for ns, checkpoint_id, parent_id in conn.run(_parents, thread=thread_id)
+    }
+
+
+def ids_by_namespace(addresses: Iterable[Address]) -> Iterator[dict[str, str]]:
+    """The parameters of one statement for each namespace."""
+    for (thread_id, ns), group in groupby(sorted(addresses), lambda address: address[:2]):
+        yield {"thread": thread_id, "ns": ns, "ids": sql.json_text([address.checkpoint_id for address in group])}
 
 
 def _writes(tables: Tables) -> Any:
@@ -70,18 +110,21 @@ def _blob_keys(namespace: str, versions: str | None) -> frozenset[BlobKey]:
 
 
 class ThreadIndex:
-    def __init__(self, conn: Connection, thread_id: str) -> None:
+    def __init__(self, conn: Connection, thread_id: str, only: Collection[Address] | None = None) -> None:
+        """With `only`, it has those checkpoints and no writes."""
         self.conn = conn
         self.thread_id = thread_id
         self.checkpoints: dict[Address, Entry] = {}
-        for ns, checkpoint_id, parent_id, metadata, size, versions in sorted(
-            conn.run(_checkpoints, thread=thread_id), key=lambda row: row[:2]
-        ):
+        if only is None:
+            rows = conn.run(_checkpoints, False, thread=thread_id)
+        else:
+            rows = [row for params in ids_by_namespace(only) for row in conn.run(_checkpoints, True, **params)]
+        for ns, checkpoint_id, parent_id, metadata, size, versions in sorted(rows, key=lambda row: row[:2]):
             parent = Address(thread_id, ns, parent_id) if parent_id else None
             entry = Entry(parent, metadata_of(metadata), size, _blob_keys(ns, versions))
             self.checkpoints[Address(thread_id, ns, checkpoint_id)] = entry
         self.writes = defaultdict[Address, dict[str, WriteTotals]](dict)
-        for ns, checkpoint_id, channel, count, size in conn.run(_writes, thread=thread_id):
+        for ns, checkpoint_id, channel, count, size in conn.run(_writes, thread=thread_id) if only is None else ():
             self.writes[Address(thread_id, ns, checkpoint_id)][channel] = WriteTotals(count, int(size))
 
     def by_namespace(self) -> dict[str, list[Address]]:
@@ -119,6 +162,8 @@ class ChannelSummary(NamedTuple):
     snapshots: frozenset[str] = frozenset()
     # Before format 4, a checkpoint's Sends are its parent's writes.
     borrows_sends: bool = False
+    is_js: bool = False
+    is_by_stock_js: bool = False
 
 
 def summary_of(record: CheckpointRecord) -> ChannelSummary:
@@ -129,40 +174,73 @@ def summary_of(record: CheckpointRecord) -> ChannelSummary:
         return ChannelSummary(False, counted)
     values = checkpoint.channel_values
     snapshots = frozenset(name for name, value in values.items() if codec.is_delta_snapshot(compact.peek(value)))
+    is_js = language_of(replace(record, checkpoint=checkpoint)) == "js"
+    versioned, is_by_stock_js = frozenset(checkpoint.channel_versions), is_js and MARK not in checkpoint.fields
     return ChannelSummary(
-        True, counted, frozenset(checkpoint.channel_versions), frozenset(values), snapshots, checkpoint.v < 4
+        True, counted, versioned, frozenset(values), snapshots, checkpoint.v < 4, is_js, is_by_stock_js
     )
 
 
 class AncestorDependencies:
-    def __init__(self, index: ThreadIndex) -> None:
-        self._index = index
+    """With a `serializer` that has the key, it sees into checkpoints that are encrypted whole."""
+
+    def __init__(self, index: ThreadIndex, serializer: "Serializer | None" = None) -> None:
+        self._index, self._serializer = index, serializer
+        self._addresses = list(index.checkpoints)
         self._shapes: dict[Address, ChannelSummary] = {}
         self._rebuilt: dict[tuple[Address, str], bool] = {}
+        self._page_size = 1
 
     def shape(self, address: Address) -> ChannelSummary:
-        if address not in self._shapes:
-            self.note(self._index.records([address]))
+        if address not in self._shapes and address in self._index.checkpoints:
+            # Walks lead to older checkpoints, so a long one reads further and further ahead.
+            end = bisect_right(self._addresses, address)
+            page = self._addresses[max(0, end - self._page_size) : end]
+            self._page_size = min(self._page_size + 1 + self._page_size // 2, 256)
+            for record in self._index.records(a for a in page if a not in self._shapes):
+                self._shapes[record.address] = summary_of(self._opened(record))
         return self._shapes.get(address, ChannelSummary(False, frozenset()))
 
-    def note(self, records: Iterable[CheckpointRecord]) -> None:
-        self._shapes.update((record.address, summary_of(record)) for record in records)
+    def _opened(self, record: CheckpointRecord) -> CheckpointRecord:
+        if self._serializer is not None and isinstance(record.checkpoint, Serialized):
+            with suppress(SerializationError):  # it is under another key
+                return replace(record, checkpoint=self._serializer.open(record.checkpoint, record.address))
+        return record
 
-    def _parent(self, address: Address) -> Address | None:
+    def parent(self, address: Address) -> Address | None:
         parent = self._index.checkpoints[address].parent
         return parent if parent in self._index.checkpoints else None
 
-    def reason_to_keep_parent(self, address: Address, *, for_sends: bool = True) -> str | None:
+    def is_uncertain(self, address: Address) -> bool:
+        """Whether neither its values nor LangGraph's counters show which snapshots it holds."""
+        shape, source = self.shape(address), self._index.checkpoints[address].metadata.get("source")
+        return not shape.is_known and not shape.counted and source != "loop"
+
+    def stored_channels(self, address: Address, channels: frozenset[str]) -> frozenset[str]:
+        """Those of the delta channels whose history ends here. A snapshot takes its channel off the counters."""
+        if (shape := self.shape(address)).is_known:
+            return channels & shape.valued
+        return frozenset() if self.is_uncertain(address) else channels - shape.counted
+
+    def rebuilt_channels(self, address: Address) -> frozenset[str]:
+        """The channels whose value here is read from ancestors."""
+        if not (shape := self.shape(address)).is_known:
+            while self.is_uncertain(address) and (parent := self.parent(address)) and parent < address:
+                address = parent
+            return self.shape(address).counted
+        metadata = self._index.checkpoints[address].metadata
+        # Old releases of LangGraph.js gave a written DeltaChannel no version.
+        written = shape.versioned.union(name for name in shape.counted if updates_in(metadata, name))
+        empty = (name for name in written - shape.valued if name in shape.counted or not name.startswith(SCHEDULING))
+        return frozenset(name for name in empty if self._is_rebuilt(address, name))
+
+    def reason_to_keep_parent(self, address: Address) -> str | None:
         """The channel whose value here would change if the parent were deleted."""
-        if (parent := self._parent(address)) is None:
+        if (parent := self.parent(address)) is None:
             return None
-        shape = self.shape(address)
-        if for_sends and shape.borrows_sends and TASKS in self._index.writes[parent]:
+        if self.shape(address).borrows_sends and TASKS in self._index.writes[parent]:
             return TASKS
-        if not shape.is_known:
-            return min(shape.counted, default=None)
-        empty = sorted(name for name in shape.versioned - shape.valued if not name.startswith(SCHEDULING))
-        return next((name for name in empty if self._is_rebuilt(address, name)), None)
+        return min(self.rebuilt_channels(address), default=None)
 
     def _is_rebuilt(self, address: Address, channel: str) -> bool:
         """Whether an empty channel is rebuilt from ancestors, or was simply cleared.
@@ -173,7 +251,7 @@ class AncestorDependencies:
         walked: dict[Address, None] = {}
         while (answer := self._rebuilt.get((address, channel))) is None and address not in walked:
             walked[address] = None
-            shape, parent = self.shape(address), self._parent(address)
+            shape, parent = self.shape(address), self.parent(address)
             if channel in shape.counted:
                 answer = True
             elif parent is None or channel not in shape.versioned:
@@ -188,19 +266,3 @@ class AncestorDependencies:
             break
         self._rebuilt.update(((visited, channel), bool(answer)) for visited in walked)
         return bool(answer)
-
-    def with_ancestors(self, addresses: Iterable[Address]) -> set[Address]:
-        """These checkpoints, and every ancestor that their state is read from.
-
-        An ancestor's own Sends are no reason to keep its parent, or a thread of Sends could never be pruned.
-        """
-        wanted = set(addresses)
-        kept, unchecked = set(wanted), list(wanted)
-        while unchecked:
-            parent = self._parent(address := unchecked.pop())
-            if parent is None or parent in kept:
-                continue
-            if self.reason_to_keep_parent(address, for_sends=address in wanted):
-                kept.add(parent)
-                unchecked.append(parent)
-        return kept

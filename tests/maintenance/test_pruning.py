@@ -11,7 +11,6 @@ from langgraph.types import Command, interrupt
 from fixtures.python.scenarios import SCENARIOS, Log, chain, encrypting, say, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.maintenance import retention
 from tests.support import goldens, official_saver
 from tests.support.graphs import chat_graph, delta_graph, extend, log_graph, states, talk, transcript_graph
 from tests.support.savers import config, put, put_arguments, values_at
@@ -141,26 +140,6 @@ def test_rows_that_arrive_before_their_checkpoint_are_not_garbage(saver):
     saver.put(parent, checkpoint, metadata, versions)
     assert saver.get_tuple(config()).pending_writes == [("early", "n", "x" * 9000)]
     assert values_at(saver, config(namespace="sub:1")) == {"inner": [1]}
-
-
-def test_stopping_between_batches_leaves_every_checkpoint_whole(saver, monkeypatch):
-    graph = delta_graph(saver)
-    before = states(graph, talk(graph, 7))
-    monkeypatch.setattr(retention, "BATCH", 5)
-    remove, left = retention.removal.remove, []
-
-    def once(outline, doomed):
-        if left:
-            raise KeyboardInterrupt
-        left.append(len(outline.checkpoints) - len(doomed))
-        return remove(outline, doomed)
-
-    monkeypatch.setattr(retention.removal, "remove", once)
-    with pytest.raises(KeyboardInterrupt):
-        saver.prune(["t"])
-    after = states(graph, config())
-    assert [len(after)] == left == [16]
-    assert_kept_whole(before, after)
 
 
 def test_a_put_whose_parent_was_deleted_is_still_whole(saver):

@@ -1,0 +1,203 @@
+"""Pruning one thread: planned once in a snapshot, which keeps no writer out, and carried out in short transactions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+from langgraph_compat.db import piece_queries, transcript_queries
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.layouts.base import leftovers
+from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
+from langgraph_compat.layouts.python.blobs import remove_blobs
+from langgraph_compat.maintenance import batches, carried_writes, removal, threads
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance.survivors import Bypass, Survivors
+from langgraph_compat.reader import thread_index
+from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
+from langgraph_compat.wire.records import Address, Metadata, PieceId
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
+# After this many plans in a row that others' changes spoiled, the next is made with the writers kept out.
+_HOPEFUL_PLANS = 3
+
+
+class _Step(NamedTuple):
+    """The deletion of one checkpoint."""
+
+    address: Address
+    bypass: Bypass | None
+    # Those that no later step's checkpoint and none that stays uses.
+    blobs: dict[BlobKey, int]
+    writes: int
+    bytes: int
+    cost: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """What is left to do. A batch returns a new one, so that a transaction that is retried starts from the same."""
+
+    # In an order in which stopping early leaves each remaining checkpoint whole.
+    steps: list[_Step]
+    # Each checkpoint's parent, as it should be found.
+    parents: dict[Address, Address | None]
+    # The compact pieces that will be unused, with their sizes.
+    spare: dict[PieceId, int]
+    # Those of them that were still in use when their turn came.
+    postponed: dict[PieceId, int]
+    total: Removed
+
+
+def _plan(
+    conn: Connection,
+    thread_id: str,
+    keep_last: int,
+    serializer: "Serializer | None",
+    keep_one: Callable[[Metadata], bool] | None,
+) -> _Plan:
+    conn.check_not_shared(thread_id)
+    index = ThreadIndex(conn, thread_id)
+    entries, survivors = index.checkpoints, Survivors(index, AncestorDependencies(index, serializer))
+    marked = [a for a, entry in entries.items() if keep_one and not a.namespace and keep_one(entry.metadata)]
+    survivors.choose(keep_last, marked[-1:])
+    # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
+    going = sorted((a for a in reversed(entries) if a not in survivors.staying), key=survivors.ancestors.__contains__)
+    if not going:
+        return _Plan([], {}, {}, {}, Removed(kept=survivors.report))
+    blob_sizes, steps = index.blob_sizes(), []
+    # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
+    used = set[BlobKey]().union(*(entries[address].blobs for address in survivors.staying))
+    carried: dict[Address, set[str]] = {}
+    for address in reversed(going):
+        blobs = {key: blob_sizes[key] for key in entries[address].blobs - used if key in blob_sizes}
+        used |= blobs.keys()
+        bypass, by_channel = survivors.bypasses.get(address), index.writes[address]
+        carried[address] = by_channel.keys() & (bypass.channels if bypass else ())
+        deleted = [totals for channel, totals in by_channel.items() if channel not in carried[address]]
+        size = entries[address].size + sum(blobs.values()) + sum(totals.size for totals in deleted)
+        cost = size + sum(by_channel[channel].size for channel in carried[address])
+        cost += batches.ROW_BYTES * (1 + len(blobs) + sum(totals.rows for totals in by_channel.values()))
+        steps.append(_Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost))
+    unused = leftovers(index, carried, {key for step in steps for key in step.blobs})
+    spare = {key: size for rows in unused for key, size in rows.sizes.items()}
+    size = sum(step.bytes for step in steps) + sum(spare.values())
+    size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
+    total = Removed(0, len(steps), sum(step.writes for step in steps), size, survivors.report)
+    return _Plan(steps[::-1], {address: entry.parent for address, entry in entries.items()}, spare, {}, total)
+
+
+def _trim_transcripts(index: ThreadIndex, staying: list[Address], *, dry_run: bool) -> int:
+    transcripts = transcript_queries.in_thread(index.conn, index.thread_id)
+    return removal.trim_transcripts(index, transcripts, staying, dry_run=dry_run)
+
+
+def _still_holds(plan: _Plan, parents: dict[Address, Address | None]) -> bool:
+    """Whether the thread has only grown, and not from a checkpoint that goes or that takes others' writes."""
+    if not plan.parents.items() <= parents.items():
+        return False
+    changing = {step.address for step in plan.steps} | {parents[step.address] for step in plan.steps if step.bypass}
+    return not any(parents[address] in changing for address in parents.keys() - plan.parents.keys())
+
+
+def _cost(spare: Mapping[PieceId, int]) -> int:
+    return sum(spare.values()) + batches.ROW_BYTES * len(spare)
+
+
+def _fitting(costs: Iterable[int], budget: int) -> int:
+    """How many of these fit, and at least one."""
+    count = 0
+    for cost in costs:
+        if (budget := budget - cost) < 0 and count:
+            break
+        count += 1
+    return count
+
+
+def _batch(conn: Connection, thread_id: str, plan: _Plan, budget: int) -> tuple[_Plan, Removed] | None:
+    """None if the plan no longer holds. One step is saved for the end, so that an interrupted prune has work left."""
+    parents = thread_index.parents_in(conn, thread_id)
+    if not _still_holds(plan, parents):
+        return None
+    going = {step.address for step in plan.steps}
+    staying = [address for address in parents if address not in going]
+    is_last = sum(step.cost for step in plan.steps) + _cost(plan.spare) <= budget
+    is_last |= len(plan.steps) == 1 and not plan.spare
+    count = len(plan.steps) if is_last else _fitting((step.cost for step in plan.steps[:-1]), budget)
+    # An edit or a new checkpoint may have come to use a blob since the plan was made.
+    index = ThreadIndex(conn, thread_id, only=staying if any(step.blobs for step in plan.steps[:count]) else ())
+    removed = _take(index, plan.steps[:count], parents) if count else Removed()
+    plan, size = replace(plan, steps=plan.steps[count:], parents=parents), 0
+    if is_last or not count:
+        spare = list(plan.spare.items())
+        fitting = len(spare) if is_last else _fitting((size + batches.ROW_BYTES for _, size in spare), budget)
+        candidates = dict(spare[:fitting]) | (plan.postponed if is_last else {})
+        unused = candidates.keys() - pieces_under(index, *heads_in_use(index).values()) if candidates else set()
+        piece_queries.remove(conn, thread_id, unused)
+        size += sum(map(candidates.pop, unused))
+        plan = replace(plan, spare=dict(spare[fitting:]), postponed=plan.postponed | candidates)
+    if is_last:
+        size += _trim_transcripts(index, staying, dry_run=False)
+    return plan, removed + Removed(bytes=size)
+
+
+def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address | None]) -> Removed:
+    """Carry out these steps, and note the changes in `parents`."""
+    for bypass, run in groupby(steps, lambda step: step.bypass):
+        skipped = [step.address for step in run][::-1]
+        if bypass is not None and (onto := parents[skipped[0]]) is not None:
+            carried_writes.bypass(index.conn, onto, skipped, *bypass)
+            parents[bypass.child] = onto
+    gone = {step.address for step in steps}
+    for address in gone:
+        del parents[address]
+    orphans = [address for address, parent in parents.items() if parent in gone]
+    parents |= dict.fromkeys(orphans)
+    removal.remove_rows(index, gone, orphans)
+    blobs = {key: size for step in steps for key, size in step.blobs.items()}
+    in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))
+    remove_blobs(index, blobs.keys() - in_use)
+    size = sum(step.bytes for step in steps) - sum(blobs[key] for key in in_use)
+    return Removed(0, len(steps), sum(step.writes for step in steps), size)
+
+
+def prune_thread(
+    db: Database,
+    thread_id: str,
+    keep_last: int,
+    *,
+    dry_run: bool = False,
+    serializer: "Serializer | None" = None,
+    keep_one: Callable[[Metadata], bool] | None = None,
+    while_true: Callable[[Connection], bool] | None = None,
+    pacer: batches.Pacer | None = None,
+) -> Removed:
+    """`keep_one` also keeps the newest root checkpoint that it accepts. `while_true` is asked before each batch.
+
+    Work on many threads shares a `pacer`, or many short transactions in a row would keep other writers out.
+    """
+    pace = pacer or batches.Pacer(db)
+
+    def planned(conn: Connection) -> _Plan:
+        return _plan(conn, thread_id, keep_last, serializer, keep_one)
+
+    def batch(conn: Connection) -> tuple[_Plan, Removed] | None:
+        threads.lock_for_update(db, conn, thread_id)
+        if while_true is not None and not while_true(conn):
+            return replace(plan, steps=[]), Removed()
+        current = planned(conn) if spoiled >= _HOPEFUL_PLANS else plan
+        return _batch(conn, thread_id, current, pace.budget) if current.steps else (current, Removed())
+
+    plan = db.snapshot(planned)
+    if dry_run:
+        return plan.total
+    total, spoiled = Removed(), 0
+    while plan.steps:
+        if (done := pace.write(batch)) is None:
+            plan, spoiled = db.snapshot(planned), spoiled + 1
+        else:
+            plan, total, spoiled = done[0], total + done[1], 0
+    return replace(total, kept=plan.total.kept)

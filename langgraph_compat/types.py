@@ -4,8 +4,8 @@ from langgraph_compat.archive.api import ExportReport
 from langgraph_compat.archive.files import File
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.formats.api import FileReport
+from langgraph_compat.inspection.threads import ThreadInfo
 from langgraph_compat.layouts.js.hints import GraphLike
-from langgraph_compat.maintenance.catalog import ThreadInfo
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import ChannelSize, Stats, ThreadSize
 from langgraph_compat.maintenance.verification import Finding

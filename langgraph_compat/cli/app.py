@@ -27,6 +27,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     "Look": {
         "threads": inspect.threads,
         "history": inspect.history,
+        "messages": inspect.messages,
         "show": inspect.show,
         "diff": inspect.diff,
         "summary": transfer.summary,

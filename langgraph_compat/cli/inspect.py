@@ -1,25 +1,66 @@
-"""The commands that show what is stored: threads, history, show and diff."""
+"""The commands that show what is stored: threads, history, messages, show and diff."""
 
-import json
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from datetime import datetime
-from difflib import SequenceMatcher
-from itertools import groupby, islice
-from typing import Annotated, Any
+from datetime import datetime, timedelta
+from enum import StrEnum
+from itertools import groupby
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from langgraph_compat import inspection
 from langgraph_compat.cli import output
-from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Thread, reading, shifted
-from langgraph_compat.db.connection import Connection
-from langgraph_compat.inspection import Node, lineage, walk
+from langgraph_compat.cli.options import (
+    DB_VARIABLE,
+    DatabaseArgument,
+    Json,
+    Schema,
+    Thread,
+    database_of,
+    key_from_environment,
+    reading,
+    shifted,
+)
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.inspection import checkpoints, lineage
+from langgraph_compat.inspection import threads as listed
+from langgraph_compat.inspection.brief import as_json as json_text
+from langgraph_compat.inspection.brief import call_text, in_brief, parts_of, place_of, shortened
+from langgraph_compat.inspection.checkpoints import stops_json, task_json
+from langgraph_compat.inspection.lineage import Node, Step, walk
+from langgraph_compat.inspection.messages import MESSAGES, conversation
+from langgraph_compat.inspection.stored import KEY_VARIABLE, StoredThread
 from langgraph_compat.maintenance import catalog
 from langgraph_compat.wire.tagged_json import to_json
 
+T = TypeVar("T")
+
 _LONGEST_LABEL = 60
+_LONGEST_LINE = 200
+
+Namespace = Annotated[
+    str | None, typer.Option(metavar="NS", help="A subgraph's namespace, as `history --json` has it.")
+]
+CheckpointOption = Annotated[
+    str | None,
+    typer.Option("--checkpoint", "-c", metavar="ID", help="Its id, or a unique part of it. By default, the latest."),
+]
+
+
+class OrderChoice(StrEnum):
+    ID = "id"
+    RECENT = "recent"
+
+
+class StatusChoice(StrEnum):
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    UNFINISHED = "unfinished"
 
 
 def _iso(time: datetime | None) -> str | None:
@@ -30,23 +71,60 @@ def _clock(time: datetime | None) -> str:
     return "" if time is None else f"{time:%Y-%m-%d %H:%M:%S%z}".replace("+0000", "Z")
 
 
+def _read(database: str, schema: str | None, thread_id: str, read: Callable[[StoredThread], T]) -> T:
+    key = key_from_environment()
+    with reading(database, schema) as db:
+        catalog.require(db, thread_id)
+        return db.snapshot(lambda conn: read(StoredThread(conn, thread_id, key)))
+
+
 def threads(
     database: DatabaseArgument = None,
-    interrupted: Annotated[bool, typer.Option("--interrupted", help="Only those that wait for an answer.")] = False,
+    order: Annotated[OrderChoice, typer.Option(help="By id, or with the latest activity first.")] = OrderChoice.ID,
+    status: Annotated[StatusChoice | None, typer.Option(help="Only those with this status.")] = None,
+    interrupted: Annotated[bool, typer.Option("--interrupted", help="Short for --status interrupted.")] = False,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Only those that have this in a run's metadata. May be repeated."),
+    ] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only those with this in a message, in any letter case.")
+    ] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="CURSOR", help="Go on after the thread that has this `cursor` in --json.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="At most this many.")] = None,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """List the threads, by id."""
+    """List the threads, each with its status and title."""
+    if interrupted and status not in (None, StatusChoice.INTERRUPTED):
+        raise typer.BadParameter("give --interrupted or --status, not both.")
+    try:
+        wanted = catalog.parse_metadata(metadata or [])
+    except InvalidInputError as error:
+        raise typer.BadParameter(str(error), param_hint="--metadata") from None
+    chosen = StatusChoice.INTERRUPTED if interrupted else status
+    query = listed.ThreadQuery(order.value, wanted, None if chosen is None else chosen.value, search)
     with reading(database, schema) as db:
-        found = list(islice((t for t in catalog.all_threads(db) if t.interrupted or not interrupted), limit))
+        page = listed.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
     if as_json:
-        output.print_json([asdict(info) | {"last_activity": _iso(info.last_activity)} for info in found])
-    elif found:
-        rows = [(t.thread_id, _clock(t.last_activity), t.checkpoints, "yes" if t.interrupted else "") for t in found]
-        output.print_table(["THREAD", "LAST ACTIVITY", "CHECKPOINTS", "INTERRUPTED"], rows, right=["CHECKPOINTS"])
+        times = "last_activity", "created_at"
+        output.print_json([asdict(t) | {name: _iso(getattr(t, name)) for name in times} for t in page.threads])
+    elif page.threads:
+        rows = [
+            (t.thread_id, _clock(t.last_activity), t.checkpoints, t.status or "?", shortened(t.title or "", 60))
+            for t in page.threads
+        ]
+        output.print_table(["THREAD", "LAST ACTIVITY", "CHECKPOINTS", "STATUS", "TITLE"], rows, right=["CHECKPOINTS"])
     else:
         output.note("No threads.")
+    if page.unreadable:
+        output.note(
+            f"Warning: left out {output.counted(page.unreadable, 'thread')} that could not be read. "
+            f"For encrypted ones, set {KEY_VARIABLE}.",
+            "yellow",
+        )
 
 
 def history(
@@ -56,49 +134,114 @@ def history(
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """Show a thread's checkpoints as a tree, with forks, subgraphs and pending interrupts."""
+    """Show a thread's steps as a tree: the nodes and tools that ran, their times, and what stopped the run."""
     if mermaid and as_json:
         raise typer.BadParameter("give --mermaid or --json, not both.")
     database, thread_id = shifted(database, thread, names="THREAD")
-    with reading(database, schema) as db:
-        catalog.require(db, thread_id)
-        nodes = db.snapshot(lambda conn: lineage(conn, thread_id))
+    steps = _read(database, schema, thread_id, lambda stored: lineage.steps(stored, lineage.lineage(stored)))
+    nodes = list(steps)
     if as_json:
-        output.print_json([_as_json(node) for node, _, _ in walk(nodes)])
+        output.print_json([_as_json(node, steps[node]) for node, _, _ in walk(nodes)])
     elif mermaid:
-        for line in _flowchart(nodes):
+        for line in _flowchart(nodes, steps):
             output.say(line)
     else:
-        _print_tree(nodes)
+        _print_tree(nodes, steps)
 
 
-def _as_json(node: Node) -> dict[str, Any]:
+def _as_json(node: Node, step: Step) -> dict[str, Any]:
     return {
         **node.address._asdict(),
         "parent_id": node.parent_id,
         "started_by": node.started_by and node.started_by.address.checkpoint_id,
+        "name": node.name,
         "time": _iso(node.time),
+        "seconds": step.seconds,
         "metadata": to_json(node.metadata),
+        "tasks": list(map(task_json, step.tasks)),
+        "tool_calls": step.calls,
+        "tool_results": step.results,
         "written": node.written,
-        **asdict(node.waiting),
+        "next": list(step.pending.next) if step.pending else [],
+        **stops_json(step.pending),
     }
 
 
 def _step(node: Node) -> str:
     step, source = node.metadata.get("step"), node.metadata.get("source")
-    return " ".join([*([] if step is None else [f"step {step}"]), *([] if source is None else [str(source)])])
+    return " ".join([*([] if step is None else [f"step {step}"]), *([] if source in (None, "loop") else [str(source)])])
 
 
-def _print_tree(nodes: list[Node]) -> None:
+def _tally(names: Iterable[object]) -> str:
+    return ", ".join(f"{name}" + (f" x{n}" if n > 1 else "") for name, n in Counter(names).items())
+
+
+def _ran(step: Step) -> str:
+    return _tally(task.node for task in step.tasks if task.node)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None or seconds < 0:
+        return ""
+    if seconds < 60:
+        return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _stop_lines(stops: dict[str, Any], *, brief: bool) -> Iterator[tuple[str, str]]:
+    """Each line with its style."""
+
+    def line(kind: str, stop: dict[str, Any], text: str) -> str:
+        place = f" in {shortened(place_of(stop), _LONGEST_LINE) if brief else place_of(stop)}" if place_of(stop) else ""
+        return f"{kind}{place}: {shortened(text, _LONGEST_LINE) if brief else text}"
+
+    for stop in stops["interrupts"]:
+        yield line(f"interrupt {stop['id'] or ''}".rstrip(), stop, json_text(stop["value"])), "yellow"
+    for stop in stops["errors"]:
+        yield line("error", stop, stop["message"]), "red"
+
+
+def _notes(step: Step) -> Iterator[tuple[str, str]]:
+    """What the step went through, and what holds up the next."""
+    for task in step.tasks:
+        place = shortened(place_of({"inside": [], "node": task.node, "calls": task.calls}), _LONGEST_LINE) or "a task"
+        for interrupt in task.interrupts:
+            yield f"{place} had asked: {shortened(json_text(interrupt['value']), _LONGEST_LINE)}", "dim"
+        if task.error:
+            yield f"{place} had raised: {shortened(task.error, _LONGEST_LINE)}", "dim"
+    if step.pending:
+        if done := _tally(
+            task.calls[0]["name"] if task.calls else task.node
+            for task in step.pending.tasks
+            if task.finished and task.node
+        ):
+            yield f"done: {done}", ""
+        if step.pending.next:
+            yield f"next: {_tally(step.pending.next)}", ""
+        yield from _stop_lines(stops_json(step.pending), brief=True)
+
+
+def _print_tree(nodes: list[Node], steps: dict[Node, Step]) -> None:
     for node, depth, branch in walk(nodes):
-        indent = "│ " * depth
+        indent, step = "│ " * depth, steps[node]
         if branch is not None:
-            title = f"subgraph {node.address.namespace.rpartition('|')[2]}" if branch == "subgraph" else branch
+            call = node.address.namespace.rpartition("|")[2]
+            named = call if call.partition(":")[0] == node.name else f"{node.name} ({call})"
+            title = f"subgraph {named}" if branch == "subgraph" else branch
             output.say(output.styled((f"{indent[:-2]}├─╮ ", "dim"), (title, "magenta")))
-        facts = [_clock(node.time), _step(node), f"writes {', '.join(node.written)}" if node.written else ""]
+        results = _tally(f"{result['name'] or 'a tool'} ({result['status']})" for result in step.results)
+        calls = _tally(call["name"] for call in step.calls)
+        facts = [
+            _clock(node.time),
+            _step(node),
+            _ran(step),
+            calls and f"calls {calls}",
+            results,
+            _duration(step.seconds),
+        ]
         told = "".join(f"  {fact}" for fact in facts if fact)
         output.say(output.styled((indent, "dim"), "● ", (node.address.checkpoint_id, "cyan"), told))
-        for text, style in output.waiting_lines(node.waiting.interrupts, node.waiting.errors):
+        for text, style in _notes(step):
             output.say(output.styled((indent, "dim"), "  ", (text, style)))
 
 
@@ -108,18 +251,18 @@ def _label(*lines: str) -> str:
     return "<br>".join(re.sub(r"[^A-Za-z0-9 ,.?-]", lambda c: f"#{ord(c[0])};", output.safe(line)) for line in short)
 
 
-def _flowchart(nodes: list[Node]) -> Iterator[str]:
+def _flowchart(nodes: list[Node], steps: dict[Node, Step]) -> Iterator[str]:
     names = {node: f"c{number}" for number, node in enumerate(nodes)}
     yield "flowchart TD"
-    for number, (namespace, group) in enumerate(groupby(nodes, lambda node: node.address.namespace)):
+    for number, (namespace, members) in enumerate(groupby(nodes, lambda node: node.address.namespace)):
+        group = list(members)
         if namespace:
-            path = " / ".join(part.partition(":")[0] for part in namespace.split("|"))
+            outer = [part.partition(":")[0] for part in namespace.split("|") if not part.isdigit()][:-1]
+            path = " / ".join([*outer, group[0].name or ""])
             yield f'  subgraph s{number}["{_label(path) or "subgraph"}"]'
         for node in group:
-            waiting = [
-                text for text, _ in output.waiting_lines(node.waiting.interrupts, node.waiting.errors, ids=False)
-            ]
-            label = _label(_step(node), node.address.checkpoint_id, *waiting) or "checkpoint"
+            waiting = [text for text, _ in _stop_lines(_without_ids(steps[node]), brief=True)]
+            label = _label(_step(node), _ran(steps[node]), node.address.checkpoint_id, *waiting) or "checkpoint"
             yield f'  {"  " if namespace else ""}{names[node]}["{label}"]{":::waiting" if waiting else ""}'
         if namespace:
             yield "  end"
@@ -129,9 +272,51 @@ def _flowchart(nodes: list[Node]) -> Iterator[str]:
     yield "  classDef waiting stroke:#d97706,stroke-width:3px"
 
 
-Namespace = Annotated[
-    str | None, typer.Option(metavar="NS", help="A subgraph's namespace, as `history --json` has it.")
-]
+def _without_ids(step: Step) -> dict[str, Any]:
+    stops = stops_json(step.pending)
+    return stops | {"interrupts": [stop | {"id": None} for stop in stops["interrupts"]]}
+
+
+def messages(
+    database: DatabaseArgument = None,
+    thread: Thread = None,
+    checkpoint: CheckpointOption = None,
+    namespace: Namespace = None,
+    channel: Annotated[str, typer.Option(metavar="KEY", help="The state key that holds the messages.")] = MESSAGES,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Print a thread's conversation."""
+
+    def read(stored: StoredThread) -> list[dict[str, Any]]:
+        return conversation(
+            stored, checkpoints.find(stored, namespace, checkpoint), channel, pending=checkpoint is None
+        )
+
+    database, thread_id = shifted(database, thread, names="THREAD")
+    found = _read(database, schema, thread_id, read)
+    if as_json:
+        return output.print_json(found)
+    if not found:
+        output.note(f"There are no messages under the state key {channel!r}. `langgraph-compat show` prints the state.")
+    for message in found:
+        if message is not found[0]:
+            output.say()
+        who = " ".join(filter(None, [message["role"], message["name"], message["status"] and f"({message['status']})"]))
+        time = _clock(message["created_at"] and datetime.fromisoformat(message["created_at"]))
+        output.say(
+            output.styled((who, "bold red" if message["status"] == "error" else "bold"), (f"  {time}".rstrip(), "dim"))
+        )
+        for line in message["text"].split("\n") if message["text"] else ():
+            output.say("  " + line.removesuffix("\r").expandtabs(4))
+        blocks = message["content"] if isinstance(message["content"], list) else ()
+        for kind in (block.get("type") for block in blocks if isinstance(block, dict)):
+            if kind not in ("text", "tool_use", "tool_call"):
+                output.say(f"  [{kind}]", "dim")
+        for call in message["tool_calls"]:
+            output.say(f"  calls {call_text(call)}", "cyan")
+
+
 _HEADING = {
     "Thread": "thread_id",
     "Namespace": "namespace",
@@ -139,78 +324,92 @@ _HEADING = {
     "Parent": "parent_id",
     "Time": "time",
     "Metadata": "metadata",
+    "Status": "status",
+    "Next": "next",
 }
 
 
 def show(
     database: DatabaseArgument = None,
     thread: Thread = None,
-    checkpoint: Annotated[
-        str | None, typer.Option("--checkpoint", "-c", metavar="ID", help="By default, the latest.")
-    ] = None,
+    checkpoint: CheckpointOption = None,
     namespace: Namespace = None,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """Show one checkpoint: its state, pending writes and interrupts."""
+    """Show one checkpoint: its state, next nodes, pending writes, interrupts and errors."""
+
+    def read(stored: StoredThread) -> dict[str, Any]:
+        return checkpoints.describe(stored, checkpoints.find(stored, namespace, checkpoint))
+
     database, thread_id = shifted(database, thread, names="THREAD")
-    with reading(database, schema) as db:
-        catalog.require(db, thread_id)
-        shown = db.snapshot(lambda conn: inspection.describe(conn, thread_id, namespace, checkpoint))
+    shown = _read(database, schema, thread_id, read)
     if as_json:
         output.print_json(shown)
         return
+    texts = shown | {"metadata": shown["metadata"] and json_text(shown["metadata"]), "next": _tally(shown["next"])}
     for label, key in _HEADING.items():
-        if shown[key]:
-            text = output.as_json(shown[key]) if key == "metadata" else str(shown[key])
-            output.say(output.styled((f"{label:<11}", "bold"), text))
+        if texts[key]:
+            output.say(output.styled((f"{label:<11}", "bold"), str(texts[key])))
     output.say()
     if shown["values"] is None:
-        output.say("The state is stored in one piece that only your serializer can open.")
+        output.say(
+            f"The state is stored in one piece that only your serializer, or its key in {KEY_VARIABLE}, can open."
+        )
     for channel, value in (shown["values"] or {}).items():
         _print_value(channel, value, "")
     if shown["writes"]:
         output.say()
         output.say("Pending writes", "bold")
-    for task_id, writes in groupby(shown["writes"], lambda write: write["task_id"]):
-        output.say(f"  task {task_id}", "dim")
+    for (task_id, node), writes in groupby(shown["writes"], lambda write: (write["task_id"], write["node"])):
+        output.say(f"  task {task_id}" + (f" ({node})" if node else ""), "dim")
         for write in writes:
             _print_value(write["channel"], write["value"], "    ")
-    for text, style in output.waiting_lines(shown["interrupts"], shown["errors"]):
+    for text, style in _stop_lines(shown, brief=False):
         output.say(text, style)
 
 
 def _print_value(channel: str, value: Any, indent: str) -> None:
-    parts = output.parts_of(value)
-    output.say(output.styled(indent, (f"{channel}:", "cyan"), "" if parts else f" {output.in_brief(value)}"))
+    parts = parts_of(value)
+    output.say(output.styled(indent, (f"{channel}:", "cyan"), "" if parts else f" {in_brief(value)}"))
     for prefix, item in parts or ():
-        output.say(f"{indent}  {prefix}{output.in_brief(item)}")
+        output.say(f"{indent}  {prefix}{in_brief(item)}")
+
+
+def _diff_arguments(given: list[str]) -> list[str]:
+    """DB, THREAD and up to two checkpoints. With the variable set, DB is left out unless the first looks like one."""
+    is_database = bool(given) and ("://" in given[0] or os.path.isfile(given[0]))
+    if DB_VARIABLE in os.environ and len(given) < 4 and not (is_database and len(given) > 1):
+        given = [database_of(None), *given]
+    if len(given) < 2:
+        raise typer.BadParameter(f"give DB THREAD, or set {DB_VARIABLE} and give THREAD.")
+    return given
 
 
 def diff(
     database: DatabaseArgument = None,
     thread: Thread = None,
-    old: Annotated[str | None, typer.Argument(metavar="OLD", help="A checkpoint's id.")] = None,
-    new: Annotated[str | None, typer.Argument(metavar="NEW", help="Another checkpoint's id.")] = None,
+    old: Annotated[
+        str | None,
+        typer.Argument(metavar="OLD", help="A checkpoint's id, or a unique part of it. Alone, the step that made it."),
+    ] = None,
+    new: Annotated[str | None, typer.Argument(metavar="NEW", help="Another. With neither, the last step.")] = None,
     namespace: Namespace = None,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints of a thread, channel by channel."""
-    database, thread_id, *checkpoint_ids = shifted(database, thread, old, new, names="THREAD OLD NEW")
+    database, thread_id, *named = _diff_arguments([one for one in (database, thread, old, new) if one is not None])
 
-    def read(conn: Connection) -> list[dict[str, Any]]:
-        return [inspection.channel_values(conn, inspection.find(conn, thread_id, namespace, i)) for i in checkpoint_ids]
+    def read(stored: StoredThread) -> list[dict[str, Any]]:
+        last = checkpoints.find(stored, namespace, named[-1] if named else None)
+        if len(named) == 2:
+            before = checkpoints.channel_values(stored, checkpoints.find(stored, namespace, named[0]))
+        else:
+            before = checkpoints.parent_values(stored, last)
+        return checkpoints.changes(before, checkpoints.channel_values(stored, last))
 
-    with reading(database, schema) as db:
-        catalog.require(db, thread_id)
-        before, after = db.snapshot(read)
-    changes = []
-    for channel in sorted(before.keys() | after.keys()):
-        sides = {side: held[channel] for side, held in (("old", before), ("new", after)) if channel in held}
-        if len(sides) == 1 or _exact(sides["old"]) != _exact(sides["new"]):
-            change = "changed" if len(sides) == 2 else "added" if "new" in sides else "removed"
-            changes.append({"channel": channel, "change": change, **sides})
+    changes = _read(database, schema, thread_id, read)
     if as_json:
         output.print_json(changes)
     elif not changes:
@@ -220,25 +419,14 @@ def diff(
             _print_change(entry)
 
 
-def _exact(value: Any) -> str:
-    """Text that tells 1, 1.0 and true apart, as `==` would not."""
-    return json.dumps(value, sort_keys=True)
-
-
 def _print_change(entry: dict[str, Any]) -> None:
     output.say(output.styled((entry["channel"], "cyan"), f" ({entry['change']})"))
-    old, new = (
-        (output.parts_of(entry[side]) or [("", entry[side])]) if side in entry else [] for side in ("old", "new")
-    )
-    matcher = SequenceMatcher(None, list(map(_exact, old)), list(map(_exact, new)))
-    for action, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        if action == "equal":
-            output.say(f"    ({old_end - old_start:,} unchanged)", "dim")
-            continue
-        gone, come = old[old_start:old_end], new[new_start:new_end]
+    for unchanged, gone, come in checkpoints.runs(entry):
+        if unchanged:
+            output.say(f"    ({unchanged:,} unchanged)", "dim")
         # Messages can differ in a field that their brief form leaves out.
-        look_alike = {output.in_brief(item) for _, item in gone} & {output.in_brief(item) for _, item in come}
-        render = output.as_json if look_alike else output.in_brief
+        look_alike = {in_brief(item) for _, item in gone} & {in_brief(item) for _, item in come}
+        render = json_text if look_alike else in_brief
         for sign, style, parts in ("-", "red", gone), ("+", "green", come):
             for prefix, item in parts:
                 output.say(f"  {sign} {prefix}{render(item)}", style)

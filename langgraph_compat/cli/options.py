@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from langgraph_compat.db.database import Database
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.inspection.stored import KEY_VARIABLE, Key
 from langgraph_compat.transfer.access import open_database
 
 DB_VARIABLE = "LANGGRAPH_COMPAT_DB"
@@ -47,3 +49,21 @@ def reading(database: str | None, schema: str | None) -> Database:
 def changing(database: str | None, schema: str | None) -> Database:
     """A database that must have checkpoint tables already."""
     return open_database(database_of(database), schema, must_exist=True)
+
+
+def key_from_environment() -> "Key | None":
+    """The key as LangGraph's serializer takes it. An argument would show in the list of processes."""
+    if not os.environ.get(KEY_VARIABLE):
+        return None
+    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+    from langgraph_compat.serde.serializer import Serializer
+
+    try:
+        return Serializer(EncryptedSerializer.from_pycryptodome_aes(), strict=False)
+    except ImportError:
+        raise InvalidInputError(
+            f"{KEY_VARIABLE} is set, and LangGraph's cipher is not installed. Run `pip install pycryptodome`."
+        ) from None
+    except ValueError:
+        raise InvalidInputError(f"{KEY_VARIABLE} is not an AES key. Give its 16, 24 or 32 bytes as text.") from None

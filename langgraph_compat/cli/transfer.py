@@ -15,7 +15,7 @@ from langgraph_compat.archive.api import export_archive, import_with
 from langgraph_compat.archive.limits import ARCHIVE, DOCUMENT, Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, ArchiveReader
 from langgraph_compat.cli import output
-from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, reading, shifted
+from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, key_from_environment, reading, shifted
 from langgraph_compat.cli.output import counted
 from langgraph_compat.db.database import Database
 from langgraph_compat.formats import api
@@ -62,10 +62,10 @@ def summary(
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """Sum up a stopped run from its messages, as a prompt to resume it from."""
+    """Sum up a run: what it did, and what it waits for, as a prompt for the next agent."""
     database, thread = shifted(database, thread, names="THREAD")
     with reading(database, schema) as db:
-        found = api.summarize(db, thread)
+        found = api.summary_with(key_from_environment(), db, thread)
     if as_json:
         output.print_json(found)
     else:

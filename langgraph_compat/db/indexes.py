@@ -7,8 +7,11 @@ import re
 
 from sqlalchemy import case, func
 
+from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Dialect, Expression
 from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.wire.records import ERROR, INTERRUPT
 
 # Postgres refuses a row whose index entry is over about 2,700 bytes, which would fail a put.
 INDEXED_LENGTH = 200
@@ -26,3 +29,12 @@ def metadata_text(dialect: Dialect, metadata: Expression, key: str) -> Expressio
     if dialect.filters_metadata:
         return text
     return case((dialect.may_be_unparsable(metadata), constant(f"'{UNPARSABLE}'")), else_=text)
+
+
+def is_root_stop(tables: Tables) -> Expression:
+    row = tables.writes.c
+    return (row.checkpoint_ns == constant("''")) & row.channel.in_([constant(f"'{c}'") for c in (INTERRUPT, ERROR)])
+
+
+def has_recency(conn: Connection) -> bool:
+    return False

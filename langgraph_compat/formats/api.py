@@ -20,6 +20,7 @@ from langgraph_compat.formats.rust import Rust
 from langgraph_compat.formats.state import ThreadState
 from langgraph_compat.formats.summary import summary_of
 from langgraph_compat.formats.validation import FieldError, Note, ignore
+from langgraph_compat.inspection.stored import Key, StoredThread
 from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
@@ -215,5 +216,14 @@ def summarize(
     database: DatabaseLike, thread: str | None = None, *, thread_id: str | None = None, schema: str | None = None
 ) -> dict[str, Any]:
     """What a thread's run has done and was about to do, as plain JSON. `resume_prompt` says it to a model."""
-    with _stored(database, _required(thread_id, thread), ignore, schema) as stored:
-        return summary_of(stored)
+    core = getattr(database, "_compat", None)
+    return summary_with(core and core.serializer, database, _required(thread_id, thread), schema)
+
+
+def summary_with(
+    key: "Key | None", database: DatabaseLike, thread_id: str, schema: str | None = None
+) -> dict[str, Any]:
+    with access.database_for(database, schema, write=False) as db:
+        catalog.require(db, thread_id)
+        with access.transaction(db, write=False) as conn:
+            return summary_of(StoredThread(conn, thread_id, key))

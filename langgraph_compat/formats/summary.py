@@ -1,12 +1,21 @@
-"""What a run has done and was about to do, with a prompt from which to resume it."""
+"""What a run has done and what it waits for, with a prompt that tells the next agent."""
 
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from langgraph_compat.formats import messages
-from langgraph_compat.formats.codetether import Action, Codetether, digest_of, first_line
-from langgraph_compat.formats.state import ThreadState
-from langgraph_compat.formats.validation import ignore
-from langgraph_compat.inspection import waiting_at
+from langgraph_compat.formats.codetether import Codetether, digest_of, first_line
+from langgraph_compat.formats.state import MESSAGES, ThreadState
+from langgraph_compat.inspection import tasks
+from langgraph_compat.inspection.brief import as_json, place_of, shortened
+from langgraph_compat.inspection.messages import flattened, update_of
+from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
+from langgraph_compat.inspection.tasks import EDITS, Progress
+from langgraph_compat.wire import messages
+from langgraph_compat.wire.messages import Message
+from langgraph_compat.wire.records import RESUME, Address, Checkpoint, CheckpointRecord, Serialized, Value, with_values
 
 _DIGEST = (
     "original_objective",
@@ -16,49 +25,218 @@ _DIGEST = (
     "current_browser_url",
     "next_intended_action",
 )
+# What LangChain's approval middleware and deepagents put in a tool's result.
+_EDIT_NOTICE = re.compile(r".*? Executed instead: (\S+) with arguments [^\n]*\.(?:\n\nTool response:\s*|$)")
+_REJECTION = "User rejected the tool call"
+_NO_RESULT = re.compile(r"Tool call .* with id .* (did not complete|was cancelled) - ")
+_LONGEST_QUESTION = 1000
 
 
-def summary_of(thread: ThreadState) -> dict[str, Any]:
-    codetether = Codetether()
+class _Decrypted(ThreadState):
+    def __init__(self, stored: StoredThread) -> None:
+        super().__init__(stored.conn, stored.thread_id, ignore)
+        self._stored = stored
+
+    def record(self, address: Address) -> CheckpointRecord:
+        return with_values(self._stored.opened(super().record(address)), self._if_pointer)
+
+    def _if_pointer(self, channel: str, value: Serialized) -> Serialized:
+        """A transcript's pointer is looked for before a value is read."""
+        opened = self._stored.decrypted(value) if channel == MESSAGES else value
+        return opened if isinstance(opened, Serialized) else value
+
+    def opened(self, checkpoint: Checkpoint | Serialized) -> Checkpoint:
+        return self._stored.checkpoint(checkpoint)
+
+    def value(self, channel: str, value: Value) -> Any:
+        return super().value(channel, value if getattr(value, "tag", "") == "pickle" else self._stored.decrypted(value))
+
+
+class _Review:
+    """What people decided about tool calls, by the id of the call."""
+
+    def __init__(self, stored: StoredThread, thread: ThreadState, state: dict[str, Any], listed: Any) -> None:
+        self.decisions: dict[str | None, str] = {}
+        edits = [state.get(EDITS)]
+        written = thread.index.writes
+        reviewed = [a.checkpoint_id for a in thread.roots if RESUME in written[a] or EDITS in written[a]]
+        for checkpoint_id in reviewed:
+            [(_, writes)] = stored.writes("", [checkpoint_id], [RESUME, EDITS, MESSAGES])
+            edits += [stored.raw(EDITS, write.value) for write in writes if write.channel == EDITS]
+            for own in tasks.by_task(writes).values():
+                # LangGraph.js marks a rejection only in the answer, which the task that asked stores.
+                if any(
+                    '"type": "reject"' in as_json(as_plain(stored.raw(RESUME, w.value)))
+                    for w in own
+                    if w.channel == RESUME
+                ):
+                    updates = (update_of(stored, MESSAGES, w.value) for w in own if w.channel == MESSAGES)
+                    said = flattened(entry for update in updates for entry in update.entries)
+                    self.decisions |= {m["tool_call_id"]: "reject" for m in said if m["status"] == "error"}
+        for item in listed if isinstance(listed, list) else ():
+            match messages.fields_of(item):
+                case {"tool_call_id": str(call_id), "additional_kwargs": {"lc_data": {"decision": str(decision)}}}:
+                    self.decisions[call_id] = decision
+        self.names = {
+            call_id: str(edit["name"])
+            for found in edits
+            if isinstance(found, dict)
+            for call_id, edit in found.items()
+            if isinstance(edit, dict) and "name" in edit
+        }
+
+    def as_run(self, chat: list[Message]) -> list[Message]:
+        """The chat with the calls that ran in place of those that a reviewer replaced."""
+        for message in chat:
+            if message.role == "tool" and (notice := _EDIT_NOTICE.match(message.text)):
+                self.names[message.call_id or ""] = notice[1]
+                message.content = message.text[notice.end() :]
+        return [
+            replace(message, calls=[call._replace(name=self.names.get(call.id, call.name)) for call in message.calls])
+            for message in chat
+        ]
+
+
+def _asked_about(stop: dict[str, Any], call: messages.ToolCall) -> bool:
+    match stop["value"]:
+        case {"action_requests": list(requests)} | {"actionRequests": list(requests)}:
+            return any(isinstance(r, dict) and (r.get("name"), r.get("args")) == call[1:] for r in requests)
+        case {"type": "tool_approval", "tool_call_id": call_id}:
+            return bool(call_id == call.id)
+    return False
+
+
+def _open_outcome(call: messages.ToolCall, progress: Progress, is_only: bool) -> str:
+    """For a call of the last step that has no result."""
+    own = {task.id for task in progress.tasks if any(sent["id"] == call.id for sent in task.calls)}
+    # A node that runs all of a message's calls stores no Send that names them.
+    own |= {task.id for task in progress.tasks if is_only and task.node == "tools" and not task.calls}
+    if any(_asked_about(stop, call) for stop in progress.interrupts if not stop["inside"]):
+        return "awaiting approval"
+    if any(stop["task_id"] in own for stop in progress.interrupts):
+        return "waiting"
+    if any(stop["task_id"] in own and not tasks.is_cancelled(stop) for stop in progress.errors):
+        return "failed"
+    return "unanswered"
+
+
+def _actions(chat: list[Message], review: _Review, progress: Progress) -> Iterator[dict[str, str]]:
+    calls: list[tuple[int, messages.ToolCall]] = []
+    waiting, results = dict[str | None, int](), dict[int, Message]()
+    for at, message in enumerate(chat):
+        for call in message.calls if message.role == "assistant" else ():
+            waiting[call.id] = len(calls)
+            calls.append((at, call))
+        if message.role == "tool" and message.call_id in waiting:
+            results[waiting.pop(message.call_id)] = message
+    last = [number for number, (at, _) in enumerate(calls) if at == calls[-1][0] and number not in results]
+    for number, ((_, call), action) in enumerate(zip(calls, digest_of(chat).actions, strict=True)):
+        outcome: str = action.outcome
+        if (result := results.get(number)) is None:
+            outcome = _open_outcome(call, progress, len(last) == 1) if number in last else outcome
+        elif result.text.startswith(_REJECTION) or (result.failed and review.decisions.get(call.id) == "reject"):
+            outcome = "rejected"
+        elif review.decisions.get(call.id) == "respond":
+            outcome = "answered by a person"
+        elif _NO_RESULT.match(result.text):
+            outcome = "unanswered"
+        yield {"name": action.name, "outcome": outcome}
+
+
+def summary_of(stored: StoredThread) -> dict[str, Any]:
+    codetether, thread = Codetether(), _Decrypted(stored)
     snapshot, _ = codetether.latest(thread)
     document = codetether.derive(snapshot, codetether.own_fields(snapshot, ignore), ignore)
     summary = {"thread_id": thread.thread_id, **{key: document[key] for key in _DIGEST}}
-    chat = messages.read_all(snapshot.messages, ignore)
-    # An imported digest has no messages, and lists the calls without their outcomes.
-    actions = digest_of(chat).actions if chat else [Action(name, "unknown") for name in document["completed_actions"]]
-    summary["actions"] = [action._asdict() for action in actions]
-    summary["latest_request"] = next((m.text for m in reversed(chat) if m.role == "user" and m.text), None)
-    errors = [failure["error"] for failure in waiting_at(thread.record(thread.roots[-1])).errors]
-    summary["errors"] = [first_line(str(e.get("message", e) if isinstance(e, dict) else e)) for e in errors]
-    return summary | {"resume_prompt": _prompt(summary)}
+    record = thread.record(thread.roots[-1])
+    progress, review = tasks.progress(stored, record), _Review(stored, thread, snapshot.state, snapshot.messages)
+    chat, status = review.as_run(messages.read_all(snapshot.messages, ignore)), progress.status
+    has_answer = bool(chat) and chat[-1].role == "assistant" and not chat[-1].calls
+    if status == "finished" and not has_answer and not thread.opened(record.checkpoint).versions_seen:
+        status = "unfinished"  # a session or an imported file has no nodes, so only its messages can tell
+    if chat:
+        actions = list(_actions(chat, review, progress))
+        summary |= {"completed_actions": [action["name"] for action in actions], "blockers": digest_of(chat).blockers}
+    else:  # an imported digest lists the calls without their outcomes
+        actions = [{"name": name, "outcome": "unknown"} for name in document["completed_actions"]]
+    latest = max((at for at, message in enumerate(chat) if message.role == "user" and message.text), default=None)
+    if status == "finished":
+        summary["next_intended_action"] = None
+    elif latest is not None:
+        # An answer to an earlier request is no plan for this one.
+        summary["next_intended_action"] = digest_of(chat[latest:]).next_action
+    summary |= {
+        "status": status,
+        "next": list(progress.next),
+        "actions": actions,
+        "latest_request": None if latest is None else chat[latest].text,
+        "final_answer": chat[-1].text if status == "finished" and has_answer else None,
+        "interrupts": [
+            {name: stop[name] for name in ("id", "value", "node", "inside")} for stop in progress.interrupts
+        ],
+        "errors": [first_line(stop["message"]) for stop in progress.errors],
+    }
+    return summary | {"resume_prompt": _prompt(summary, progress)}
 
 
 def counted_actions(summary: dict[str, Any]) -> list[str]:
     """The tool calls in order. A run that hits its limit often makes one call many times, so those are counted."""
-    runs: list[list[Any]] = []
-    for action in summary["actions"]:
-        if runs and runs[-1][0] == action:
-            runs[-1][1] += 1
-        else:
-            runs.append([action, 1])
+    runs = [(action, len(list(same))) for action, same in groupby(summary["actions"])]
     return [f"{action['name']}: {action['outcome']}" + (f", {n} times" if n > 1 else "") for action, n in runs]
 
 
-def _prompt(summary: dict[str, Any]) -> str:
-    request = summary["latest_request"]
+_GO_ON = (
+    "Go on from here without asking the user. Do not repeat a call that succeeded. "
+    "A call that is unanswered may or may not have run, so check before you repeat it."
+)
+# The first and the last paragraph of the prompt.
+_FRAMES = {
+    "finished": (
+        "An earlier run finished. This is what it did.",
+        "Nothing is left to resume. Do not repeat a call that succeeded.",
+    ),
+    "interrupted": (
+        "An earlier run is paused, and waits for a person's answer. This is where it stands.",
+        "Get that answer before you go on. Do not answer for the person, and do not run a call that awaits approval. "
+        "Do not repeat a call that succeeded.",
+    ),
+    "failed": (
+        "An earlier run failed with an error. This is where it stood.",
+        f"{_GO_ON} One that failed may have run in part.",
+    ),
+}
+_STOPPED = "An earlier run stopped before it finished. This is where it stood.", _GO_ON
+_AT_A_NODE = (
+    "An earlier run stopped before it finished, or is still running. This is where it stood.",
+    "If it is at a breakpoint, get a person's consent first. Otherwise go on. Do not repeat a call that succeeded. "
+    "A call that is unanswered may or may not have run, so check before you repeat it.",
+)
+
+
+def _located(stop: dict[str, Any], text: str) -> str:
+    place = shortened(place_of(stop), _LONGEST_QUESTION)
+    return f"- In {place}: {text}" if place else f"- {text}"
+
+
+def _prompt(summary: dict[str, Any], progress: Progress) -> str:
+    request, status = summary["latest_request"], summary["status"]
+    opening, closing = _FRAMES.get(status, _AT_A_NODE if progress.next else _STOPPED)
+    if any(action["outcome"] == "rejected" for action in summary["actions"]):
+        closing += " A reviewer refused each call that is rejected: do not make it again."
     sections = {
         "Objective": [summary["original_objective"]],
         "Latest request": [request if request != summary["original_objective"] else None],
         "Tool calls so far": [f"- {line}" for line in counted_actions(summary)],
-        "Blockers": [f"- {line}" for line in dict.fromkeys([*summary["blockers"], *summary["errors"]])],
+        "Problems on the way" if status == "finished" else "Blockers": [
+            *(f"- {line}" for line in dict.fromkeys(summary["blockers"])),
+            *(_located(stop, first_line(stop["message"])) for stop in progress.errors),
+        ],
+        "Waiting for an answer to": [
+            _located(stop, shortened(as_json(stop["value"]), _LONGEST_QUESTION)) for stop in progress.interrupts
+        ],
         "Last URL": [summary["current_browser_url"]],
-        "Next intended action": [summary["next_intended_action"]],
+        "Next intended action": [None if status == "interrupted" else summary["next_intended_action"]],
+        "Final answer": [summary["final_answer"]],
     }
-    return "\n\n".join(
-        [
-            "An earlier run stopped before it finished. This is where it stood.",
-            *("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if any(lines)),
-            "Go on from here without asking the user. Do not repeat a call that succeeded. "
-            "A call that is unanswered may or may not have run, so check before you repeat it.",
-        ]
-    )
+    told = ("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if any(lines))
+    return "\n\n".join([opening, *told, closing])

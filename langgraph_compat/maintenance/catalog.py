@@ -67,7 +67,7 @@ def _count(condition: Any) -> Any:
     return func.count(case((condition, constant(1))))
 
 
-def _activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime | None:
+def activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime | None:
     if (seconds := ids.time_of(checkpoint_id)) is not None:
         return datetime.fromtimestamp(seconds, UTC)
     for record in conn.checkpoints.load(conn.checkpoints.find(Query(thread_id, None, checkpoint_id), None, 1)[0]):
@@ -82,7 +82,7 @@ def _activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime 
 
 def _infos(conn: Connection, comparison: str | None, thread_id: str | None, limit: int) -> list[ThreadInfo]:
     return [
-        ThreadInfo(found, _activity(conn, found, checkpoint_id), count, bool(waiting))
+        ThreadInfo(found, activity(conn, found, checkpoint_id), count, bool(waiting))
         for found, checkpoint_id, count, waiting in conn.run(_threads, comparison, thread=thread_id, limit=limit)
     ]
 

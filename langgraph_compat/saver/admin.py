@@ -1,4 +1,4 @@
-"""What `SQLSaver` offers beyond LangGraph's contract: thread locks, listing, retention and checks."""
+"""What `SQLSaver` offers beyond LangGraph's contract: thread locks, retention and checks."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,16 @@ from typing import Any
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.maintenance import catalog, retention, sizes, verification
-from langgraph_compat.maintenance.catalog import ThreadInfo
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
-from langgraph_compat.serde.arguments import as_json, at_least, identifier, identifiers
+from langgraph_compat.saver.queries import QueriesMixin
+from langgraph_compat.serde.arguments import as_json, at_least, identifiers
 
 
-class AdminMixin:
+class AdminMixin(QueriesMixin):
     @property
     @abstractmethod
     def _compat(self) -> SaverCore: ...
@@ -33,13 +33,6 @@ class AdminMixin:
 
     def alock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> AsyncThreadLock:
         return AsyncThreadLock(self._compat.db, thread_id, timeout, lease)
-
-    def list_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
-        """One page of threads, by id. Pass the last one's id as `after` for the next page."""
-        return self._compat.db.call(partial(_list_threads, self._compat.db, after, limit))
-
-    async def alist_threads(self, *, after: str | None = None, limit: int = 100) -> list[ThreadInfo]:
-        return await self._compat.db.aread(partial(_list_threads, self._compat.db, after, limit))
 
     def apply_retention(
         self,
@@ -93,12 +86,6 @@ class AdminMixin:
 
     async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
         return await self._compat.db.aread(partial(_verify, self._compat.db, thread_ids))
-
-
-def _list_threads(db: Database, after: str | None, limit: int) -> list[ThreadInfo]:
-    at_least(0, limit, "limit", int)
-    start = None if after is None else identifier(after, "thread_id in `after`")
-    return db.read(partial(catalog.list_threads, after=start, limit=limit))
 
 
 def _retain(

@@ -53,30 +53,36 @@ def test_threads(golden):
     listed = run("threads", golden, "--json").json
     counts = {name: len(rows["rows"]["checkpoints"]) for name, rows in goldens(CURRENT, "sqlite").items()}
     assert {entry["thread_id"]: entry["checkpoints"] for entry in listed} == counts
-    assert re.fullmatch(r"THREAD .*\ninterrupts .*Z +2  yes\n", run("threads", golden, "--interrupted").out)
+    assert re.fullmatch(r"THREAD .*\ninterrupts .*Z +2  interrupted\n", run("threads", golden, "--interrupted").out)
     assert run("threads", golden, "--json", "--limit", 2).json == listed[:2]
 
 
 def test_history_shows_forks_subgraphs_and_what_is_waiting(golden):
     def tree(thread_id):
-        return ID.sub("ID", run("history", golden, thread_id).out).splitlines()
+        return re.sub(r"  [\d.]+ m?s\b", "", ID.sub("ID", run("history", golden, thread_id).out)).splitlines()
 
     assert tree("fork")[2:] == [
-        "● ID  step 1 loop  writes log",
+        "● ID  step 1  draft",
         "├─╮ fork",
-        "│ ● ID  step 2 loop",
+        "│ ● ID  step 2  send",
         "● ID  step 2 update",
+        "  next: send",
     ]
-    assert tree("subgraphs")[1:7] == [
-        "● ID  step 0 loop",
+    assert tree("subgraphs")[1:8] == [
+        "● ID  step 0  __start__",
+        "  next: middle",
         "├─╮ subgraph middle:ID",
-        "│ ● ID  step -1 input  writes log",
-        "│ ● ID  step 0 loop",
+        "│ ● ID  step -1 input",
+        "│ ● ID  step 0  __start__",
+        "│   next: inner",
         "│ ├─╮ subgraph inner:ID",
-        "│ │ ● ID  step -1 input  writes log",
     ]
-    assert re.fullmatch(r'  interrupt \w{32}: \{"question": "second\?"\}', tree("interrupts")[-1])
-    assert tree("failed-send")[-1] == """  error: "BranchError('the branch failed')\""""
+    assert re.fullmatch(r'  interrupt \w{32} in ask: \{"question": "second\?"\}', tree("interrupts")[-1])
+    assert tree("failed-send")[-3:] == [
+        "  done: work x2",
+        "  next: work",
+        "  error in work: BranchError('the branch failed')",
+    ]
 
 
 def test_history_as_mermaid_has_an_edge_for_each_parent_and_subgraph(golden):
@@ -100,9 +106,9 @@ def test_history_ends_on_a_lineage_that_loops(sqlite_path):
 
 
 def test_show(golden):
-    chat = 'messages:\n  human: Weather in Oslo?\n  ai: [calls weather {"city": "Oslo"}]\n  tool: -3 °C\n'
+    chat = 'messages:\n  human: Weather in Oslo?\n  ai: [calls weather {"city": "Oslo"}]\n  tool (success): -3 °C\n'
     assert run("show", golden, "chat").out.endswith(chat)
-    assert "tool: -3 \\xb0C" in run("show", golden, "chat", encoding="ascii").out
+    assert "tool (success): -3 \\xb0C" in run("show", golden, "chat", encoding="ascii").out
     assert run("show", golden, "types", "--json", encoding="ascii").json["values"]["text"] == "é 🙂"
     delta = run("show", golden, "delta", "--json").json["values"]["log"]
     assert delta == {"$delta": {"snapshot": ["start", "a", "b"], "writes": [["c"], ["d"]]}}
@@ -129,7 +135,7 @@ def test_a_js_database_is_read_unmigrated(database, kind):
     restore_js(STOCK, kind, database)
     before = schema_of(database)
     assert "  human: Weather 1?\n" in run("show", database, "chat").out
-    assert re.search(r"interrupt \w{32}: ", run("history", database, "parallel").out)
+    assert re.search(r"interrupt \w{32} in left: ", run("history", database, "parallel").out)
     assert [run(command, database).status for command in ("threads", "export")] == [0, 0]
     assert schema_of(database) == before
 
@@ -143,7 +149,7 @@ def test_diff(golden):
         "  - null",
         "messages (changed)",
         "    (2 unchanged)",
-        "  + tool: -3 °C",
+        "  + tool (success): -3 °C",
     ]
     assert run("diff", golden, "types", *[ids(golden, "types")[-1]] * 2).out == "No channel differs.\n"
 

@@ -197,6 +197,7 @@ SELECT m.name || '.' || f.id, '"' || replace(m.name, '"', '""') || '"', f."from"
 FROM sqlite_master m, pragma_foreign_key_list(m.name) f
 WHERE m.type = 'table' AND lower(f."table") = ? AND (SELECT foreign_keys FROM pragma_foreign_keys)
 ORDER BY 1""",
+    "indexes": "SELECT name, 1 FROM pragma_index_list(?)",
     "delete triggers": """
 SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND lower(tbl_name) = ?""",
 }

@@ -1,0 +1,221 @@
+"""A thread as a tree of forks and subgraphs, and what ran in each of its steps."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from langgraph_compat.inspection import messages, tasks
+from langgraph_compat.inspection.messages import MESSAGES, skips_steps
+from langgraph_compat.inspection.stored import UNREADABLE, StoredThread
+from langgraph_compat.inspection.tasks import EDITS, Progress, Task, subgraph_name
+from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.wire import ids
+from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write
+
+
+@dataclass(eq=False)
+class Node:
+    address: Address
+    parent_id: str | None
+    metadata: Metadata
+    # The state channels that its tasks wrote.
+    written: list[str]
+    # Whether any of its tasks asked or raised.
+    has_stopped: bool
+    parent: "Node | None" = field(default=None, repr=False)
+    # In a subgraph: the subagent's name, or else the node that runs it.
+    name: str | None = None
+    # For a subgraph's first checkpoint: the checkpoint whose task started it.
+    started_by: "Node | None" = None
+    # The one that leads to the newest checkpoint comes last.
+    children: list["Node"] = field(default_factory=list)
+    subgraphs: list["Node"] = field(default_factory=list)
+
+    @property
+    def time(self) -> datetime | None:
+        seconds = ids.time_of(self.address.checkpoint_id)
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def _is_state(channel: str) -> bool:
+    return not channel.startswith(("__", "branch:", "join:", "start:"))
+
+
+def lineage(thread: StoredThread) -> list[Node]:
+    """Every checkpoint, by namespace and oldest first, linked to the others."""
+    index = ThreadIndex(thread.conn, thread.thread_id)
+    nodes = {
+        address: Node(
+            address,
+            entry.parent and entry.parent.checkpoint_id,
+            entry.metadata,
+            sorted(filter(_is_state, index.writes.get(address, ()))),
+            not {INTERRUPT, ERROR}.isdisjoint(index.writes.get(address, ())),
+        )
+        for address, entry in index.checkpoints.items()
+    }
+    newest = {node: node.address.checkpoint_id for node in nodes.values()}
+    for address, node in reversed(nodes.items()):
+        node.children.sort(key=newest.__getitem__)
+        if parent := nodes.get(address._replace(checkpoint_id=node.parent_id or "")):
+            node.parent = parent
+            parent.children.append(node)
+            newest[parent] = max(newest[parent], newest[node])
+    for address, node in nodes.items():
+        is_first = address._replace(checkpoint_id=node.parent_id or "") not in nodes
+        if is_first and (starter := nodes.get(_starter(address, node.metadata.get("parents")))):
+            node.started_by = starter
+            starter.subgraphs.append(node)
+        if address.namespace:
+            outer = node.started_by.metadata if node.started_by else {}
+            node.name = (node.parent and node.parent.name) or subgraph_name(address.namespace, node.metadata, outer)
+    return list(nodes.values())
+
+
+def _starter(address: Address, parents: Any) -> Address:
+    """`parents` has a checkpoint id for each enclosing graph. The nearest has the longest namespace."""
+    enclosing = [name for name in parents if len(name) < len(address.namespace)] if isinstance(parents, dict) else []
+    if not enclosing:
+        return address._replace(checkpoint_id="")
+    namespace = max(enclosing, key=len)
+    return Address(address.thread_id, namespace, str(parents[namespace]))
+
+
+def walk(nodes: list[Node]) -> Iterator[tuple[Node, int, str | None]]:
+    """Each node once, with its depth, and "fork" or "subgraph" if it starts a branch. The main line has depth 0."""
+    attached = {child for node in nodes for child in (*node.children, *node.subgraphs)}
+    seen: set[Node] = set()
+    # The second pass reaches checkpoints whose parents form a loop.
+    for root in [*(node for node in nodes if node not in attached), *nodes]:
+        stack: list[tuple[Node, int, str | None]] = [
+            (root, 1, "subgraph") if root.address.namespace else (root, 0, None)
+        ]
+        while stack:
+            node, depth, _ = entry = stack.pop()
+            if node in seen:
+                continue
+            seen.add(node)
+            yield entry
+            stack += [(child, depth, None) for child in node.children[-1:]]
+            stack += [(child, depth + 1, "fork") for child in reversed(node.children[:-1])]
+            stack += [(child, depth + 1, "subgraph") for child in reversed(node.subgraphs)]
+
+
+@dataclass
+class Step:
+    """What made a checkpoint, and at the end of a line, what follows it."""
+
+    tasks: list[Task] = field(default_factory=list)
+    # The tool calls that its messages ask for, and the tool results among them.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    # Since the checkpoint before, so with any wait for an answer or a retry.
+    seconds: float | None = None
+    pending: Progress | None = None
+
+
+def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
+    """The cost follows the number of `nodes`. States are read only where the writes do not tell."""
+    found = {node: Step() for node in nodes}
+    by_namespace = defaultdict[str, list[Node]](list)
+    for node in sorted(nodes, key=lambda node: node.address):
+        if node.parent and node.metadata.get("source") == "loop":
+            by_namespace[node.address.namespace].append(node)
+        if not node.children:
+            with suppress(*UNREADABLE):
+                record = thread.record(*node.address[1:])
+                if record and (pending := tasks.progress(thread, record)).status not in ("finished", None):
+                    found[node].pending = pending
+    for namespace, made in by_namespace.items():
+        for start in range(0, len(made), _AT_ONCE):
+            page = made[start : start + _AT_ONCE]
+            earlier = [other for node in page for other in (node.parent, node.parent and node.parent.parent) if other]
+            writes = dict(thread.writes(namespace, (other.address.checkpoint_id for other in earlier)))
+            for node in page:
+                _fill(thread, node, found[node], writes)
+    return found
+
+
+_AT_ONCE = 60
+
+
+def _fill(thread: StoredThread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> None:
+    parent = node.parent
+    assert parent is not None
+    if node.time and parent.time:
+        step.seconds = (node.time - parent.time).total_seconds()
+    own = writes[parent.address.checkpoint_id]
+    with suppress(*UNREADABLE):
+        # A replayed task keeps the writes of its first run, so those are not a later branch's.
+        is_replay = any(
+            other.address < node.address and other.metadata.get("source") == "loop" for other in parent.children
+        )
+        if skips_steps(parent.metadata, node.metadata) or not own:
+            return _from_states(thread, parent, node, step, with_nodes=True)
+        step.tasks = _from_paths(thread, parent, writes) or _from_plan(thread, parent)
+        if is_replay:
+            return _from_states(thread, parent, node, step, with_nodes=False)
+        updates = [messages.update_of(thread, MESSAGES, write.value) for write in own if write.channel == MESSAGES]
+        entries = [entry for update in updates for entry in update.entries]
+        said = list(messages.flattened(entries[:2] if len(entries) > _MOST_NEW else entries))
+        # A subgraph, or a node that rewrites the list, writes the old messages again.
+        repeats = any(entry.is_removal for entry in entries) or any(m["role"] == "user" for m in said[:-1])
+        if len(entries) > _MOST_NEW or (repeats and parent.metadata.get("source") != "input"):
+            return _from_states(thread, parent, node, step, with_nodes=False)
+        _add_tools(step, said if parent.metadata.get("source") != "input" else ())
+
+
+_MOST_NEW = 200
+
+
+def _add_tools(step: Step, said: Iterable[dict[str, Any]]) -> None:
+    names = {call["id"]: call["name"] for task in step.tasks for call in task.calls}
+    for message in said:
+        step.calls += message["tool_calls"]
+        names |= {call["id"]: call["name"] for call in message["tool_calls"]}
+        if message["role"] == "tool":
+            name = message["name"] or names.get(message["tool_call_id"])
+            step.results.append({"name": name, "status": message["status"], "tool_call_id": message["tool_call_id"]})
+
+
+def _from_paths(thread: StoredThread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
+    """The tasks by their stored paths, and the Sends of the step before. Empty if that does not name them all."""
+    before, sends, edits = parent.parent, [], []
+    with suppress(*UNREADABLE):
+        if before and len(before.children) == 1 and not skips_steps(before.metadata, parent.metadata):
+            earlier = writes[before.address.checkpoint_id]
+            sends = tasks.sent([thread.raw(TASKS, write.value) for write in earlier if write.channel == TASKS])
+            edits = [thread.raw(EDITS, write.value) for write in earlier if write.channel == EDITS]
+    writers = tasks.by_task(writes[parent.address.checkpoint_id])
+    planned = {task_id: tasks.at_path(own[0].task_path, sends) for task_id, own in writers.items()}
+    if not all(planned.values()):
+        return []
+    found = [tasks.task_of(thread, task_id, planned[task_id], own) for task_id, own in writers.items()]
+    for edit in edits:
+        tasks.apply_edits(found, edit)
+    return found
+
+
+def _from_plan(thread: StoredThread, parent: Node) -> list[Task]:
+    if (record := thread.record(*parent.address[1:])) is None:
+        return []
+    planned = []
+    with suppress(*UNREADABLE):
+        planned = tasks.plan(thread, record)
+    return tasks.tasks_at(thread, record, planned)
+
+
+def _from_states(thread: StoredThread, parent: Node, node: Node, step: Step, *, with_nodes: bool) -> None:
+    before, after = (thread.record(*end.address[1:]) for end in (parent, node))
+    if before is None or after is None:
+        return
+    if with_nodes:
+        seen_before, seen = (thread.checkpoint(end.checkpoint).versions_seen for end in (before, after))
+        ran = [name for name in seen if name not in (INTERRUPT, "__input__") and seen[name] != seen_before.get(name)]
+        step.tasks = [Task(None, name, finished=True) for name in ran]
+    old, new = (messages.entries_at(thread, end, pending=False) for end in (before, after))
+    known = {entry.data for entry in old}
+    _add_tools(step, messages.flattened(entry for entry in new if entry.data not in known))

@@ -1,0 +1,318 @@
+"""A checkpoint's conversation, from a list, a DeltaChannel or a transcript, and when each message first appeared."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgpack
+from sqlalchemy import select
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.queries import ChannelHistory, metadata_of
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
+from langgraph_compat.wire import codec, msgpack_codec
+from langgraph_compat.wire import messages as shapes
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    CheckpointRecord,
+    Metadata,
+    Value,
+    updates_in,
+)
+from langgraph_compat.wire.values import Ext, RawExt
+
+MESSAGES = "messages"
+# The one channel of a graph whose whole state is a list of messages.
+_ROOT = "__root__"
+_REMOVE_ALL = "__remove_all__"
+
+
+class Entry:
+    """One item of a message list, in msgpack. Listing a thread decodes only the few that it shows."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        return shapes.fields_of(msgpack_codec.unpack(self.data))
+
+    @cached_property
+    def _outline(self) -> dict[str, Any]:
+        """The fields with nothing inside them opened, which is many times faster."""
+        try:
+            match msgpack.unpackb(self.data, ext_hook=lambda _, data: msgpack.unpackb(data, ext_hook=RawExt)):
+                case [str(), str(), {"type": _, "content": _} as fields, *_]:
+                    return dict(fields)
+        except (*msgpack_codec.PARSE_ERRORS, TypeError):
+            pass
+        return self._fields
+
+    @cached_property
+    def id(self) -> str | None:
+        found = self._outline.get("id")
+        return found if found and type(found) is str else None
+
+    @property
+    def is_removal(self) -> bool:
+        return self._outline.get("type") == "remove"
+
+    @cached_property
+    def likeness(self) -> Hashable:
+        """What is the same in an input such as `("user", "hi")` and in the message that the reducer makes of it."""
+        return tuple((message["role"], message["text"], message["tool_call_id"]) for message in self.messages)
+
+    @cached_property
+    def messages(self) -> list[dict[str, Any]]:
+        """Several where one entry holds tool results as blocks, and none if it is no message."""
+        fields, role = self._fields, None
+        if not (found := shapes.read(fields, ignore)) and isinstance(role := fields.get("role"), str):
+            found = shapes.read(fields | {"role": "system"}, ignore)  # a ChatMessage may have any role
+        is_whole = len(found) == 1 and found[0].role != "tool" and isinstance(fields.get("content"), list)
+        return [
+            {
+                "role": role or message.role,
+                "content": as_plain(fields["content"]) if is_whole else message.content,
+                "text": message.text,
+                "id": self.id,
+                "name": message.name,
+                "tool_calls": [call._asdict() for call in message.calls],
+                "tool_call_id": message.call_id,
+                "status": None if message.role != "tool" else "error" if message.failed else "success",
+                "created_at": None,
+            }
+            for message in found
+        ]
+
+
+def _split(data: bytes) -> list[Entry] | None:
+    """The items of a msgpack array. None for anything else."""
+    if not data or not (0x90 <= data[0] <= 0x9F or data[0] in (0xDC, 0xDD)):
+        return None
+    reader, entries = msgpack_codec.cursor(data), []
+    try:
+        for _ in range(reader.read_array_header()):
+            start = reader.tell()
+            reader.skip()
+            entries.append(Entry(data[start : reader.tell()]))
+    except msgpack_codec.PARSE_ERRORS as error:
+        raise msgpack_codec.damaged(error) from None
+    return entries
+
+
+def _packed(thread: StoredThread, channel: str, value: Value) -> bytes:
+    stored = codec.as_serialized(thread.in_python_form(channel, value))
+    if not codec.is_delta_snapshot(stored):
+        return stored.data if stored.tag == "msgpack" else b"\xc0"
+    return stored.data[codec.EXT_CODE_OFFSET[stored.data[0]] + 1 :]
+
+
+class Update(NamedTuple):
+    entries: list[Entry]
+    overwrites: bool = False
+
+
+def update_of(thread: StoredThread, channel: str, value: Value) -> Update:
+    """A write to a channel of messages."""
+    data = _packed(thread, channel, value)
+    if (entries := _split(data)) is not None:
+        return Update(entries)
+    match msgpack_codec.unpack(data):
+        case None:
+            return Update([])
+        case (
+            Ext(payload=[_, "Overwrite", {"value": new}, *_])
+            | {"__overwrite__": new}
+            | {"type": "__overwrite__", "value": new}
+        ):
+            return Update(_split(msgpack_codec.pack(new)) or [], overwrites=True)
+    return Update([Entry(data)])
+
+
+def _updated(entries: list[Entry], updates: Sequence[Update]) -> list[Entry]:
+    """By the rules of LangGraph's `add_messages`."""
+    if not updates:
+        return entries
+    by_id: dict[object, Entry] = {entry.id or entry: entry for entry in entries}
+    for update in updates:
+        if update.overwrites:
+            by_id = {}
+        for entry in update.entries:
+            if not entry.is_removal:
+                by_id[entry.id or entry] = entry
+            elif entry.id == _REMOVE_ALL:
+                by_id = {}
+            else:
+                by_id.pop(entry.id, None)
+    return list(by_id.values())
+
+
+def _channel_in(thread: StoredThread, record: CheckpointRecord, channel: str) -> str:
+    versions = thread.checkpoint(record.checkpoint).channel_versions
+    return _ROOT if channel == MESSAGES and MESSAGES not in versions and _ROOT in versions else channel
+
+
+def _stored(thread: StoredThread, record: CheckpointRecord, channel: str) -> list[Entry]:
+    checkpoint, address = thread.checkpoint(record.checkpoint), record.address
+    counters = record.metadata.get(DELTA_COUNTERS)
+    if channel in checkpoint.channel_values:
+        seed, writes = ChannelHistory((checkpoint.channel_values[channel],), [])
+    elif channel in checkpoint.channel_versions or (isinstance(counters, dict) and channel in counters):
+        seed, writes = thread.history(address, [channel])[channel]
+    else:
+        return []
+    entries: list[Entry] = []
+    for value in map(thread.decrypted, seed):
+        if (transcript := thread.transcript(address.namespace, value)) is None:
+            entries = _split(_packed(thread, channel, value)) or []
+        else:
+            entries = [Entry(_packed(thread, channel, entry)) for entry in transcript]
+    return _updated(entries, [update_of(thread, channel, write.value) for write in writes])
+
+
+def entries_at(
+    thread: StoredThread, record: CheckpointRecord, channel: str = MESSAGES, *, pending: bool = True
+) -> list[Entry]:
+    """With `pending`, what the open step's finished tasks wrote is added, as `get_state` adds it."""
+    channel = _channel_in(thread, record, channel)
+    entries = _stored(thread, record, channel)
+    updates = [update_of(thread, channel, w.value) for w in record.writes if pending and w.channel == channel]
+    for at, update in enumerate(updates):
+        # A channel with no reducer is written whole.
+        if (
+            entries
+            and not entries[0].id
+            and [e.data for e in update.entries[: len(entries)]] == [e.data for e in entries]
+        ):
+            updates[at] = update._replace(overwrites=True)
+    return _updated(entries, updates)
+
+
+def flattened(entries: Iterable[Entry]) -> Iterator[dict[str, Any]]:
+    return (message for entry in entries for message in entry.messages)
+
+
+def _ancestry(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    columns = row.checkpoint_id, row.parent_checkpoint_id, tables.dialect.as_text(row.metadata)
+    return select(*columns).where(sql.in_namespace(tables.checkpoints))
+
+
+def line_to(thread: StoredThread, record: CheckpointRecord) -> dict[str, Metadata]:
+    """The checkpoint's stored ancestors and itself, oldest first."""
+    found = thread.conn.run(_ancestry, thread=thread.thread_id, ns=record.address.namespace)
+    rows, line, current = {row[0]: row for row in found}, {}, record.address.checkpoint_id
+    while current in rows and current not in line:
+        line[current] = metadata_of(rows[current][2])
+        current = rows[current][1]
+    return dict(reversed(line.items()))
+
+
+def skips_steps(before: Metadata, after: Metadata) -> bool:
+    """Whether steps ran between two checkpoints and stored nothing, as with `durability="exit"`."""
+    first, second = before.get("step"), after.get("step")
+    return not (isinstance(first, int) and isinstance(second, int) and second - first <= 1)
+
+
+def _identities(entries: Sequence[Entry]) -> list[Hashable]:
+    """The id or, for a message that has none, its bytes and how many of its kind came before."""
+    counts, found = Counter[bytes](), list[Hashable]()
+    for entry in entries:
+        counts[entry.data] += 1
+        found.append(entry.id or (entry.data, counts[entry.data]))
+    return found
+
+
+class _FirstSeen:
+    """For each of some messages, the first checkpoint of a line that has it.
+
+    The writes tell most, and are small. States repeat each other, so they are read only for the rest, by bisection.
+    """
+
+    def __init__(self, thread: StoredThread, record: CheckpointRecord, channel: str) -> None:
+        self._thread, self._record, self._channel = thread, record, channel
+        self._metadata = line_to(thread, record)
+        self.line = list(self._metadata)
+
+    def places(self, entries: list[Entry], wanted: Iterable[int]) -> dict[int, int]:
+        """From a place in `entries` to one in `line`."""
+        names, last = _identities(entries), len(self.line) - 1
+        written, gaps = self._from_writes(entries)
+        found = {at: written[at] for at in wanted if at in written}
+        self._bisect([0, *gaps], {at: names[at] for at in found}, found)
+        unexplained = {at: names[at] for at in wanted if at not in written}
+        found |= dict.fromkeys(unexplained, last)
+        self._bisect(list(range(last)), unexplained, found)
+        return found
+
+    def _from_writes(self, entries: list[Entry]) -> tuple[dict[int, int], list[int]]:
+        """Also the checkpoints whose state the stored writes may not explain."""
+        by_id, by_likeness, gaps = dict[str, int](), defaultdict[Hashable, list[int]](list), []
+        places, last = {name: at for at, name in enumerate(self.line)}, len(self.line) - 1
+        for name, writes in self._thread.writes(self._record.address.namespace, self.line, [self._channel]):
+            following = min(places[name] + 1, last)
+            after = self._metadata[self.line[following]]
+            if skips_steps(self._metadata[name], after) and not updates_in(after, self._channel):
+                gaps.append(following)
+            for write in writes:
+                for entry in update_of(self._thread, self._channel, write.value).entries:
+                    if entry.id is None:
+                        by_likeness[entry.likeness].append(following)
+                    elif not entry.is_removal:
+                        by_id[entry.id] = min(following, by_id.get(entry.id, following))
+        found = {at: by_id[entry.id] for at, entry in enumerate(entries) if entry.id in by_id}
+        # The reducer gives an id to a message that was written without one.
+        alike = defaultdict[Hashable, list[int]](list)
+        for at, entry in enumerate(entries if by_likeness else ()):
+            if at not in found:
+                alike[entry.likeness].append(at)
+        for likeness, held in alike.items():
+            if len(held) == len(by_likeness[likeness]):
+                found |= zip(held, sorted(by_likeness[likeness]), strict=True)
+        return found, sorted(gaps)
+
+    def _bisect(self, candidates: list[int], names: dict[int, Hashable], found: dict[int, int]) -> None:
+        names = {at: name for at, name in names.items() if candidates and found[at] > candidates[0]}
+        if not names:
+            return
+        middle = len(candidates) // 2
+        held = self._held_at(candidates[middle])
+        present = {at: name for at, name in names.items() if name in held}
+        found |= {at: min(found[at], candidates[middle]) for at in present}
+        del held
+        self._bisect(candidates[:middle], present, found)
+        self._bisect(candidates[middle + 1 :], {at: names[at] for at in names.keys() - present.keys()}, found)
+
+    def _held_at(self, place: int) -> set[Hashable]:
+        record = self._thread.record(self._record.address.namespace, self.line[place])
+        try:
+            return set(_identities(_stored(self._thread, record, self._channel))) if record else set()
+        except DamagedDataError:
+            return set()  # only the time of a message depends on it
+
+
+def conversation(
+    thread: StoredThread,
+    record: CheckpointRecord,
+    channel: str = MESSAGES,
+    *,
+    pending: bool = True,
+    timed: slice = slice(None),
+) -> list[dict[str, Any]]:
+    """Plain JSON. Only the messages in `timed` get their `created_at`."""
+    entries = entries_at(thread, record, channel, pending=pending)
+    owners = [at for at, entry in enumerate(entries) for _ in entry.messages]
+    if wanted := set(owners[timed]):
+        first = _FirstSeen(thread, record, _channel_in(thread, record, channel))
+        for at, place in first.places(entries, wanted).items():
+            time = thread.time(record.address.namespace, first.line[place])
+            for message in entries[at].messages:
+                message["created_at"] = time and time.isoformat()
+    found, names = list(flattened(entries)), dict[str, str]()
+    for message in found:
+        names |= {call["id"]: call["name"] for call in message["tool_calls"]}
+        message["name"] = message["name"] or names.get(message["tool_call_id"])
+    return found

@@ -1,0 +1,180 @@
+"""One thread's rows as raw values, whichever language wrote them, decrypted if there is a key."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from sqlalchemy import select
+
+from langgraph_compat.db import paging, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.queries import ChannelHistory, in_order, write_of
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.reader.pieces import with_open_container
+from langgraph_compat.reader.thread_reader import ThreadReader
+from langgraph_compat.wire import codec, compact, ids, sqlite_document
+from langgraph_compat.wire.plain import plain
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write
+from langgraph_compat.wire.tagged_json import to_json, value_json
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
+# What opens encrypted values. Only a serializer with a format of its own is ever asked to build an object.
+Key: TypeAlias = "Serializer"
+KEY_VARIABLE = "LANGGRAPH_AES_KEY"
+
+
+class NotFoundError(InvalidInputError):
+    """There is no such thread or checkpoint."""
+
+
+class SealedError(RefusedError):
+    """A value is encrypted or in a custom format, and the key, if any, does not open it."""
+
+
+UNREADABLE = (SealedError, DamagedDataError)
+
+
+def ignore(_: str) -> None:
+    """What is only shown may lose its classes."""
+
+
+def as_plain(raw: Any) -> Any:
+    return plain(raw, ignore)
+
+
+def _writes(tables: Tables, by_channel: bool) -> Any:
+    row = tables.writes.c
+    statement = select(row.checkpoint_id, *sql.write_columns(tables)).where(
+        sql.in_namespace(tables.writes), row.checkpoint_id.between(sql.text_param("low"), sql.text_param("high"))
+    )
+    return statement.where(tables.dialect.one_of(row.channel, "channels")) if by_channel else statement
+
+
+class StoredThread:
+    """`conn` holds a snapshot. Values stay as they are stored until one is asked for."""
+
+    def __init__(self, conn: Connection, thread_id: str, key: "Key | None" = None) -> None:
+        self.conn, self.thread_id, self._key = conn, thread_id, key
+        self._reader = ThreadReader(conn, thread_id, key)
+
+    def record(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
+        """Without an id, the latest."""
+        found = self.conn.checkpoints.get(self.thread_id, namespace, checkpoint_id)
+        return found and self.opened(found)
+
+    def opened(self, record: CheckpointRecord) -> CheckpointRecord:
+        """The record with its values apart, unless it is sealed whole."""
+        record = with_open_container(record)
+        with suppress(SealedError):
+            return replace(record, checkpoint=self.checkpoint(record.checkpoint))
+        return record
+
+    def checkpoint(self, stored: Checkpoint | Serialized) -> Checkpoint:
+        if isinstance(stored, Checkpoint):
+            return stored
+        if stored.tag != sqlite_document.CONTAINER_TAG:
+            stored = self._decrypted(stored)
+        opened = sqlite_document.split(stored)
+        if isinstance(opened, Serialized):
+            raise self._sealed(opened)
+        return opened
+
+    def resolved(self, values: Sequence[Value]) -> list[Value]:
+        """Values that depend on no other row. Their pieces are fetched together."""
+        resolve = self._reader.resolver(values)
+        return [resolve(value) if isinstance(value, Serialized) else value for value in values]
+
+    def decrypted(self, value: Value) -> Value:
+        """The value in one of LangGraph's own encodings."""
+        if not isinstance(value, Serialized):
+            return value
+        return self._decrypted(self._reader.values([value])[0] if compact.is_compact(value) else value)
+
+    def _decrypted(self, value: Serialized) -> Serialized:
+        key, opened = self._key, value
+        if key is not None:
+            try:
+                opened = key.decrypt(value)
+            except DamagedDataError:
+                raise
+            except Exception:  # each cipher has its own errors
+                raise self._sealed(value) from None
+            if not key.has_stock_bytes or (opened.tag == "pickle" and key.reads_pickles):
+                from langgraph_compat.inspection.live import in_stock_bytes
+
+                # Where that fails, an official saver may have written the row before the serializer came into use.
+                with suppress(SerializationError, DamagedDataError):
+                    opened = in_stock_bytes(key.loads(value, Address(self.thread_id, "", ""), None))
+        if not codec.is_readable(opened.tag):
+            raise self._sealed(opened)
+        return opened
+
+    def _sealed(self, value: Serialized) -> SealedError:
+        if "+" in value.tag or value.tag in compact.BUNDLE_TAGS:
+            wrong = self._key is not None and self._key.cipher is not None
+            return SealedError(
+                f"Thread {self.thread_id!r} is encrypted{', and this key does not open it' if wrong else ''}. Set "
+                f"{KEY_VARIABLE} to its key or, in Python, pass the `serde` that wrote it to the saver."
+            )
+        return SealedError(
+            f"Thread {self.thread_id!r} has a value stored as {value.tag!r}, which only your serializer can open. "
+            "Read it in Python, with `SQLSaver(..., serde=...)`."
+        )
+
+    def in_python_form(self, channel: str, value: Value) -> Value:
+        value = self.decrypted(value)
+        if isinstance(value, Serialized) and value.tag == "json":
+            from langgraph_compat.layouts.js.to_python import value_to_python
+
+            return value_to_python(channel, value, ignore)
+        return value
+
+    def raw(self, channel: str, value: Value) -> Any:
+        return codec.load(self.in_python_form(channel, value))
+
+    def shown(self, value: Value) -> Any:
+        """The value in the archive's tagged JSON, or `$opaque` if it cannot be read."""
+        [value] = self.resolved([value])
+        with suppress(*UNREADABLE):
+            return to_json(codec.load(self.decrypted(value)))
+        return {"$opaque": value_json(value)}
+
+    def history(self, address: Address, channels: Sequence[str]) -> dict[str, ChannelHistory]:
+        return self._reader.history(address, channels, self.checkpoint)
+
+    def transcript(self, namespace: str, value: Value) -> list[Serialized] | None:
+        """The entries that a decrypted value points at, if it is a pointer."""
+        if (pointer := codec.transcript_ref(value)) is None or not self.conn.has_extra_tables:
+            return None
+        return [entry.value for entry in self._reader.transcript(namespace, *pointer)]
+
+    def writes(
+        self, namespace: str, checkpoint_ids: Iterable[str], channels: Sequence[str] | None = None
+    ) -> Iterator[tuple[str, tuple[Write, ...]]]:
+        """The writes of neighbouring checkpoints, oldest first, without the cost of reading their states."""
+        wanted = sorted(set(checkpoint_ids))
+        for start in range(0, len(wanted), paging.LARGEST_PAGE):
+            page, found = wanted[start : start + paging.LARGEST_PAGE], defaultdict[str, list[Write]](list)
+            span = {"low": page[0], "high": page[-1], "channels": sql.json_text(channels)}
+            rows = self.conn.run(_writes, channels is not None, thread=self.thread_id, ns=namespace, **span)
+            writes = [write_of(*row[1:]) for row in rows]
+            resolve = self._reader.resolver(write.value for write in writes)
+            for row, write in zip(rows, writes, strict=True):
+                found[row[0]].append(write._replace(value=resolve(write.value)))
+            yield from ((checkpoint_id, in_order(found[checkpoint_id])) for checkpoint_id in page)
+
+    def time(self, namespace: str, checkpoint_id: str) -> datetime | None:
+        """When a checkpoint was made, by its id or else by its `ts`."""
+        if (seconds := ids.time_of(checkpoint_id)) is not None:
+            return datetime.fromtimestamp(seconds, UTC)
+        with suppress(ValueError):
+            if (record := self.record(namespace, checkpoint_id)) and isinstance(record.checkpoint, Checkpoint):
+                made = datetime.fromisoformat(record.checkpoint.ts)
+                return made if made.tzinfo else made.replace(tzinfo=UTC)
+        return None

@@ -1,0 +1,417 @@
+"""The tasks that follow a checkpoint, what became of each, and so the status of a run. No graph is needed."""
+
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from sqlalchemy import select
+from xxhash import xxh3_128_hexdigest
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.inspection.stored import UNREADABLE, SealedError, StoredThread, as_plain
+from langgraph_compat.wire.language import PerLanguage
+from langgraph_compat.wire.records import (
+    ERROR,
+    INTERRUPT,
+    RESUME,
+    TASKS,
+    UNFINISHED_WRITES,
+    Checkpoint,
+    CheckpointRecord,
+    Value,
+    Write,
+    parents_of,
+)
+from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier
+
+Status: TypeAlias = Literal["finished", "interrupted", "failed", "unfinished"]
+
+START = "__start__"
+# Where LangChain's approval middleware keeps a reviewer's replacements, by the id of the call.
+EDITS = "hitl_edited_tool_calls"
+_NO_TASK = str(uuid.UUID(int=0))
+_TRIGGERS = ("branch:", JOIN_PREFIX, "start:")
+_PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
+_SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
+_CANCELLED = ("CancelledError(", "AbortError(")
+_UNREAD = "(encrypted, or in a custom format)"
+
+
+@dataclass
+class Task:
+    # None until it has stored a write, and so its id.
+    id: str | None
+    # None where the rows do not tell, as for a function of the functional API.
+    node: str | None
+    # The tool calls that it was sent to run, each with id, name and args.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    finished: bool = False
+    # The last error and the last questions stay stored, even if the task has finished since.
+    error: str | None = None
+    interrupts: list[dict[str, Any]] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list, repr=False)
+
+
+class Planned(NamedTuple):
+    node: str
+    # For a Send: its place among them, and its argument.
+    place: int | None = None
+    argument: Any = None
+    triggers: tuple[str, ...] = ()
+
+
+def _target(channel: str) -> str | None:
+    return channel.rpartition(":")[2] if channel.startswith(_TRIGGERS) else None
+
+
+def _is_ready(thread: StoredThread, channel: str, stored: Value) -> bool:
+    try:
+        value = thread.raw(channel, stored)
+    except SealedError:
+        if channel.startswith(JOIN_PREFIX):
+            raise
+        return True
+    if is_deferred_barrier(value):
+        value, has_waited = value
+        if not has_waited:
+            return False
+    if isinstance(value, Ext) and value.class_path:
+        value = value.payload[2]
+    if channel.startswith(JOIN_PREFIX):
+        # Compared piece by piece, since a node's own name may contain a plus.
+        sources = channel.removeprefix(JOIN_PREFIX).rpartition(":")[0]
+        return isinstance(value, list) and set("+".join(map(str, value)).split("+")) == set(sources.split("+"))
+    return True
+
+
+def _pulled(thread: StoredThread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Each node that a channel triggers, with that channel."""
+    versions = checkpoint.channel_versions
+    seen = {node: held for node, held in checkpoint.versions_seen.items() if node != INTERRUPT}
+    for channel, stored in checkpoint.channel_values.items():
+        if channel == START:
+            nodes = [node for node in seen if START in seen[node]] or [START]
+        elif (target := _target(channel)) is not None:
+            nodes = [target]
+        else:
+            # Before LangGraph 0.4 an edge was a channel with its source's name, and shows once it has been taken.
+            nodes = [node for node in seen if channel in seen[node]] if checkpoint.v < 4 and channel in seen else []
+        for node in nodes:
+            is_new = channel in versions and seen.get(node, {}).get(channel) != versions[channel]
+            if is_new and _is_ready(thread, channel, stored):
+                yield node, channel
+
+
+def sent(sends: Sequence[Any]) -> list[Planned]:
+    found = []
+    for index, send in enumerate(sends):
+        match send:
+            case Ext(payload=[_, "Send", [str(node), argument, *_]]) | {"node": str(node), "args": argument}:
+                found.append(Planned(node, index, argument))
+    return found
+
+
+def _sends(thread: StoredThread, record: CheckpointRecord, checkpoint: Checkpoint) -> list[Any]:
+    if TASKS in checkpoint.channel_values:
+        try:
+            sends = thread.raw(TASKS, checkpoint.channel_values[TASKS])
+        except SealedError:
+            updated = checkpoint.fields.get("updated_channels")
+            if isinstance(updated, list) and TASKS not in updated:
+                return []
+            raise
+        return sends if isinstance(sends, list) else []
+    if checkpoint.v < 4 and record.parent_id and thread.conn.dialect.keeps_sends_on_parent:
+        [(_, writes)] = thread.writes(record.address.namespace, [record.parent_id], [TASKS])
+        if writes:
+            return [thread.raw(TASKS, write.value) for write in writes]
+    sends = checkpoint.fields.get("pending_sends")
+    return sends if isinstance(sends, list) else []
+
+
+def _started_by(thread: StoredThread, writes: Sequence[Write]) -> list[Planned]:
+    pulled = [
+        Planned(node, triggers=(write.channel,))
+        for write in writes
+        if write.channel.startswith("branch:") and (node := _target(write.channel))
+    ]
+    return [*sent([thread.raw(TASKS, write.value) for write in writes if write.channel == TASKS]), *pulled]
+
+
+def plan(thread: StoredThread, record: CheckpointRecord) -> list[Planned]:
+    """The tasks that LangGraph would start from this checkpoint, in its order."""
+    checkpoint = thread.checkpoint(record.checkpoint)
+    # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
+    commanded = _started_by(thread, [write for write in record.writes if write.task_id == _NO_TASK])
+    fired = defaultdict[str, tuple[str, ...]](tuple)
+    for node, channel in [*_pulled(thread, checkpoint), *((p.node, *p.triggers) for p in commanded if p.triggers)]:
+        fired[node] += (channel,)
+    pulled = [Planned(node, triggers=triggers) for node, triggers in sorted(fired.items())]
+    return [*sent(_sends(thread, record, checkpoint)), *(p for p in commanded if not p.triggers), *pulled]
+
+
+def _hashed_ids(record: CheckpointRecord, planned: Sequence[Planned]) -> dict[str, Planned]:
+    """The id that either runtime would give each task, for rows that have no task paths."""
+    from langgraph_compat.layouts.js.task_ids import Namer
+
+    step, namespace = record.metadata.get("step"), record.address.namespace
+    try:
+        seed = uuid.UUID(record.address.checkpoint_id).bytes
+    except ValueError:
+        return {}
+    namer = Namer(PerLanguage(namespace, namespace), seed, step + 1 if isinstance(step, int) else 0)
+    channels = record.checkpoint.channel_versions if isinstance(record.checkpoint, Checkpoint) else {}
+    found: dict[str, Planned] = {}
+    for task in planned:
+        if task.place is not None:
+            found |= dict.fromkeys(namer.send(task.node, task.place).id, task)
+        joins = (name for name in channels if name.startswith(JOIN_PREFIX) and _target(name) == task.node)
+        triggers = (START,) if task.node == START else (f"branch:to:{task.node}", *joins)
+        for fired in task.triggers:
+            found |= dict.fromkeys(namer.pull(task.node, triggers, fired).id, task)
+    return found
+
+
+def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
+    found = defaultdict[str, list[Write]](list)
+    for write in writes:
+        # Our note of a JS task's Python id is no task.
+        if write.task_id != _NO_TASK and not write.task_id.startswith("note-"):
+            found[write.task_id].append(write)
+    return found
+
+
+def at_path(path: str, sends: Sequence[Planned]) -> Planned | None:
+    """The task that a stored task path names."""
+    if pulled := _PULL_PATH.fullmatch(path):
+        return Planned(pulled[1])
+    index = int(pushed[1]) if (pushed := _SEND_PATH.fullmatch(path)) else -1
+    return next((send for send in sends if send.place == index), None)
+
+
+def _calls_in(argument: Any) -> list[dict[str, Any]]:
+    """Each stock agent, in each language, wraps the call in its own way."""
+    match argument:
+        case {"tool_call": dict(call)} | {"lg_tool_call": dict(call)}:
+            argument = [call]
+    return [
+        {key: as_plain(call.get(key)) for key in ("id", "name", "args")}
+        for call in (argument if isinstance(argument, list) else ())
+        if isinstance(call, dict) and {"id", "name", "args"} <= call.keys()
+    ]
+
+
+def _interrupts(thread: StoredThread, write: Write) -> list[dict[str, Any]]:
+    try:
+        raised = thread.raw(INTERRUPT, write.value)
+    except UNREADABLE:
+        return [{"id": None, "value": None}]
+    found = []
+    for item in raised if isinstance(raised, list) else [raised]:
+        match item:
+            case Ext(payload=[_, _, {"value": value} as fields, *_]) | ({"value": value} as fields):
+                found.append({"id": as_plain(fields.get("id")), "value": as_plain(value)})
+            case _:
+                found.append({"id": None, "value": as_plain(item)})
+    return found
+
+
+def task_of(thread: StoredThread, task_id: str | None, planned: Planned | None, writes: list[Write]) -> Task:
+    task = Task(task_id, planned.node if planned else None, _calls_in(planned and planned.argument), writes=writes)
+    for write in writes:
+        if write.channel == INTERRUPT:
+            task.interrupts += _interrupts(thread, write)
+        elif write.channel == ERROR:
+            task.error = _UNREAD
+            with suppress(*UNREADABLE):
+                error = as_plain(thread.raw(ERROR, write.value))
+                task.error = str(error.get("message", error) if isinstance(error, dict) else error)
+        elif write.channel not in UNFINISHED_WRITES:
+            task.finished = True
+    return task
+
+
+def tasks_at(thread: StoredThread, record: CheckpointRecord, planned: Sequence[Planned]) -> list[Task]:
+    """Those that are planned, then any others that have stored a write."""
+    writers, named, others = by_task(record.writes), dict[int, str](), dict[str, Planned | None]()
+    hashed = _hashed_ids(record, planned) if any(not writes[0].task_path for writes in writers.values()) else {}
+    places = {task[:2]: at for at, task in enumerate(planned)}
+    for task_id, writes in writers.items():
+        found = at_path(writes[0].task_path, planned) or hashed.get(task_id)
+        if found and (at := places.get(found[:2])) is not None and at not in named:
+            named[at] = task_id
+        else:
+            others[task_id] = found
+    planned, free = list(planned), [at for at in range(len(planned)) if at not in named]
+    # A function that a task calls returns a value, or waits. An entrypoint is what `__start__` triggers.
+    nodes = [task_id for task_id in others if others[task_id]] or [
+        task_id for task_id in others if all(write.channel != "__return__" for write in writers[task_id])
+    ]
+    if len(free) == len(nodes) == 1 and (not others[nodes[0]] or planned[free[0]].node == START):
+        named[free[0]] = nodes[0]
+        planned[free[0]] = others.pop(nodes[0]) or planned[free[0]]
+    tasks = [
+        task_of(thread, named.get(at), task, writers.get(named.get(at, ""), [])) for at, task in enumerate(planned)
+    ]
+    tasks += [task_of(thread, task_id, task, writers[task_id]) for task_id, task in others.items()]
+    if isinstance(record.checkpoint, Checkpoint) and EDITS in record.checkpoint.channel_values:
+        with suppress(*UNREADABLE):
+            apply_edits(tasks, thread.raw(EDITS, record.checkpoint.channel_values[EDITS]))
+    return tasks
+
+
+def apply_edits(tasks: Sequence[Task], edits: Any) -> None:
+    """Python's Send keeps the call that the model made, while the reviewer's runs."""
+    for call in (call for task in tasks for call in task.calls):
+        if isinstance(edits, dict) and isinstance(edit := as_plain(edits.get(str(call["id"]))), dict):
+            call |= {key: edit[key] for key in ("name", "args") if key in edit}
+
+
+@dataclass
+class Progress:
+    # None if the checkpoint cannot be read, and its writes do not tell.
+    status: Status | None
+    next: tuple[str, ...] = ()
+    tasks: list[Task] = field(default_factory=list)
+    # Each has the `task_id` here, the `node` and `calls` of the innermost task, and the subgraphs that it is `inside`.
+    interrupts: list[dict[str, Any]] = field(default_factory=list)
+    errors: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _namespaces(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    return select(row.checkpoint_ns).distinct().where(sql.in_thread(tables.checkpoints))
+
+
+def subgraph_name(namespace: str, metadata: dict[str, Any], outer_metadata: dict[str, Any]) -> str:
+    """An agent's own name, which a plain subgraph only inherits, or else the node that runs it."""
+    name = metadata.get("lc_agent_name")
+    if isinstance(name, str) and name != outer_metadata.get("lc_agent_name"):
+        return name
+    return next((part.partition(":")[0] for part in reversed(namespace.split("|")) if not part.isdigit()), namespace)
+
+
+def _subgraph(
+    thread: StoredThread, record: CheckpointRecord, task: Task, namespaces: list[str]
+) -> CheckpointRecord | None:
+    """The latest checkpoint of the last graph that a task called."""
+    own = record.address.namespace
+    called = re.compile(rf".*:{re.escape(task.id or '')}(\|\d+)?", re.DOTALL)
+    # A subgraph with its own memory has no task ids in its namespace.
+    remembering = re.sub(r":[^|]*", "", f"{own}|{task.node}" if own else task.node or "")
+    wanted = [name for name in namespaces if name != own and name and (name == remembering or called.fullmatch(name))]
+    found = [
+        inner
+        for name in wanted
+        if (inner := thread.record(name)) and parents_of(inner.metadata).get(own) == record.address.checkpoint_id
+    ]
+    return max(found, key=lambda inner: inner.address.checkpoint_id, default=None)
+
+
+def _was_answered(thread: StoredThread, record: CheckpointRecord, task: Task) -> bool:
+    """For a task that has both asked and raised: whether the error came last. A question's id counts the answers."""
+    for write in (write for write in task.writes if write.channel == RESUME):
+        with suppress(*UNREADABLE):
+            answers = thread.raw(RESUME, write.value)
+            scope = "|".join(filter(None, [record.address.namespace, f"{task.node}:{task.id}"]))
+            count = len(answers) if isinstance(answers, list) else 1
+            following = xxh3_128_hexdigest(f"{scope}|{count}".encode(errors="replace"))
+            return all(interrupt["id"] != following for interrupt in task.interrupts)
+        return True
+    return False
+
+
+def is_cancelled(error: dict[str, Any]) -> bool:
+    return bool(error["message"].startswith(_CANCELLED))
+
+
+def progress(thread: StoredThread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> Progress:
+    """Where a run stands at a checkpoint that `thread` has opened."""
+    try:
+        planned, is_known = plan(thread, record), True
+    except UNREADABLE:
+        planned, is_known = [], False
+    found = Progress(None, tasks=tasks_at(thread, record, planned))
+    stopped = [task for task in found.tasks if not task.finished and (task.interrupts or task.error)]
+    namespaces = [row[0] for row in thread.conn.run(_namespaces, thread=thread.thread_id)] if stopped else []
+    outer = (*_outer, record.address.namespace)
+    for task in stopped:
+        _add_stop(thread, record, task, [name for name in namespaces if name not in outer], outer, found)
+    if not found.interrupts and all(map(is_cancelled, found.errors)):
+        # If a node's conditional edge raises, its output is stored with the error.
+        found.errors += [_error(thread, task) for task in found.tasks if task.finished and task.error]
+    # When one task raises, the runtime cancels the others.
+    found.errors = [error for error in found.errors if not is_cancelled(error)] or found.errors
+    found.next = tuple(task.node for task in found.tasks if task.node and not task.finished)
+    is_open = any(not task.finished for task in found.tasks)
+    if not is_open and not found.errors:
+        # The step has ended, and the checkpoint after it was not stored.
+        outputs = [write for task in found.tasks for write in task.writes]
+        is_open = any(write.channel == TASKS or _target(write.channel) for write in outputs)
+        with suppress(SealedError):
+            found.next = tuple(task.node for task in _started_by(thread, outputs))
+    found.status = (
+        "interrupted"
+        if found.interrupts
+        else "failed"
+        if found.errors
+        else "unfinished"
+        if is_open
+        else "finished"
+        if is_known
+        else None
+    )
+    return found
+
+
+def _origin(task: Task) -> dict[str, Any]:
+    return {"node": task.node, "calls": task.calls, "inside": []}
+
+
+def _error(thread: StoredThread, task: Task) -> dict[str, Any]:
+    stored = next(write.value for write in task.writes if write.channel == ERROR)
+    return {"task_id": task.id, "error": thread.shown(stored), "message": task.error, **_origin(task)}
+
+
+def _add_stop(
+    thread: StoredThread,
+    record: CheckpointRecord,
+    task: Task,
+    namespaces: list[str],
+    outer: tuple[str, ...],
+    found: Progress,
+) -> None:
+    """A subgraph's interrupt or error is stored again with each task around it. The innermost says most."""
+    inner, inside = Progress(None), []
+    if subgraph := _subgraph(thread, record, task, namespaces):
+        inner = progress(thread, subgraph, outer)
+        name = subgraph_name(subgraph.address.namespace, subgraph.metadata, record.metadata)
+        inside = [subagent_type(task) or name if name == task.node else name]
+
+    def origin(stop: dict[str, Any] | None) -> dict[str, Any]:
+        return {"node": stop["node"], "calls": stop["calls"], "inside": inside + stop["inside"]} if stop else {}
+
+    has_failed = task.error is not None and (
+        not task.interrupts or (inner.status != "interrupted" if inner.status else _was_answered(thread, record, task))
+    )
+    if has_failed:
+        found.errors.append(_error(thread, task) | origin(next(iter(inner.errors), None)))
+        return
+    for interrupt in task.interrupts:
+        source = next((stop for stop in inner.interrupts if stop["id"] == interrupt["id"]), None)
+        # A function of the functional API and its caller both store the function's question.
+        if interrupt["id"] is None or all(known["id"] != interrupt["id"] for known in found.interrupts):
+            found.interrupts.append({"task_id": task.id, **interrupt, **_origin(task), **origin(source)})
+
+
+def subagent_type(task: Task) -> str | None:
+    """The subagent that a call of deepagents' `task` tool names. LangGraph.js stores the name nowhere else."""
+    match task.calls:
+        case [{"args": {"subagent_type": str(name)}}]:
+            return name
+    return None

@@ -1,0 +1,239 @@
+"""Pages of threads, each with its status and a glimpse of its conversation."""
+
+import math
+import time
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias, get_args
+
+from langgraph_compat.db import paging
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.errors import DamagedDataError, InvalidInputError
+from langgraph_compat.inspection import messages, tasks
+from langgraph_compat.inspection.brief import shortened
+from langgraph_compat.inspection.messages import Entry
+from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, StoredThread, as_plain
+from langgraph_compat.inspection.tasks import Progress, Status
+from langgraph_compat.maintenance import catalog, listing
+from langgraph_compat.maintenance.listing import Order, Outline
+from langgraph_compat.wire.records import COPIED, ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
+
+STATUSES: tuple[Status, ...] = get_args(Status)
+_GLIMPSE = 120
+# The write without which a thread cannot have a status.
+_MARKS = {"interrupted": INTERRUPT, "failed": ERROR}
+
+# Corrects the status of a root checkpoint for the runtime that would continue it.
+Adapter: TypeAlias = Callable[[StoredThread, CheckpointRecord, Progress], Progress]
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo(catalog.ThreadInfo):
+    """What cannot be read, for lack of a key or for damage, is None or empty."""
+
+    status: Status | None = None
+    next: tuple[str, ...] = ()
+    # Each has `id`, `value` and `node`.
+    interrupts: list[dict[str, Any]] = field(default_factory=list, hash=False)
+    # Each has `error` and `node`.
+    errors: list[dict[str, Any]] = field(default_factory=list, hash=False)
+    # The start of the first user message, and of the last message.
+    title: str | None = None
+    preview: str | None = None
+    # The latest root checkpoint's.
+    metadata: Metadata = field(default_factory=dict, hash=False)
+    # When the oldest checkpoint that is still stored was made.
+    created_at: datetime | None = None
+    # As `after`, with the same order, it gives the threads that follow this one.
+    cursor: str = ""
+
+
+class ThreadQuery(NamedTuple):
+    order: Order = "id"
+    metadata: Metadata | None = None
+    status: Status | None = None
+    search: str | None = None
+
+
+class Page(NamedTuple):
+    threads: list[ThreadInfo]
+    # How many were left out because their status or their messages could not be read.
+    unreadable: int
+    # If the time ran out: the cursor from which to go on looking.
+    stopped_at: str | None = None
+
+
+def _check(query: ThreadQuery) -> None:
+    if query.order not in get_args(Order):
+        raise InvalidInputError(f"There is no order {query.order!r}. Choose 'id' or 'recent'.")
+    if query.status is not None and query.status not in STATUSES:
+        raise InvalidInputError(f"There is no status {query.status!r}. Choose one of {', '.join(STATUSES)}.")
+    if not isinstance(query.search, str | None):
+        raise InvalidInputError(f"`search` is a {type(query.search).__name__}. Give the text to look for.")
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.casefold())
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def _has_text(entries: Sequence[Entry], search: str) -> bool:
+    wanted = _folded(search)
+    for entry in entries:
+        # Text is in the bytes as it is, so most messages need no decoding.
+        if "\n" not in wanted and wanted not in _folded(entry.data.decode(errors="replace")):
+            continue
+        for message in entry.messages:
+            texts = [message["text"], *_strings([call["args"] for call in message["tool_calls"]])]
+            if any(wanted in _folded(text) for text in texts):
+                return True
+    return False
+
+
+def _glimpse(message: dict[str, Any] | None) -> str | None:
+    if message is None:
+        return None
+    calls = ", ".join(call["name"] for call in message["tool_calls"])
+    return shortened(message["text"], _GLIMPSE) or (f"[calls {shortened(calls, _GLIMPSE - 8)}]" if calls else "")
+
+
+def _latest(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
+    """Each thread's latest root checkpoint, a bounded page at a time. None if it has none, or a damaged one."""
+    start, size = 0, paging.FIRST_PAGE
+    while page := outlines[start : start + size]:
+        addresses = [Address(outline.thread_id, "", outline.root_id or "") for outline in page]
+        try:
+            records = conn.checkpoints.load(addresses)
+        except DamagedDataError:
+            records = []
+            for address in addresses:
+                with suppress(DamagedDataError):
+                    records += conn.checkpoints.load([address])
+        yield from map({record.address: record for record in records}.get, addresses)
+        start, size = start + size, paging.next_page_size(size, records)
+
+
+class _Describer:
+    def __init__(self, query: ThreadQuery, key: "Key | None", adapt: Adapter | None = None) -> None:
+        self._query, self._key, self._adapt = query, key, adapt
+
+    def page(self, outlines: Sequence[Outline], limit: int, conn: Connection) -> Page:
+        found, unreadable = [], 0
+        for outline, record in zip(outlines, _latest(conn, outlines), strict=True):
+            match self._info(StoredThread(conn, outline.thread_id, self._key), outline, record):
+                case ThreadInfo() as info:
+                    found.append(info)
+                case None:
+                    unreadable += 1
+            if len(found) == limit:
+                break
+        return Page(found, unreadable)
+
+    def _info(
+        self, thread: StoredThread, outline: Outline, record: CheckpointRecord | None
+    ) -> ThreadInfo | bool | None:
+        """False if the thread does not match, and None if that cannot be told."""
+        _, _, status, search = self._query
+        # A run that is stored only inside a subgraph has not ended.
+        progress, entries = Progress(None if outline.root_id else "unfinished"), None
+        with suppress(*UNREADABLE):
+            if record is not None:
+                progress = tasks.progress(thread, record := thread.opened(record))
+                progress = self._adapt(thread, record, progress) if self._adapt else progress
+        if status is not None and progress.status != status:
+            return None if progress.status is None else False
+        title = preview = None
+        try:
+            entries = messages.entries_at(thread, record) if record else None if outline.root_id else []
+            if search and not _has_text(entries or (), search):
+                return None if entries is None else False
+            title = _glimpse(next((m for m in messages.flattened(entries or ()) if m["role"] == "user"), None))
+            preview = _glimpse(next((e.messages[-1] for e in reversed(entries or ()) if e.messages), None))
+        except UNREADABLE:
+            if search:
+                return None
+        created_at = None
+        with suppress(*UNREADABLE):
+            created_at = thread.time("", outline.first_id)
+        return ThreadInfo(
+            outline.thread_id,
+            catalog.activity(thread.conn, outline.thread_id, outline.last_id),
+            outline.checkpoints,
+            progress.status == "interrupted",
+            progress.status,
+            progress.next,
+            [{name: stop[name] for name in ("id", "value", "node")} for stop in progress.interrupts],
+            [{"error": stop["message"], "node": stop["node"]} for stop in progress.errors],
+            title,
+            preview,
+            {name: as_plain(value) for name, value in record.metadata.items() if name != COPIED} if record else {},
+            created_at,
+            listing.cursor_of(self._query.order, outline),
+        )
+
+
+def page(
+    db: Database,
+    query: ThreadQuery,
+    key: "Key | None" = None,
+    after: str | None = None,
+    limit: int = 100,
+    *,
+    seconds: float = math.inf,
+    adapt: Adapter | None = None,
+) -> Page:
+    """Each batch of threads is read in a snapshot of its own, so a long search holds no transaction open."""
+    _check(query)
+    describer, found, unreadable = _Describer(query, key, adapt), list[ThreadInfo](), 0
+    candidates = listing.outlines(db, query.order, after, query.metadata, _MARKS.get(query.status or ""), limit)
+    deadline = time.monotonic() + seconds
+    is_exact = query.status is None and not query.search
+    while (wanted := limit - len(found)) > 0 and (
+        batch := list(islice(candidates, min(wanted, 128) if is_exact else 64))
+    ):
+        more = db.snapshot(partial(describer.page, batch, wanted))
+        found += more.threads
+        unreadable += more.unreadable
+        if not is_exact and len(found) < limit and time.monotonic() > deadline:
+            return Page(found, unreadable, listing.cursor_of(query.order, batch[-1]))
+    return Page(found, unreadable)
+
+
+def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
+    def read(conn: Connection) -> list[ThreadInfo]:
+        outlines = listing.outlines_of(conn, [thread_id]) if catalog.has_thread(conn, thread_id) else []
+        return _Describer(ThreadQuery(), key).page(outlines, 1, conn).threads
+
+    for info in db.snapshot(read):
+        return info
+    raise NotFoundError(f"There is no thread {thread_id!r}. `langgraph-compat threads` lists the ids.")
+
+
+def count(db: Database, status: Status, key: "Key | None" = None, at_most: int = 1000) -> int:
+    """How many threads have a status. It reads no messages."""
+
+    def matching(batch: list[Outline], conn: Connection) -> int:
+        found = 0
+        for record in filter(None, _latest(conn, batch)):
+            thread = StoredThread(conn, record.address.thread_id, key)
+            with suppress(*UNREADABLE):
+                found += tasks.progress(thread, thread.opened(record)).status == status
+        return found
+
+    candidates, total = listing.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0
+    while total < at_most and (batch := list(islice(candidates, 128))):
+        total += db.snapshot(partial(matching, batch))
+    return min(total, at_most)

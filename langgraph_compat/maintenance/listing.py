@@ -1,0 +1,207 @@
+"""Threads in the order of their ids or of their last activity, narrowed in SQL before any state is read.
+
+Across threads, each statement either finds ids or takes a list of them, so none needs a correlated subquery.
+"""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import orjson
+from sqlalchemy import case, func, select, tuple_
+
+from langgraph_compat.db import indexes, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.maintenance import catalog
+from langgraph_compat.wire.postgres_document import survives_jsonb
+from langgraph_compat.wire.records import Metadata
+
+Order: TypeAlias = Literal["id", "recent"]
+# A checkpoint's id and its thread's. Recency is the reverse of their order, byte by byte.
+Position: TypeAlias = tuple[str, str]
+
+_MOST_IDS = 1000
+_LONGEST_WALK = 2**16
+# The rows of a filter that are read before a walk in order is tried instead.
+_FIRST_TRY = 2000
+
+
+class Outline(NamedTuple):
+    thread_id: str
+    checkpoints: int
+    # The ids of its oldest and newest checkpoints in any namespace, and of the root graph's newest.
+    first_id: str
+    last_id: str
+    root_id: str | None
+
+    @property
+    def position(self) -> Position:
+        return self.last_id, self.thread_id
+
+
+def cursor_of(order: Order, outline: Outline) -> str:
+    return (
+        outline.thread_id if order == "id" else urlsafe_b64encode(orjson.dumps(outline.position)).decode().rstrip("=")
+    )
+
+
+def _position(cursor: str) -> Position:
+    with suppress(ValueError):
+        match orjson.loads(urlsafe_b64decode(cursor + "==")):
+            case [str(checkpoint_id), str(thread_id)] if survives_jsonb(checkpoint_id + thread_id):
+                return checkpoint_id, thread_id
+    raise InvalidInputError(
+        "`after` is not a cursor of the order 'recent'. Give the `cursor` of the last thread of the page before."
+    )
+
+
+def _grouped(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    key = tables.dialect.in_byte_order(row.checkpoint_id)
+    root = func.max(case((row.checkpoint_ns == constant("''"), row.checkpoint_id))).label("root")
+    return select(row.thread_id, func.count(), func.min(key), func.max(key), root).group_by(row.thread_id)
+
+
+def _outlines(tables: Tables) -> Any:
+    return _grouped(tables).where(tables.dialect.one_of(tables.checkpoints.c.thread_id, "threads"))
+
+
+def _next_by_id(tables: Tables, resumes: bool) -> Any:
+    thread_id = tables.checkpoints.c.thread_id
+    statement = select(thread_id).distinct().order_by(thread_id).limit(sql.int_param("limit"))
+    return statement.where(thread_id > sql.text_param("thread")) if resumes else statement
+
+
+def _in_id_order(tables: Tables, resumes: bool) -> Any:
+    """Only the database knows its collation."""
+    thread_id = tables.checkpoints.c.thread_id
+    statement = select(thread_id).distinct().where(tables.dialect.one_of(thread_id, "threads")).order_by(thread_id)
+    return statement.where(thread_id > sql.text_param("thread")) if resumes else statement
+
+
+def _by_recency(tables: Tables, resumes: bool, is_indexed: bool) -> Any:
+    """With the index, checkpoints in its order. Without, one scan that finds each thread's newest."""
+    row = tables.checkpoints.c
+    key, thread_id = map(tables.dialect.in_byte_order, (row.checkpoint_id, row.thread_id))
+    newest = key if is_indexed else func.max(key)
+    statement = select(newest, row.thread_id).order_by(newest.desc(), thread_id.desc()).limit(sql.int_param("limit"))
+    follows = [tuple_(newest, thread_id) < tuple_(sql.text_param("id"), sql.text_param("thread"))] if resumes else []
+    return statement.where(*follows) if is_indexed else statement.group_by(row.thread_id).having(*follows)
+
+
+def _marked(tables: Tables, channel: str) -> Any:
+    return select(tables.writes.c.thread_id, tables.writes.c.checkpoint_id).where(
+        indexes.is_root_stop(tables), tables.writes.c.channel == constant(f"'{channel}'")
+    )
+
+
+def _first_marked(tables: Tables, channel: str) -> Any:
+    return _marked(tables, channel).limit(sql.int_param("limit"))
+
+
+def _marked_among(tables: Tables, channel: str) -> Any:
+    return _marked(tables, channel).where(tables.dialect.one_of(tables.writes.c.thread_id, "threads"))
+
+
+def _chunks(thread_ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (thread_ids[start : start + _MOST_IDS] for start in range(0, len(thread_ids), _MOST_IDS))
+
+
+def outlines_of(conn: Connection, thread_ids: Sequence[str]) -> list[Outline]:
+    """Those that exist, in the order asked for."""
+    rows = (row for chunk in _chunks(thread_ids) for row in conn.run(_outlines, threads=sql.json_text(chunk)))
+    found = {row[0]: Outline(*row) for row in rows}
+    return [found[thread_id] for thread_id in thread_ids if thread_id in found]
+
+
+class _Listing:
+    """Two ways lead to a filtered page: walk the threads in order and test each, or find all matches and sort them.
+
+    The first is quick if many match, and the second if few do. They take turns, each with a growing allowance of
+    rows, so the cost is near that of the better one.
+    """
+
+    def __init__(self, order: Order, after: str | None, metadata: Metadata | None, mark: str | None, size: int) -> None:
+        self._order, self._metadata, self._mark = order, metadata, mark
+        self._position = None if after is None else _position(after) if order == "recent" else ("", after)
+        self._size = min(max(size, 16), _MOST_IDS)
+        self._is_indexed: bool | None = None
+        self._allowance = _FIRST_TRY
+
+    def batches(self, db: Database) -> Iterator[list[Outline]]:
+        has_more = True
+        while has_more:
+            if (matches := db.read(self._all_matches)) is not None:
+                yield from self._sorted(db, matches)
+                return
+            positions, has_more = db.read(self._walk)
+            # A walk meets a thread at each of its checkpoints. It belongs where its newest one is.
+            first = {thread_id: (key, thread_id) for key, thread_id in reversed(positions)}
+            thread_ids = list(dict.fromkeys(thread_id for _, thread_id in positions))
+            for chunk in _chunks(thread_ids):
+                found = db.read(partial(self._passing, chunk, tested=False))
+                yield [one for one in found if self._order == "id" or one.position == first[one.thread_id]]
+            self._position = positions[-1] if positions else self._position
+            self._size, self._allowance = min(self._size * 4, _LONGEST_WALK), self._allowance * 4
+
+    def _walk(self, conn: Connection) -> tuple[list[Position], bool]:
+        resumes, (key, thread_id) = self._position is not None, self._position or (None, None)
+        size = self._size * (8 if self._is_indexed else 1)
+        if self._order == "id":
+            rows = [("", row[0]) for row in conn.run(_next_by_id, resumes, thread=thread_id, limit=size)]
+        else:
+            rows = conn.run(_by_recency, resumes, self._is_indexed, id=key, thread=thread_id, limit=size)
+        return rows, len(rows) == size
+
+    def _all_matches(self, conn: Connection) -> list[str] | None:
+        """The threads that may pass, if there are few, or if a walk would scan the table anyway."""
+        if self._order == "recent" and self._is_indexed is None:
+            self._is_indexed = indexes.has_recency(conn)
+        if self._metadata:
+            if self._is_indexed is False:
+                return list(catalog.threads_with_metadata(conn, self._metadata))
+            found = catalog.few_threads_with_metadata(conn, self._metadata, self._allowance)
+            return None if found is None else list(found)
+        if self._mark and len(rows := conn.run(_first_marked, self._mark, limit=self._allowance)) < self._allowance:
+            return list({row[0] for row in rows})
+        return None
+
+    def _sorted(self, db: Database, matches: list[str]) -> Iterator[list[Outline]]:
+        if self._order == "recent":
+            found = (one for chunk in _chunks(matches) for one in db.read(partial(self._passing, chunk, tested=True)))
+            following = [one for one in found if self._position is None or one.position < self._position]
+            yield sorted(following, key=lambda one: one.position, reverse=True)
+            return
+        params = {"threads": sql.json_text(matches), "thread": self._position and self._position[1]}
+        rows = db.read(lambda conn: conn.run(_in_id_order, self._position is not None, **params))
+        for chunk in _chunks([row[0] for row in rows]):
+            yield db.read(partial(self._passing, chunk, tested=True))
+
+    def _passing(self, thread_ids: Sequence[str], conn: Connection, *, tested: bool) -> list[Outline]:
+        if self._metadata and not tested:
+            matching = catalog.threads_with_metadata(conn, self._metadata, thread_ids)
+            thread_ids = [thread_id for thread_id in thread_ids if thread_id in matching]
+        if not self._mark:
+            return outlines_of(conn, thread_ids)
+        marks = set(map(tuple, conn.run(_marked_among, self._mark, threads=sql.json_text(thread_ids))))
+        marked = {thread_id for thread_id, _ in marks}
+        found = outlines_of(conn, [thread_id for thread_id in thread_ids if thread_id in marked])
+        return [one for one in found if (one.thread_id, one.root_id) in marks]
+
+
+def outlines(
+    db: Database, order: Order, after: str | None, metadata: Metadata | None, mark: str | None, size: int
+) -> Iterator[Outline]:
+    """The threads after a cursor that have this metadata, and a write to `mark` at their latest root checkpoint.
+
+    `size` is about how many will be taken. A thread that is written meanwhile moves to the front of the order
+    "recent", and no other thread changes its place.
+    """
+    batches = _Listing(order, after, metadata, mark, size).batches(db)
+    return (outline for batch in batches for outline in batch)

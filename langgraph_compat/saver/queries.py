@@ -1,0 +1,131 @@
+"""What `SQLSaver` offers for finding threads and reading their conversations without a graph."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.inspection import checkpoints, messages, tasks, threads
+from langgraph_compat.inspection.stored import StoredThread
+from langgraph_compat.inspection.tasks import Progress, Status
+from langgraph_compat.inspection.threads import ThreadInfo, ThreadQuery
+from langgraph_compat.maintenance.listing import Order
+from langgraph_compat.saver.core import SaverCore
+from langgraph_compat.serde.arguments import as_json, at_least, identifier
+from langgraph_compat.wire.language import language_of
+from langgraph_compat.wire.records import CheckpointRecord
+
+logger = logging.getLogger("langgraph_compat")
+
+
+class QueriesMixin:
+    @property
+    @abstractmethod
+    def _compat(self) -> SaverCore: ...
+
+    def list_threads(
+        self,
+        *,
+        order: Order = "id",
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[ThreadInfo]:
+        """One page of threads. Only the last page has fewer than `limit`.
+
+        Args:
+            order: "id", or "recent" for the latest activity first.
+            metadata: Only threads of which some root checkpoint has all of this.
+            status: Only those that are "finished", "interrupted", "failed" or "unfinished".
+            search: Only those with this text in a message, in any letter case.
+            after: The `cursor` of the last thread of the page before.
+            limit: The size of a page.
+        """
+        core = self._compat
+        return core.db.call(partial(_list_threads, core, order, metadata, status, search, after, limit))
+
+    async def alist_threads(
+        self,
+        *,
+        order: Order = "id",
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[ThreadInfo]:
+        core = self._compat
+        return await core.db.aread(partial(_list_threads, core, order, metadata, status, search, after, limit))
+
+    def get_messages(
+        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+    ) -> list[dict[str, Any]]:
+        """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
+
+        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status` and `created_at`.
+
+        Args:
+            thread_id: The thread.
+            channel: The state key that holds the messages.
+            checkpoint_id: A checkpoint, which may be a subgraph's. By default, the root graph's latest.
+        """
+        return self._compat.db.call(partial(_get_messages, self._compat, thread_id, channel, checkpoint_id))
+
+    async def aget_messages(
+        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+    ) -> list[dict[str, Any]]:
+        return await self._compat.db.aread(partial(_get_messages, self._compat, thread_id, channel, checkpoint_id))
+
+
+def _list_threads(
+    core: SaverCore,
+    order: Order,
+    metadata: Mapping[str, object] | None,
+    status: Status | None,
+    search: str | None,
+    after: str | None,
+    limit: int,
+) -> list[ThreadInfo]:
+    at_least(0, limit, "limit", int)
+    if not isinstance(metadata, Mapping | None):
+        raise InvalidInputError(f"`metadata` is a {type(metadata).__name__}. Give a dict, such as {{'user_id': '42'}}.")
+    start = None if after is None else identifier(after, "cursor in `after`")
+    query = ThreadQuery(order, as_json(metadata or {}), status, search)
+    adapt = partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
+    found = threads.page(core.db, query, core.serializer, start, limit, adapt=adapt)
+    if found.unreadable:
+        logger.warning(
+            "list_threads left out threads that it could not read: %d. Pass the `serde` that wrote them, "
+            "or run `verify`.",
+            found.unreadable,
+        )
+    return found.threads
+
+
+def _as_python_resumes_it(
+    core: SaverCore, thread: StoredThread, record: CheckpointRecord, stored: Progress
+) -> Progress:
+    """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
+    if stored.status == "finished" or language_of(record) != "js":
+        return stored
+    [translated] = core._resolved(thread.conn, [record])
+    seen = tasks.progress(thread, thread.opened(translated))
+    return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
+
+
+def _get_messages(core: SaverCore, thread_id: str, channel: str, checkpoint_id: str | None) -> list[dict[str, Any]]:
+    thread_id, channel = identifier(thread_id, "thread_id"), identifier(channel, "channel")
+    wanted = None if checkpoint_id is None else identifier(checkpoint_id, "checkpoint_id")
+
+    def read(conn: Connection) -> list[dict[str, Any]]:
+        thread = StoredThread(conn, thread_id, core.serializer)
+        record = thread.record("") if wanted is None else checkpoints.find(thread, None, wanted)
+        return [] if record is None else messages.conversation(thread, record, channel, pending=wanted is None)
+
+    return core.db.snapshot(read)

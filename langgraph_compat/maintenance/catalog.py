@@ -36,31 +36,26 @@ class ThreadInfo:
 
 
 def _threads(tables: Tables, comparison: str | None) -> Any:
-    row = tables.checkpoints.c
-    root_id = case((row.checkpoint_ns == constant("''"), row.checkpoint_id))
-    grouped = select(
-        row.thread_id,
-        func.count().label("count"),
-        func.max(row.checkpoint_id).label("id"),
-        func.max(root_id).label("root"),
-    ).group_by(row.thread_id)
-    if comparison is not None:
-        grouped = grouped.where(row.thread_id.op(comparison)(sql.text_param("thread")))
-    page = grouped.order_by(row.thread_id).limit(sql.int_param("limit")).subquery("page")
-    write = tables.writes.c
+    """The subqueries hang off the table itself, since Citus joins nothing to a subquery that has a limit."""
+    row, write, root = tables.checkpoints.c, tables.writes.c, tables.checkpoints.alias("root").c
+    thread, top = sql.text_param("thread") if comparison == "=" else row.thread_id, constant("''")
+    root_id = select(func.max(root.checkpoint_id)).where(root.thread_id == thread, root.checkpoint_ns == top)
     unfinished = write.channel.in_([constant(f"'{name}'") for name in UNFINISHED_WRITES])
     is_interrupt = write.channel == constant(f"'{INTERRUPT}'")
     waiting_task = (
         select(write.task_id)
         .where(
-            write.thread_id == page.c.thread_id,
-            write.checkpoint_ns == constant("''"),
-            write.checkpoint_id == page.c.root,
+            write.thread_id == thread,
+            write.checkpoint_ns == top,
+            write.checkpoint_id == root_id.correlate(tables.checkpoints).scalar_subquery(),
         )
         .group_by(write.task_id)
         .having(and_(_count(is_interrupt) > constant(0), _count(~unfinished) == constant(0)))
     )
-    return select(page.c.thread_id, page.c.id, page.c["count"], waiting_task.exists()).order_by(page.c.thread_id)
+    page = select(row.thread_id, func.max(row.checkpoint_id), func.count(), waiting_task.exists())
+    if comparison is not None:
+        page = page.where(row.thread_id.op(comparison)(sql.text_param("thread")))
+    return page.group_by(row.thread_id).order_by(row.thread_id).limit(sql.int_param("limit"))
 
 
 def _count(condition: Any) -> Any:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from langgraph_compat.archive.limits import Limits
     from langgraph_compat.formats.api import export_file, import_file, summarize
     from langgraph_compat.layouts.js.hints import Hints
+    from langgraph_compat.maintenance.automatic import Retention
     from langgraph_compat.saver.saver import SQLSaver
     from langgraph_compat.sessions.api import Sessions
     from langgraph_compat.transfer.copy import copy_threads
@@ -18,6 +19,7 @@ __all__ = [
     "CompatError",
     "Hints",
     "Limits",
+    "Retention",
     "SQLSaver",
     "Sessions",
     "copy_threads",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that the command line and the wire format load without LangGraph.
 _HOMES = {
     "SQLSaver": "saver.saver",
+    "Retention": "maintenance.automatic",
     "Sessions": "sessions.api",
     "Hints": "layouts.js.hints",
     "Limits": "archive.limits",

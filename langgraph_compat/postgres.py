@@ -153,7 +153,8 @@ class PostgresSaver(SyncDropInSaver, _OnPostgres):
                 conn = stack.enter_context(connect(params))
             conn.row_factory = dict_row
             pipe: Any = (stack.enter_context(conn.pipeline()),) if pipeline else ()
-            yield cls(conn, *pipe, **options)
+            stack.callback((saver := cls(conn, *pipe, **options)).close)
+            yield saver
 
     @contextmanager
     def _cursor(self, *, pipeline: bool = False) -> Iterator[Cursor[DictRow]]:
@@ -178,7 +179,8 @@ class AsyncPostgresSaver(AsyncDropInSaver, _OnPostgres):
                 conn = await stack.enter_async_context(await greenlet_spawn(connect, params, is_async=True))
             conn.row_factory = dict_row
             pipe: Any = {"pipe": await stack.enter_async_context(conn.pipeline())} if pipeline else {}
-            yield cls(conn, **pipe, **options)
+            stack.push_async_callback((saver := cls(conn, **pipe, **options)).aclose)
+            yield saver
 
     async def setup(self) -> None:  # type: ignore[override]
         await self.asetup()

@@ -134,7 +134,8 @@ class AsyncSqliteSaver(_OnSqlite, AsyncDropInSaver):
         with translate_errors(f"SQLite database {conn_string!r}"):
             conn = await aiosqlite.connect(conn_string, **_settings(options))
         try:
-            yield cls(conn, **options)
+            async with cls(conn, **options) as saver:
+                yield saver
         finally:
             await conn.close()
 

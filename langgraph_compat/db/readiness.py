@@ -49,6 +49,12 @@ class Readiness:
         self._may_assume = False
         self._is_unconfigured = self._connector.is_borrowed and not self._connector.dialect.is_server
 
+    @property
+    def schemas(self) -> list[str | None]:
+        """Each one that an application's connection has led to."""
+        places = list(self._places.values()) if self._connector.is_borrowed else []
+        return list(dict.fromkeys(found.tables.schema for found in places))
+
     def ensure(self, write: bool) -> None:
         if self.last is None or (write and not self.last.has_task_path):
             self.prepare(insist=write and self.last is not None)

@@ -5,6 +5,7 @@ They are apart from `SQLSaver` so that no name of a subclass can replace one by 
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from langgraph.checkpoint.base import Checkpoint as LiveCheckpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.db.connect.connector import ThreadRunner, running_loop
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.paging import Pages
@@ -30,9 +32,10 @@ from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.python import lineage, transcripts
 from langgraph_compat.layouts.python.writer import CheckpointWriter, Put
 from langgraph_compat.maintenance import retention, runs, threads
+from langgraph_compat.maintenance.automatic import RetentionWorker
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.language_guard import LanguageGuard
-from langgraph_compat.serde import arguments
+from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_run
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
@@ -67,7 +70,9 @@ class SaverCore:
         excluded: frozenset[str],
         graph: object,
         accept_loss: bool,
+        worker: RetentionWorker | None,
     ) -> None:
+        self.worker = worker
         self.db, self.layout, self.serde, self.excluded = db, layout, serde, excluded
         self.guard = LanguageGuard(layout.language)
         self._strict = strict
@@ -99,7 +104,32 @@ class SaverCore:
     def writer(self) -> CheckpointWriter:
         return self.layout.writer(self.db, self.serializer, self._js)
 
+    def start_retention(self) -> None:
+        if self.worker is not None:
+            self.worker.note_use(self.db, self.serializer)
+
+    def setup(self) -> None:
+        self.db.setup()
+        self.start_retention()
+
+    def close(self) -> None:
+        thread = self.worker and self.worker.stop()
+        # On a loop, the pass may be waiting for that very loop.
+        if thread and (running_loop() is None or isinstance(self.db.connector.runner, ThreadRunner)):
+            thread.join()
+        self.db.close()
+
+    async def aclose(self) -> None:
+        if thread := self.worker and self.worker.stop():
+            await asyncio.to_thread(thread.join)
+        await self.db.aclose()
+
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if self.worker is not None:
+            thread_id, namespace, _ = arguments.place_of(config)
+            self.start_retention()
+            if is_run(config) and not namespace and upstream.TASK_ID_KEY not in config["configurable"]:
+                self.worker.note_start(thread_id)
         if (record := self._get(config)) is None:
             lineage.check_start(self.db, config)
             return None
@@ -243,6 +273,10 @@ class SaverCore:
         self.guard.before_writing(self.db, thread_id, base_id, is_run(config))
         writer.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config))
         self.guard.note(address, self.guard.own)
+        if self.worker is not None:
+            self.start_retention()
+            if not namespace:
+                self.worker.note_stored(thread_id)
         return config_of(config["configurable"]["thread_id"], namespace, address.checkpoint_id)
 
     def put_writes(

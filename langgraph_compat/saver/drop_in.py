@@ -276,7 +276,7 @@ class DropInSaver(SQLSaver):
         await self._compat.db.acall(self._compat_setup)
 
     def _compat_setup(self) -> None:
-        self._compat.db.setup()
+        self._compat.setup()
 
     def _compat_overrides(self, name: str) -> bool:
         """Whether a subclass, or a patch of the class or the instance, has replaced a method of ours."""

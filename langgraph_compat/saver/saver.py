@@ -21,6 +21,7 @@ from langgraph_compat.db.connect.connector import Options
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.base import layout_named, repair
+from langgraph_compat.maintenance.automatic import Retention, RetentionWorker
 from langgraph_compat.saver.admin import AdminMixin
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.serde.arguments import at_least, identifiers
@@ -42,6 +43,7 @@ class SaverOptions(TypedDict, total=False):
     exclude_metadata: Collection[str]
     graph: GraphLike | None
     accept_loss: bool
+    retention: Retention | None
     pool_size: int
     busy_timeout: float
     retry_timeout: float
@@ -68,6 +70,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         graph: For threads in JS form, what their rows cannot tell: a graph, a function that returns one,
             or `Hints`.
         accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
+        retention: What to prune and delete in the background, from the first use until `close`.
         pool_size: The most Postgres connections, and worker threads for async calls.
         busy_timeout: Seconds that SQLite waits for another writer.
         retry_timeout: Seconds for which an operation is retried after a lost Postgres connection.
@@ -84,6 +87,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         exclude_metadata: Collection[str] = (),
         graph: GraphLike | None = None,
         accept_loss: bool = False,
+        retention: Retention | None = None,
         pool_size: int = 16,
         busy_timeout: float = 30.0,
         retry_timeout: float = 30.0,
@@ -95,7 +99,8 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         at_least(0, retry_timeout, "retry_timeout")
         db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout, repair=repair))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
-        self._compat_core = SaverCore(db, chosen, self.serde, strict, excluded, graph, accept_loss)
+        worker = None if retention is None else RetentionWorker(retention)
+        self._compat_core = SaverCore(db, chosen, self.serde, strict, excluded, graph, accept_loss, worker)
 
     @property
     def _compat(self) -> SaverCore:
@@ -115,17 +120,17 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
 
     def setup(self) -> None:
         """Create or migrate the tables now instead of on first use."""
-        self._compat.db.call(self._compat.db.setup)
+        self._compat.db.call(self._compat.setup)
 
     async def asetup(self) -> None:
-        await self._compat.db.acall(self._compat.db.setup)
+        await self._compat.db.acall(self._compat.setup)
 
     def close(self) -> None:
-        """Close the connections that this saver opened."""
-        self._compat.db.close()
+        """Stop its retention, and close the connections that this saver opened."""
+        self._compat.close()
 
     async def aclose(self) -> None:
-        await self._compat.db.aclose()
+        await self._compat.aclose()
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,352 @@
+"""Retention that runs by itself: one pass over what changed or expired, and the thread that starts passes."""
+
+import logging
+import os
+import random
+import threading
+import time
+import typing
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import orjson
+from sqlalchemy import Double, bindparam, cast, func, select
+
+from langgraph_compat._util import LRUCache
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.locks import Lease
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import (
+    CompatError,
+    DamagedDataError,
+    InvalidInputError,
+    LockLostError,
+    RefusedError,
+    SchemaError,
+    SerializationError,
+)
+from langgraph_compat.maintenance import catalog, retention
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.wire import ids
+
+T = TypeVar("T")
+logger = logging.getLogger("langgraph_compat.retention")
+
+# The lease, and each policy's progress, are rows of the lock table under ids that no thread has.
+_ROW = "\x01langgraph-compat retention"
+_LEASE = 20.0
+# A checkpoint is stored a while after its id was made, by a clock that may be behind ours.
+_OVERLAP = 300.0
+# An imported thread has old ids, and a hand-made one has ids with no time. Only a sweep of all ids finds those.
+_SWEEP_EVERY = 24 * 3600.0
+# A run that has read its thread, and stored nothing for this long, is taken for ended.
+_LONGEST_STEP = 3600.0
+_PAGE = 1000
+_FAILURES_LOGGED = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """What a saver removes by itself, in the background.
+
+    Args:
+        keep_last: Prune each thread to this many checkpoints.
+        idle_for: Delete a thread whose newest checkpoint is older than this.
+        every: The time between two passes, whichever worker makes them.
+        spare_interrupted: Never delete a thread that waits for an answer to `interrupt()`.
+    """
+
+    keep_last: int | None = None
+    idle_for: timedelta | None = None
+    every: timedelta = timedelta(minutes=10)
+    spare_interrupted: bool = False
+
+    def __post_init__(self) -> None:
+        if self.keep_last is None and self.idle_for is None:
+            raise InvalidInputError("No rule says what to delete. Give Retention `keep_last`, `idle_for`, or both.")
+        if self.keep_last is not None and (type(self.keep_last) is not int or self.keep_last < 1):
+            raise InvalidInputError(f"`keep_last` is {self.keep_last!r}. Give a whole number of at least 1.")
+        for name, span in {
+            "every": self.every,
+            **({} if self.idle_for is None else {"idle_for": self.idle_for}),
+        }.items():
+            if not isinstance(span, timedelta) or span <= timedelta():
+                raise InvalidInputError(f"`{name}` is {span!r}. Give a timedelta above zero.")
+
+
+class _Progress(NamedTuple):
+    """Unix times: when the last complete pass began, when the last sweep did, and the idle time that it applied."""
+
+    passed: float = 0.0
+    swept: float = 0.0
+    cutoff: float = 0.0
+
+
+def _progress(tables: Tables) -> Any:
+    row = tables.locks.c
+    return select(row.holder, row.expires_at - tables.dialect.now()).where(sql.in_thread(tables.locks))
+
+
+def _save_progress(tables: Tables) -> Any:
+    due = tables.dialect.now() + cast(bindparam("wait", type_=Double), Double)
+    values = {"thread_id": sql.text_param("thread"), "holder": sql.text_param("progress"), "expires_at": due}
+    return sql.on_conflict(tables.dialect.insert(tables.locks).values(values), ("holder", "expires_at"))
+
+
+def _made_between(tables: Tables) -> Any:
+    """It is a range of the index by recency, where there is one."""
+    row = tables.checkpoints.c
+    made = row.checkpoint_id >= sql.text_param("low"), row.checkpoint_id < sql.text_param("high")
+    return select(row.thread_id).where(row.checkpoint_ns == sql.constant("''"), *made).distinct()
+
+
+def _totals(tables: Tables, resumes: bool) -> Any:
+    row = tables.checkpoints.c
+    page = select(row.thread_id, func.count(), func.max(row.checkpoint_id)).group_by(row.thread_id)
+    page = page.order_by(row.thread_id).limit(sql.constant(_PAGE))
+    return page.where(row.thread_id > sql.text_param("after")) if resumes else page
+
+
+def _id_at(seconds: float) -> str:
+    return ids.mint(int(max(seconds, 0) * 1e9))
+
+
+class _StoppedError(Exception):
+    """The saver was closed."""
+
+
+class _InUseError(Exception):
+    """The application has a transaction open on the connection, which a write of ours would join or commit."""
+
+
+class _Background(Database):
+    """The database as a pass sees it: in one schema, and never inside a transaction of the application."""
+
+    def __init__(self, db: Database, schema: str | None, stop: threading.Event) -> None:
+        vars(self).update(vars(db if schema is None else db.with_connector(db.connector)))
+        if schema is not None:  # a tenant's schema that was dropped must stay dropped
+            self.schema_name, self.options = schema, replace(db.options, must_exist=True)
+        self._stop = stop
+
+    def _politely(self, run: Callable[..., Any], operation: Callable[[Connection], T]) -> T:
+        def checked(conn: Connection) -> T:
+            if conn.in_callers_transaction:
+                raise _InUseError
+            return operation(conn)
+
+        while True:
+            with suppress(_InUseError):
+                return typing.cast(T, run(checked))
+            self.sleep(0.05)
+
+    def read(self, operation: Callable[[Connection], T]) -> T:
+        return self._politely(super().read, operation)
+
+    def snapshot(self, operation: Callable[[Connection], T]) -> T:
+        return self._politely(super().snapshot, operation)
+
+    def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
+        return self._politely(partial(super().write, atomic=atomic), operation)
+
+    def sleep(self, seconds: float) -> None:
+        if self._stop.is_set():
+            raise _StoppedError
+        super().sleep(seconds)
+
+
+class _Pass:
+    def __init__(self, worker: "RetentionWorker", db: _Background) -> None:
+        self._worker, self._db = worker, db
+        self._policy = policy = worker.policy
+        self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted}"
+        self._removed, self._visited, self._failed = Removed(), 0, 0
+
+    def _read(self, statement: sql.Statement, *options: Any, **params: Any) -> list[Row]:
+        return self._db.call(lambda: self._db.read(lambda conn: conn.run(statement, *options, **params)))
+
+    def _stored_progress(self) -> tuple[_Progress, float]:
+        """With the seconds until the next pass is due."""
+        for text, wait in self._read(_progress, thread=self._row):
+            with suppress(ValueError, TypeError):  # a later release's, or edited
+                return _Progress(*map(float, orjson.loads(text)[:3])), wait
+        return _Progress(), 0.0
+
+    def run_if_due(self) -> float:
+        """Returns the seconds until it is worth asking again."""
+        db, every = self._db, self._policy.every.total_seconds()
+        db.call(partial(db.require_extra_tables, "Retention"))
+        if 0 < (wait := self._stored_progress()[1]) <= every:
+            return wait
+        lease = Lease(db, _ROW, _LEASE)
+        if not db.call(lease.attempt):
+            return min(every, _LEASE)
+        lease.start_renewing()
+        try:
+            earlier, wait = self._stored_progress()
+            if 0 < wait <= every:
+                return wait
+            values = {"thread": self._row, "progress": sql.json_text([*self._run(earlier, lease)]), "wait": every}
+            db.call(lambda: db.write(lambda conn: conn.run(_save_progress, **values)))
+            return every
+        finally:
+            lease.stop_renewing()
+            db.call(lease.release)
+
+    def _run(self, earlier: _Progress, lease: Lease) -> _Progress:
+        now, idle_for = time.time(), self._policy.idle_for
+        cutoff = 0.0 if idle_for is None else max(0.0, now - idle_for.total_seconds())
+        # Under row-level security, the last pass may have seen another tenant's rows.
+        sees_all = not ((found := self._db.readiness.last) and found.secured)
+        is_sweep = not (sees_all and 0 <= now - earlier.swept < _SWEEP_EVERY)
+        for thread_id in self._sweep(cutoff) if is_sweep else self._due_since(earlier, cutoff):
+            started = time.monotonic()
+            self._db.call(partial(self._visit, thread_id, datetime.fromtimestamp(cutoff, UTC)))
+            # Two thirds of the time are left to the application's own calls.
+            self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
+            if lease.may_be_lost():
+                raise LockLostError("Another worker has taken the pass over.")
+        removed = self._removed
+        logger.log(
+            logging.INFO if self._visited else logging.DEBUG,
+            "Retention on %s visited %d threads in %.1f s. It removed %d checkpoints and %d bytes, with %d whole "
+            "threads, and failed on %d threads",
+            *(self._db.connector.description, self._visited, time.time() - now),
+            *(removed.checkpoints, removed.bytes, removed.threads, self._failed),
+        )
+        return _Progress(now, now if is_sweep else earlier.swept, cutoff)
+
+    def _sweep(self, cutoff: float) -> Iterator[str]:
+        keep_last, after = self._policy.keep_last, None
+        while page := self._read(_totals, after is not None, after=after):
+            for thread_id, count, newest in page:
+                if (keep_last is not None and count > keep_last) or (cutoff and (ids.time_of(newest) or 0) < cutoff):
+                    yield thread_id
+            after = page[-1][0]
+            self._worker.pause(0)
+
+    def _due_since(self, earlier: _Progress, cutoff: float) -> list[str]:
+        spans = [(earlier.cutoff, cutoff + 1)] if cutoff else []
+        if self._policy.keep_last is not None:
+            spans.append((earlier.passed, time.time() + _SWEEP_EVERY))
+        found = self._worker.take_postponed()
+        for low, high in spans:
+            found.update(row[0] for row in self._read(_made_between, low=_id_at(low - _OVERLAP), high=_id_at(high)))
+        return sorted(found)
+
+    def _visit(self, thread_id: str, idle_since: datetime) -> None:
+        db, policy = self._db, self._policy
+        if (info := db.read(partial(catalog.thread_info, thread_id=thread_id))) is None:
+            return
+        is_idle = policy.idle_for is not None and info.last_activity is not None and info.last_activity < idle_since
+        expires = is_idle and not (policy.spare_interrupted and info.interrupted)
+        if not (expires or (policy.keep_last is not None and info.checkpoints > policy.keep_last)):
+            return
+        if self._worker.is_starting(thread_id) or (expires and db.read(partial(_is_locked, thread_id))):
+            return self._worker.postpone(thread_id)
+        self._visited += 1
+        try:
+            if expires:
+                self._removed += retention.delete_counting(db, thread_id, dry_run=False, idle_since=idle_since)
+            elif policy.keep_last is not None:
+                self._removed += retention.prune_thread(db, thread_id, policy.keep_last)
+        except (DamagedDataError, RefusedError, SchemaError, SerializationError) as error:
+            self._failed += 1
+            if self._failed <= _FAILURES_LOGGED:
+                logger.warning("Retention left thread %r as it is: %s", thread_id, error)
+
+
+def _is_locked(thread_id: str, conn: Connection) -> bool:
+    return any(left > 0 for _, left in conn.run(_progress, thread=thread_id))
+
+
+class RetentionWorker:
+    """One for a saver and its copies. Its thread starts with their first use in each process."""
+
+    def __init__(self, policy: Retention) -> None:
+        if not isinstance(policy, Retention):
+            raise InvalidInputError(f"`retention` is a {type(policy).__name__}. Give Retention(keep_last=...).")
+        self.policy = policy
+        self._pid: int | None = None
+        self._threads: dict[int, threading.Thread] = {}
+        self._stop = threading.Event()
+        # When each thread was read by a run that has stored no checkpoint since. Its start must stay until then.
+        self._starting = LRUCache[str, float](16384)
+        self._postponed: set[str] = set()
+
+    def note_use(self, db: Database, serializer: Serializer) -> None:
+        self._db, self.serializer = db, serializer
+        if self._pid == (pid := os.getpid()):
+            return
+        stop = threading.Event()
+        # An engine's or a pool's hooks may need the caller's context variables.
+        thread = threading.Thread(
+            target=copy_context().run,
+            args=(_work, weakref.ref(self), stop),
+            name="langgraph-compat-retention",
+            daemon=True,
+        )
+        if self._threads.setdefault(pid, thread) is thread:
+            self._pid, self._stop, self._starting = pid, stop, LRUCache(16384)
+            weakref.finalize(self, stop.set)
+            thread.start()
+
+    def note_start(self, thread_id: str) -> None:
+        self._starting.set(thread_id, time.monotonic())
+
+    def note_stored(self, thread_id: str) -> None:
+        self._starting.pop(thread_id)
+
+    def is_starting(self, thread_id: str) -> bool:
+        return (read := self._starting.get(thread_id)) is not None and time.monotonic() - read < _LONGEST_STEP
+
+    def postpone(self, thread_id: str) -> None:
+        self._postponed.add(thread_id)
+
+    def take_postponed(self) -> set[str]:
+        taken, self._postponed = self._postponed, set()
+        return taken
+
+    def pause(self, seconds: float) -> None:
+        if self._stop.wait(seconds):
+            raise _StoppedError
+
+    def run_passes(self) -> float:
+        """One in each schema that the saver has served, where it is due. Returns the seconds until the next."""
+        waits = [self.policy.every.total_seconds()]
+        for schema in self._db.readiness.schemas or [None]:
+            try:
+                waits.append(_Pass(self, _Background(self._db, schema, self._stop)).run_if_due())
+            except _StoppedError:
+                break
+            except Exception as error:
+                # A hook of the application may raise anything, and its text may hold anything.
+                cause = error if isinstance(error, CompatError) else type(error).__name__
+                logger.warning("A retention pass failed, and will be tried again: %s", cause)
+        return min(waits)
+
+    def stop(self) -> threading.Thread | None:
+        """Returns the thread, which ends after its current step."""
+        thread, self._pid = self._threads.pop(os.getpid(), None), None
+        self._stop.set()
+        return thread
+
+
+def _work(reference: "weakref.ref[RetentionWorker]", stop: threading.Event) -> None:
+    """Holds the worker only during a pass, so that a saver which is dropped takes its thread with it."""
+    # The first call, which has just begun, prepares the tables.
+    wait = 0.05
+    while not stop.wait(min(wait * random.uniform(1, 1.05), threading.TIMEOUT_MAX)):
+        if (worker := reference()) is None:
+            return
+        wait = worker.run_passes()
+        del worker

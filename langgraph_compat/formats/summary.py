@@ -1,6 +1,5 @@
 """What a run has done and what it waits for, with a prompt that tells the next agent."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -10,7 +9,7 @@ from langgraph_compat.formats.codetether import Codetether, digest_of, first_lin
 from langgraph_compat.formats.state import MESSAGES, ThreadState
 from langgraph_compat.inspection import tasks
 from langgraph_compat.inspection.brief import as_json, place_of, shortened
-from langgraph_compat.inspection.messages import flattened, update_of
+from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT, REJECTION, flattened, update_of
 from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
 from langgraph_compat.inspection.tasks import EDITS, Progress
 from langgraph_compat.wire import messages
@@ -25,10 +24,6 @@ _DIGEST = (
     "current_browser_url",
     "next_intended_action",
 )
-# What LangChain's approval middleware and deepagents put in a tool's result.
-_EDIT_NOTICE = re.compile(r".*? Executed instead: (\S+) with arguments [^\n]*\.(?:\n\nTool response:\s*|$)")
-_REJECTION = "User rejected the tool call"
-_NO_RESULT = re.compile(r"Tool call .* with id .* (did not complete|was cancelled) - ")
 _LONGEST_QUESTION = 1000
 
 
@@ -88,7 +83,7 @@ class _Review:
     def as_run(self, chat: list[Message]) -> list[Message]:
         """The chat with the calls that ran in place of those that a reviewer replaced."""
         for message in chat:
-            if message.role == "tool" and (notice := _EDIT_NOTICE.match(message.text)):
+            if message.role == "tool" and (notice := EDIT_NOTICE.match(message.text)):
                 self.names[message.call_id or ""] = notice[1]
                 message.content = message.text[notice.end() :]
         return [
@@ -134,11 +129,11 @@ def _actions(chat: list[Message], review: _Review, progress: Progress) -> Iterat
         outcome: str = action.outcome
         if (result := results.get(number)) is None:
             outcome = _open_outcome(call, progress, len(last) == 1) if number in last else outcome
-        elif result.text.startswith(_REJECTION) or (result.failed and review.decisions.get(call.id) == "reject"):
+        elif result.text.startswith(REJECTION) or (result.failed and review.decisions.get(call.id) == "reject"):
             outcome = "rejected"
         elif review.decisions.get(call.id) == "respond":
             outcome = "answered by a person"
-        elif _NO_RESULT.match(result.text):
+        elif NO_RESULT.match(result.text):
             outcome = "unanswered"
         yield {"name": action.name, "outcome": outcome}
 

@@ -1,5 +1,6 @@
 """A checkpoint's conversation, from a list, a DeltaChannel or a transcript, and when each message first appeared."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -28,6 +29,10 @@ MESSAGES = "messages"
 # The one channel of a graph whose whole state is a list of messages.
 _ROOT = "__root__"
 _REMOVE_ALL = "__remove_all__"
+# What LangChain's approval middleware and deepagents put in a tool's result.
+EDIT_NOTICE = re.compile(r".*? Executed instead: (\S+) with arguments [^\n]*\.(?:\n\nTool response:\s*|$)")
+REJECTION = "User rejected the tool call"
+NO_RESULT = re.compile(r"Tool call .* with id .* (did not complete|was cancelled) - ")
 
 
 class Entry:

@@ -48,8 +48,8 @@ def postgres_checkpoint():
 def compact_read():
     seeds = []
     for held in _values():
-        head, leaves, nodes = compactor.build(held)
-        pieces = nodes | {name: compactor.stored_leaf(plain, None) for name, plain in leaves.items()}
+        tree = compactor.build(held)
+        head, pieces = tree.head, compactor.stored_pieces(tree, tree.ids)
         small = compact.write_head(compact.Small(held.tag, framed := compact.frame(held.data)))
         seeds += b"\0" + framed, b"\1" + small.data, b"\2" + compact.bundle(head, pieces).data
     return seeds

@@ -24,7 +24,7 @@ from langgraph_compat.wire.tagged_json import value_json
 
 # An input's first byte chooses among a target's forms.
 VALUE_TAGS = ("msgpack", "json")
-CHECKPOINT_TAGS = ("msgpack", "json", sqlite_document.CONTAINER_TAG)
+CHECKPOINT_TAGS = ("msgpack", "json", *sqlite_document.CONTAINER_TAGS)
 
 
 def chosen(options, data):
@@ -111,11 +111,10 @@ def compact_read(data):
 
 
 def _cut_and_assemble(stored, earlier):
-    head, leaves, nodes = compactor.build(stored, earlier=earlier)
-    pieces = nodes | {name: compactor.stored_leaf(plain, None) for name, plain in leaves.items()}
-    opened = {}
-    assert compact.assemble(compact.read_head(compact.write_head(head).data), pieces, opened) == stored
-    return head, pieces, opened
+    tree = compactor.build(stored, earlier=earlier)
+    pieces = compactor.stored_pieces(tree, tree.ids)
+    assert compact.assemble(compact.read_head(compact.write_head(tree.head).data), pieces, {}) == stored
+    return tree, pieces
 
 
 def compact_write(data):
@@ -123,15 +122,15 @@ def compact_write(data):
     repeats, item = chosen((0, 3, 20), data)
     listed = msgpack.Packer().pack_array_header
     versions = [listed(count) + item * count for count in (repeats, repeats + 1)] if repeats else [item[:-9], item]
-    earlier = {}
+    tree = None
     for version in versions:
-        head, pieces, earlier = _cut_and_assemble(stored := Serialized("msgpack", version or b"\xc0"), earlier)
+        tree, pieces = _cut_and_assemble(stored := Serialized("msgpack", version or b"\xc0"), tree)
     if pieces:
         name = sorted(pieces)[len(data) % len(pieces)]
         changed = bytearray(pieces[name])
         changed[len(data) % len(changed)] ^= 1
         with suppress(DamagedDataError):
-            assert compact.assemble(head, pieces | {name: bytes(changed)}, earlier) == stored
+            assert compact.assemble(tree.head, pieces | {name: bytes(changed)}, {}) == stored
     return True
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
@@ -32,3 +33,8 @@ class LRUCache(Generic[K, V]):
     def pop(self, key: K) -> V | None:
         with self._lock:
             return self._entries.pop(key, None)
+
+    def drop(self, is_unwanted: Callable[[K], bool]) -> None:
+        with self._lock:
+            for key in list(filter(is_unwanted, self._entries)):
+                del self._entries[key]

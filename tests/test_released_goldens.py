@@ -133,15 +133,25 @@ def test_the_same_calls_store_the_same_bytes(database, kind, make_database):
     write(database, make_database("sqlite" if kind == "postgres" else "postgres"))
     tables = [table for table, rows in golden(kind)["rows"].items() if rows and "thread_id" in rows[0]]
     written = rows_of(database, tables)
+    format_2 = json.loads((ROOT / "fixtures" / "compact" / f"calls-2-{kind}.json").read_text(encoding="utf-8"))
     for table in tables:
-        # Another release of Zstandard may compress differently. A piece's id still pins its content.
-        is_other_zstd = table == "compat_pieces" and golden(kind)["zstd"] != list(zstandard.ZSTD_VERSION)
         for name in named("is_repeatable"):
-            ours, released = (
-                [row["piece_id"] if is_other_zstd else row for row in rows[table] if row["thread_id"] == name]
-                for rows in (written, golden(kind)["rows"])
+            is_compact = THREADS[name].layout == "compact"
+            # Another release of Zstandard may compress differently. A piece's id still pins its content.
+            is_other_zstd = is_compact and format_2["zstd"] != list(zstandard.ZSTD_VERSION)
+            ours, pinned = (
+                [
+                    without_frames(row) if is_other_zstd else row
+                    for row in rows.get(table, ())
+                    if row["thread_id"] == name
+                ]
+                for rows in (written, (format_2 if is_compact else golden(kind))["rows"])
             )
-            assert exact(ours) == exact(released), (name, table)
+            assert exact(ours) == exact(pinned), (name, table)
+
+
+def without_frames(row):
+    return {column: cell for column, cell in row.items() if column not in ("data", "blob", "value", "checkpoint")}
 
 
 def stored_values(rows, thread_id):

@@ -88,7 +88,7 @@ def _value(line: Any) -> Serialized:
     stored = Serialized(tag, bytes_of(line["base64"]))
     if "value" in line and value_json(stored).get("value", ...) != to_json(from_json(line["value"])):
         raise InvalidInputError('"value" and "base64" disagree. If you edited "value", delete "base64"')
-    if tag == compact.BUNDLE_TAG:
+    if tag in compact.BUNDLE_TAGS:
         compact.unbundle(stored.data)
     return stored
 
@@ -161,8 +161,10 @@ def item_of(line: Line) -> ThreadItem:
     item = LooseWrites(address, _writes(line)) if kind == "writes" else _record(line, address)
     if isinstance(item, LooseWrites) and not item.writes:
         raise InvalidInputError('a line of the type "writes" has no write. Remove it')
-    if any(compact.is_compact(value) for _, value in values_in(item)):
-        raise InvalidInputError(f"a value is in the encoding {compact.TAG!r}, which needs its database. Export again")
+    sealed = item.checkpoint if isinstance(item, CheckpointRecord) else None
+    for value in [sealed, *(value for _, value in values_in(item))]:
+        if isinstance(value, Serialized) and value.tag in (*compact.TAGS, sqlite_document.COMPACT_CONTAINER_TAG):
+            raise InvalidInputError(f"a value is in the encoding {value.tag!r}, which needs its database. Export again")
     return item
 
 

@@ -1,6 +1,7 @@
 """The table of compact pieces, which a write checks and fills in its own transaction."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from sqlalchemy import delete, func, select
@@ -11,16 +12,15 @@ from langgraph_compat.db.dialects.base import Expression, Row
 from langgraph_compat.db.preloaded import rows_in_memory
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import PIECE_ID_SIZE, PieceId
+from langgraph_compat.wire.compact import ID_SIZE
+from langgraph_compat.wire.records import PieceId
 
-_SIZE = constant(PIECE_ID_SIZE)
 
-
-def _given_ids(tables: Tables) -> tuple[Any, Expression]:
+def _given_ids(tables: Tables, size: int) -> tuple[Any, Expression]:
     """The ids that are joined in the parameter `ids`: a table to select from, and the id in each row."""
     ids = sql.bytes_param("ids")
-    positions = tables.dialect.offsets(ids, _SIZE)
-    return positions, func.substr(ids, positions.c.at, _SIZE)
+    positions = tables.dialect.offsets(ids, constant(size))
+    return positions, func.substr(ids, positions.c.at, constant(size))
 
 
 def _lookup(tables: Tables, piece_id: Expression, *columns: Expression) -> Any:
@@ -28,14 +28,14 @@ def _lookup(tables: Tables, piece_id: Expression, *columns: Expression) -> Any:
     return select(*columns).where(sql.in_thread(table), table.c.piece_id == piece_id).correlate_except(table)
 
 
-def _fetch(tables: Tables) -> Any:
-    positions, piece_id = _given_ids(tables)
+def _fetch(tables: Tables, size: int) -> Any:
+    positions, piece_id = _given_ids(tables, size)
     return select(positions.c.at, _lookup(tables, piece_id, tables.pieces.c.data).scalar_subquery())
 
 
 def any_missing(tables: Tables) -> Expression:
-    """Whether one of `ids` is gone. The others are locked against deletion."""
-    positions, piece_id = _given_ids(tables)
+    """Whether one of `ids`, of the format that is written, is gone. The others are locked against deletion."""
+    positions, piece_id = _given_ids(tables, ID_SIZE)
     found = _lookup(tables, piece_id, constant(1)).with_for_update(read=True, key_share=True)
     return select(constant(1)).select_from(positions).where(found.scalar_subquery().is_(None)).exists()
 
@@ -45,10 +45,15 @@ def _sizes(tables: Tables) -> Any:
     return select(table.c.piece_id, tables.dialect.stored_size(table.c.data)).where(sql.in_thread(table))
 
 
-def _delete(tables: Tables) -> Any:
-    positions, piece_id = _given_ids(tables)
+def _delete(tables: Tables, size: int) -> Any:
+    positions, piece_id = _given_ids(tables, size)
     table = tables.pieces
     return delete(table).where(sql.in_thread(table), table.c.piece_id.in_(select(piece_id).select_from(positions)))
+
+
+def _by_size(ids: Iterable[PieceId]) -> list[tuple[int, list[PieceId]]]:
+    """Each format has its own size of id."""
+    return [(size, list(group)) for size, group in groupby(sorted(ids, key=len), len) if size]
 
 
 def rows_of(thread_id: str, pieces: Mapping[PieceId, bytes]) -> list[Row]:
@@ -61,8 +66,20 @@ def fetch(conn: Connection, thread_id: str, ids: Sequence[PieceId]) -> dict[Piec
     if (in_memory := rows_in_memory(conn, "pieces", thread_id)) is not None:
         wanted = set(ids)
         return {piece_id: data for piece_id, data, _ in in_memory if piece_id in wanted and isinstance(data, bytes)}
-    rows = conn.run(_fetch, thread=thread_id, ids=b"".join(ids)) if ids else []
-    return {ids[at // PIECE_ID_SIZE]: data for at, data in rows if isinstance(data, bytes)}
+    return {
+        group[at // size]: data
+        for size, group in _by_size(ids)
+        for at, data in conn.run(_fetch, size, thread=thread_id, ids=b"".join(group))
+        if isinstance(data, bytes)
+    }
+
+
+def _any_missing(tables: Tables) -> Any:
+    return select(any_missing(tables))
+
+
+def all_stored(conn: Connection, thread_id: str, ids: Collection[PieceId]) -> bool:
+    return not ids or not conn.run(_any_missing, thread=thread_id, ids=b"".join(ids))[0][0]
 
 
 def sizes(conn: Connection, thread_id: str) -> dict[PieceId, int]:
@@ -70,5 +87,5 @@ def sizes(conn: Connection, thread_id: str) -> dict[PieceId, int]:
 
 
 def remove(conn: Connection, thread_id: str, ids: Iterable[PieceId]) -> None:
-    if joined := b"".join(ids):
-        conn.run(_delete, thread=thread_id, ids=joined)
+    for size, group in _by_size(ids):
+        conn.run(_delete, size, thread=thread_id, ids=b"".join(group))

@@ -128,7 +128,7 @@ class ThreadState:
         )
 
     def value(self, channel: str, value: Value) -> Any:
-        if isinstance(value, Serialized) and ("+" in value.tag or value.tag == compact.BUNDLE_TAG):
+        if isinstance(value, Serialized) and ("+" in value.tag or value.tag in compact.BUNDLE_TAGS):
             raise self._sealed(value)
         if isinstance(value, Serialized) and value.tag == "json":
             value = value_to_python(channel, value, ignore)

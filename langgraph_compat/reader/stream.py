@@ -144,7 +144,7 @@ def _checkpoints(conn: Connection, thread_id: str, page: list[Row]) -> Iterator[
     if not conn.dialect.stores_blobs_separately:
         for row in page:
             stored = serialized_of(row[3], row[4])
-            yield sqlite_document.split(stored) if stored.tag == sqlite_document.CONTAINER_TAG else stored
+            yield sqlite_document.split(stored) if stored.tag in sqlite_document.CONTAINER_TAGS else stored
         return
     # Most blobs are shared with the checkpoint before, and are fetched once.
     keys = [_blob_keys(row[0], row[4]) for row in page]
@@ -174,7 +174,7 @@ def _expanded_size(item: _Item) -> int:
     )
     for _, value in values_in(item):
         if isinstance(value, Serialized):
-            head = compact.read_head(value.data) if value.tag == compact.TAG else None
+            head = compact.read_head(value.data) if value.tag in compact.TAGS else None
             size += head.size if isinstance(head, compact.Head) else len(value.data)
     return size
 

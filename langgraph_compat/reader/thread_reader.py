@@ -29,7 +29,8 @@ class ThreadReader:
     """What it returns depends on no other row. An encrypted compact value comes with its pieces, as a bundle.
 
     With a `serializer`, a bundle whose pieces may be under several keys is opened while the database can still be
-    asked for their names. With a `cache`, the pieces are remembered for the write that may follow.
+    asked for their names. With a `cache`, only the pieces that it lacks are fetched, the values are remembered for
+    the write that may follow, and those that the serializer's cipher opens come as `Decrypted`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class ThreadReader:
     ) -> None:
         self.conn, self.thread_id = conn, thread_id
         self._serializer = serializer if serializer is not None and serializer.cipher is not None else None
+        self._cipher = None if serializer is None else serializer.cipher
         self._cache = cache
 
     def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
@@ -47,20 +49,15 @@ class ThreadReader:
     def resolved(self, records: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
         """For records as `CheckpointQueries` gives them."""
         opened = list(map(pieces.with_open_container, records))
-        found = [
-            (channel, value) for record in opened for channel, value in values_in(record) if compact.is_compact(value)
-        ]
+        whole: dict[Serialized, Serialized] = {}
+        if self._cache is not None:
+            for record in opened:
+                whole |= pieces.read_through(self.conn, record, self._cache, self._cipher)
+        found = [value for record in opened for _, value in values_in(record) if compact.is_compact(value)]
         if not found:
             return opened
-        resolver = PieceResolver(self.conn, self.thread_id, (value for _, value in found))
-        for channel in {channel for channel, _ in found}:
-            if self._cache is not None and (known := self._cache.get(self.thread_id, channel)):
-                resolver.opened |= known.leaves
-        resolve = self._recovering(resolver)
-        opened = [with_values(record, lambda _, value: resolve(value)) for record in opened]
-        if self._cache is not None:
-            pieces.remember(self._cache, self.thread_id, found, resolver.pieces, resolver.opened)
-        return opened
+        resolve = self.resolver(value for value in found if value not in whole)
+        return [with_values(record, lambda _, value: whole.get(value) or resolve(value)) for record in opened]
 
     def resolver(self, values: Iterable[Value]) -> Callable[[Serialized], Serialized]:
         """Fetches what these values need together, and then resolves each on demand."""

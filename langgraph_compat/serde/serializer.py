@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -41,7 +41,7 @@ def _values(tables: Tables, are_writes: bool, of_thread: bool) -> Any:
         else tables.checkpoints.c.checkpoint
     )
     table = data.table
-    is_ours = table.c.type.in_([sql.constant(f"'{tag}'") for tag in (compact.TAG, sqlite_document.CONTAINER_TAG)])
+    is_ours = table.c.type.in_([sql.constant(f"'{tag}'") for tag in (*compact.TAGS, *sqlite_document.CONTAINER_TAGS)])
     statement = select(table.c.type, case((is_ours, data)))
     return statement.where(sql.in_thread(table)) if of_thread else statement.limit(sql.constant(_SAMPLE))
 
@@ -49,8 +49,8 @@ def _values(tables: Tables, are_writes: bool, of_thread: bool) -> Any:
 def _names_in(value: Serialized) -> Iterator[str]:
     with suppress(DamagedDataError):
         values = (
-            sqlite_document.split_container(value.data).channel_values.values()
-            if value.tag == sqlite_document.CONTAINER_TAG
+            sqlite_document.contents(value).channel_values.values()
+            if value.tag in sqlite_document.CONTAINER_TAGS
             else [value]
         )
         for held in values:
@@ -116,7 +116,7 @@ def _unreadable(error: Exception, value: Serialized, address: Address, channel: 
             f"Its piece {error} is damaged, or under an earlier key than the rest. Read it with a cipher that "
             "tries each earlier key, whatever name it is given, or restore it from a backup."
         )
-    elif "+" in value.tag or value.tag == compact.BUNDLE_TAG:
+    elif "+" in value.tag or value.tag in compact.BUNDLE_TAGS:
         fix = "It is encrypted: pass the EncryptedSerializer, with the key that wrote it, as `serde`."
     elif not codec.is_readable(value.tag):
         fix = "Pass the `serde` that wrote it, or upgrade langgraph-compat if a later release did."
@@ -164,10 +164,10 @@ class Serializer:
                 "objects out of the state, or pass a `serde` that handles them."
             ) from error
 
-    def _dumps(self, value: Any) -> Serialized:
-        if self._fast and type(value) in message_codec.CONTAINERS:
+    def _dumps(self, value: Any, pack: Callable[[Any], bytes] = message_codec.pack) -> Serialized:
+        if self._fast and type(value) in message_codec.PACKED_TYPES:
             try:
-                return Serialized("msgpack", message_codec.pack(value))
+                return Serialized("msgpack", pack(value))
             except ormsgpack.MsgpackEncodeError:
                 pass  # LangGraph's serializer has its own fallback and its own error
         try:
@@ -186,7 +186,7 @@ class Serializer:
 
     def dumps_checkpoint(self, checkpoint: dict[str, Any], address: Address) -> Serialized:
         try:
-            return self.encrypt(self._dumps(checkpoint))
+            return self.encrypt(self._dumps(checkpoint, message_codec.pack_checkpoint))
         except Exception:
             for channel, value in checkpoint["channel_values"].items():
                 self.dumps_plain(value, address, channel)
@@ -222,14 +222,14 @@ class Serializer:
         try:
             return sqlite_document.split(checkpoint)
         except DamagedDataError:
-            if self.has_stock_bytes or getattr(checkpoint, "tag", None) == sqlite_document.CONTAINER_TAG:
+            if self.has_stock_bytes or getattr(checkpoint, "tag", None) in sqlite_document.CONTAINER_TAGS:
                 raise
             return checkpoint  # a custom serializer may put anything under LangGraph's tags
 
     def decrypt(self, value: Serialized) -> Serialized:
         if self.cipher is None:
             return value
-        if value.tag == compact.BUNDLE_TAG:
+        if value.tag in compact.BUNDLE_TAGS:
             head, pieces = compact.unbundle(value.data)
             self._remember(head.cipher)
             return compact.assemble(head, pieces, {}, self.cipher, self._cipher_names)
@@ -245,9 +245,9 @@ class Serializer:
 
     def may_mix_keys(self, value: Value) -> bool:
         """Whether this is a bundle whose pieces a cipher with several keys encrypted one by one."""
-        if self.cipher is None or not isinstance(value, Serialized) or value.tag != compact.BUNDLE_TAG:
+        if self.cipher is None or not isinstance(value, Serialized) or value.tag not in compact.BUNDLE_TAGS:
             return False
-        return not has_one_key(self.cipher) and not compact.bundled_head(value.data).has_data_key
+        return not has_one_key(self.cipher) and compact.bundled_head(value.data).version == 1
 
     def recovered(self, conn: Connection, thread_id: str, value: Serialized) -> Serialized:
         """A bundle whose pieces may be under earlier keys, opened while `conn` can still look up their names.

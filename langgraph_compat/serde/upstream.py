@@ -5,6 +5,7 @@ caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, ar
 """
 
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from langgraph.checkpoint.serde import jsonplus, types
@@ -50,8 +51,7 @@ def has_own_ext_hook(serde: jsonplus.JsonPlusSerializer) -> bool:
     return bool(getattr(serde, "_custom_unpack_ext_hook", ext_hook_of(serde) is not default_ext_hook()))
 
 
-def extra_fields(model: BaseModel) -> Mapping[str, Any] | None:
-    return model.__pydantic_extra__
+extra_fields: Callable[[BaseModel], Mapping[str, Any] | None] = attrgetter("__pydantic_extra__")
 
 
 def slot_setters() -> list[Callable[[BaseModel, Any], None]]:

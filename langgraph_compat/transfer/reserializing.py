@@ -297,9 +297,8 @@ class _Opener:
         if condition.is_stale or not self._recoding.hides:
             return
         written = value
-        if value.tag == compact.BUNDLE_TAG:
-            head = compact.bundled_head(value.data)
-            written = Serialized(f"{head.tag}+{head.cipher}", head.prefix)
+        if value.tag in compact.BUNDLE_TAGS:
+            written = compact.bundled_head(value.data).sealed
         again = target.encrypt(target.decrypt(written))
         condition.is_stale = again.tag != written.tag
         is_current = again == written or has_one_key(target.cipher)

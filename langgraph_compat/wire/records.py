@@ -8,7 +8,6 @@ LayoutName: TypeAlias = Literal["python", "js", "compact"]
 Version: TypeAlias = str | int | float
 Metadata: TypeAlias = dict[str, Any]
 PieceId: TypeAlias = bytes
-PIECE_ID_SIZE = 16
 
 TASKS = "__pregel_tasks"
 ERROR = "__error__"

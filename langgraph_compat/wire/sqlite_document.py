@@ -7,12 +7,16 @@ import msgpack
 import ormsgpack
 
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.wire import codec, json_codec, msgpack_codec
+from langgraph_compat.wire import codec, compact, json_codec, msgpack_codec
+from langgraph_compat.wire.compact_frames import frame, unframe
 from langgraph_compat.wire.records import Checkpoint, Serialized, Value
 from langgraph_compat.wire.values import RawExt
 
 # Our own container, for values that cannot share one document: ciphertexts, pickles, compact values.
 CONTAINER_TAG = "compat-apart-1"
+# The same in a frame, for a checkpoint with values of compact format 2.
+COMPACT_CONTAINER_TAG = "compact-checkpoint-2"
+CONTAINER_TAGS = (CONTAINER_TAG, COMPACT_CONTAINER_TAG)
 _VALUES = "channel_values"
 _BIN_HEADER = {0xC4: 2, 0xC5: 3, 0xC6: 5}
 _JS_BYTES = {"lc": 2, "type": "constructor", "id": ["Uint8Array"], "method": "from"}
@@ -26,13 +30,15 @@ def split(checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
         return checked(_split_packed(checkpoint.data))
     if checkpoint.tag == "json":
         return checked(_split_json(checkpoint))
-    if checkpoint.tag == CONTAINER_TAG:
-        return checked(split_container(checkpoint.data))
+    if checkpoint.tag in CONTAINER_TAGS:
+        return checked(contents(checkpoint))
     return checkpoint
 
 
 def value_of(checkpoint: Serialized, channel: str, opener: Callable[[Serialized], Checkpoint]) -> tuple[Value, ...]:
     """The channel's value, or nothing. A long walk calls this for each ancestor, so absence is found cheaply."""
+    if checkpoint.tag == COMPACT_CONTAINER_TAG:
+        checkpoint = Serialized(CONTAINER_TAG, unframe(checkpoint.data))
     if checkpoint.tag in ("msgpack", CONTAINER_TAG):
         try:
             document = ormsgpack.unpackb(checkpoint.data, ext_hook=RawExt)
@@ -59,12 +65,15 @@ def join(checkpoint: Checkpoint | Serialized, *, js: bool = False) -> Serialized
     return join_container(checkpoint)
 
 
-def join_container(checkpoint: Checkpoint) -> Serialized:
+def join_container(checkpoint: Checkpoint, *, is_compact: bool = False) -> Serialized:
     values = {name: tuple(codec.as_serialized(value)) for name, value in checkpoint.channel_values.items()}
     try:
-        return Serialized(CONTAINER_TAG, msgpack.packb([checkpoint.fields, values]))
+        data = msgpack.packb([checkpoint.fields, values])
     except TypeError:  # Old checkpoints keep objects in `pending_sends`, which only our packer knows.
-        return Serialized(CONTAINER_TAG, msgpack_codec.pack([checkpoint.fields, values]))
+        data = msgpack_codec.pack([checkpoint.fields, values])
+    if is_compact or any(tag == compact.TAG_2 for tag, _ in values.values()):
+        return Serialized(COMPACT_CONTAINER_TAG, frame(data))
+    return Serialized(CONTAINER_TAG, data)
 
 
 def has_field_types(fields: Mapping[str, Any]) -> bool:
@@ -158,8 +167,24 @@ def _as_json(value: Value) -> Any:
     return {**_JS_BYTES, "args": [list(loaded)], "kwargs": {}} if isinstance(loaded, bytes) else loaded
 
 
+def contents(container: Serialized) -> Checkpoint:
+    """For a value with one of `CONTAINER_TAGS`."""
+    if container.tag == CONTAINER_TAG:
+        return split_container(container.data)
+    data = unframe(container.data)
+    try:
+        parsed = msgpack.unpackb(data, max_ext_len=0)
+    except msgpack_codec.PARSE_ERRORS:
+        return split_container(data)  # it reads the objects of old Sends, and names real damage
+    return _as_checkpoint(parsed)
+
+
 def split_container(data: bytes) -> Checkpoint:
-    match msgpack_codec.unpack(data):
+    return _as_checkpoint(msgpack_codec.unpack(data))
+
+
+def _as_checkpoint(parsed: Any) -> Checkpoint:
+    match parsed:
         case [dict(fields), dict(values)] if {*map(type, fields), *map(type, values)} <= {str}:
             return Checkpoint(fields, {name: _pair(value) for name, value in values.items()})
     raise _not_a_checkpoint()

@@ -7,17 +7,19 @@ import os
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from fixtures.compact.generate import FOLDER, THREADS
 from fixtures.python.scenarios import encrypting, thread
 from fixtures.python.tables import load_rows
 from langgraph_compat import SQLSaver
+from langgraph_compat.db import piece_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError, SerializationError
 from langgraph_compat.layouts.compact import chunker, compactor
 from langgraph_compat.reader import pieces
-from langgraph_compat.wire import compact
+from langgraph_compat.wire import compact, compact_frames
 from langgraph_compat.wire.records import Serialized
 from tests.support import connect, official_saver, run_sql
 from tests.support.graphs import log_graph, prose, states, talk, transcript_graph
@@ -64,25 +66,85 @@ values = st.recursive(
 def test_any_bytes_come_back_from_their_pieces(value, cut_short):
     tag, data = JsonPlusSerializer().dumps_typed(value)
     stored = Serialized(tag, data[: len(data) - cut_short] or b"\xc1")
-    head, leaves, nodes = compactor.build(stored)
-    pieces = nodes | {piece_id: compactor.stored_leaf(leaf, None) for piece_id, leaf in leaves.items()}
-    assert compact.assemble(compact.read_head(compact.write_head(head).data), pieces, {}) == stored
-    assert max(map(len, leaves.values()), default=0) <= chunker.LARGEST_GROUP + chunker.LARGEST_ITEM + 64
+    tree = compactor.build(stored)
+    pieces = compactor.stored_pieces(tree, tree.ids)
+    assert compact.assemble(compact.read_head(compact.write_head(tree.head).data), pieces, {}) == stored
+    largest = max(map(len, map(tree.leaves.content, tree.leaves.ids)), default=0)
+    assert largest <= chunker.LARGEST_GROUP + chunker.LARGEST_ITEM + 64
 
 
-@settings(max_examples=80)
-@given(
-    st.lists(st.sampled_from([1, *ITEMS[:9], prose(1, 4000), [ITEMS[:30]]]), max_size=30),
-    st.integers(0, 30),
-    st.booleans(),
-)
-def test_reusing_an_earlier_version_changes_no_cut(items, length, as_dict):
-    old, new = (
-        Serialized(*JsonPlusSerializer().dumps_typed(dict(enumerate(part)) if as_dict else part))
-        for part in (items[:length], items)
+SAID = [HumanMessage(text, id="m") for text in ("hi", ITEMS[0], ITEMS[1], prose(2, 4000))]
+some_items = st.lists(st.sampled_from([1, *ITEMS[:9], prose(1, 4000), [ITEMS[:30]], *SAID]), max_size=15)
+
+
+@settings(max_examples=200)
+@given(st.tuples(*[some_items] * 6), st.booleans(), st.booleans())
+def test_reusing_an_earlier_version_changes_no_cut(parts, as_dict, was_read):
+    start, removed, added, middle, dropped, end = (
+        [(f"{n} {at}", x) for at, x in enumerate(p)] for n, p in enumerate(parts)
     )
-    earlier = {piece_id: compact.Leaf(None, plain) for piece_id, plain in compactor.build(old).leaves.items()}
+    old, new = (
+        Serialized(*JsonPlusSerializer().dumps_typed(dict(pairs) if as_dict else [item for _, item in pairs]))
+        for pairs in ([*start, *removed, *middle, *dropped], [*start, *added, *middle, *end])
+    )
+    earlier = compactor.build(old)
+    if was_read:
+        earlier.leaves.between_items = None
     assert compactor.build(new, earlier=earlier) == compactor.build(new)
+
+
+def chat(length):
+    return [HumanMessage(prose(n, 60), id=str(n)) for n in range(length)]
+
+
+@pytest.mark.parametrize("serde", [lambda: None, encrypting], ids=["plain", "encrypted"])
+def test_a_put_hashes_what_changed_and_notices_an_edit_in_place(database, serde, monkeypatch):
+    with SQLSaver(database, layout="compact", serde=serde()) as saver:
+        latest = put(saver, {"messages": (said := chat(300))})
+        hashed, leaf_id = [], compact.leaf_id
+        monkeypatch.setattr(compact, "leaf_id", lambda plain, **key: hashed.append(plain) or leaf_id(plain, **key))
+        del said[:3]
+        said[150].additional_kwargs["edited"] = True
+        said.append(AIMessage(prose(0), id="new"))
+        put(saver, {"messages": said}, latest)
+        assert len(hashed) <= 8
+    monkeypatch.undo()
+    with SQLSaver(database, serde=serde()) as saver:
+        assert values_at(saver) == {"messages": said}
+
+
+@pytest.mark.parametrize("serde", [lambda: None, encrypting], ids=["plain", "encrypted"])
+def test_a_written_message_is_stored_once_and_outlasts_its_write(database, serde):
+    *said, last = chat(5)
+    with SQLSaver(database, layout="compact", serde=serde()) as saver:
+        first = put(saver, {"messages": said})
+        saver.put_writes(first, [("messages", [last]), ("messages", last)], "task")
+        assert saver.get_tuple(first).pending_writes == [("task", "messages", [last]), ("task", "messages", last)]
+        assert len(piece_data(database)) == 5
+        put(saver, {"messages": [*said, last]}, first)
+        assert len(piece_data(database)) == 5
+        saver.prune(["t"])
+    with SQLSaver(database, serde=serde()) as saver:
+        assert values_at(saver) == {"messages": [*said, last]}
+
+
+@pytest.mark.parametrize("serde", [lambda: None, encrypting], ids=["plain", "encrypted"])
+def test_a_read_fetches_only_what_another_saver_added(database, serde, monkeypatch):
+    fetch, fetched = piece_queries.fetch, []
+    with (
+        SQLSaver(database, layout="compact", serde=serde()) as saver,
+        SQLSaver(database, layout="compact", serde=serde()) as other,
+    ):
+        first = put(saver, {"messages": chat(100)})
+        put(other, {"messages": chat(101)}, first)
+        monkeypatch.setattr(piece_queries, "fetch", lambda *args: fetched.extend(args[2]) or fetch(*args))
+        values_at(saver, first)["messages"][0].content = "edited, and not stored"
+        assert (values_at(saver, first), fetched) == ({"messages": chat(100)}, [])
+        assert values_at(saver) == {"messages": chat(101)}
+        assert [piece_id[0] for piece_id in fetched].count(0) == 1
+        saver._compat.writer.forget("t")
+        assert values_at(saver) == {"messages": chat(101)}
+        assert len(fetched) > 101
 
 
 def test_it_can_be_switched_on_and_off_over_an_official_thread(database):
@@ -105,8 +167,8 @@ def test_official_savers_fail_loudly(database):
 
 
 def test_each_lost_or_changed_piece_is_an_error(database):
-    with SQLSaver(database, layout="compact") as saver:
-        put(saver, {"value": ITEMS[:60]})
+    with SQLSaver(database, layout="compact") as writer, SQLSaver(database, layout="compact") as saver:
+        put(writer, {"value": ITEMS[:60]})
         marks = "%s, %s" if "://" in database else "?, ?"
         with connect(database) as connection:
             for piece_id, data in piece_data(database):
@@ -122,8 +184,12 @@ def test_each_lost_or_changed_piece_is_an_error(database):
                 )
         assert values_at(saver) == {"value": ITEMS[:60]}
         run_sql(database, "DELETE FROM compat_pieces WHERE piece_id IN (SELECT piece_id FROM compat_pieces LIMIT 1)")
+        saver._compat.writer.forget("t")
         with pytest.raises(DamagedDataError, match="is missing"):
             values_at(saver)
+        # The saver that still holds the value reads it right, and its `verify` looks at what is stored.
+        assert values_at(writer) == {"value": ITEMS[:60]}
+        assert [finding.kind for finding in writer.verify() if finding.is_damage] == ["missing-piece"]
 
 
 @pytest.mark.parametrize("removal", ["delete", "keep_latest"])
@@ -152,6 +218,7 @@ def test_a_read_fetches_only_its_own_pieces_in_a_few_queries(database, monkeypat
         latest = config()
         for step in range(0, 100, 2):
             latest = put(saver, {"value": ITEMS[step : step + 40]}, latest)
+        saver._compat.writer.forget("t")
         run, fetched = Connection.run, []
         monkeypatch.setattr(
             Connection, "run", lambda *args, **params: fetched.append(run(*args, **params)) or fetched[-1]
@@ -169,9 +236,7 @@ def test_encryption_leaves_no_plaintext_and_no_hash_that_can_be_guessed(database
         assert len(set(ids)) == len(ids)
         packed = JsonPlusSerializer().dumps_typed(ITEMS)[1]
         singles = (JsonPlusSerializer().dumps_typed(item)[1] for item in ITEMS)
-        guesses = {
-            hashlib.sha256(piece).digest()[:16] for piece in (*singles, *chunker.cut(Serialized("msgpack", packed))[1])
-        }
+        guesses = {*map(compact.leaf_id, singles), *compactor.build(Serialized("msgpack", packed)).ids}
         assert guesses.isdisjoint(ids)
         assert not any(b"\x28\xb5\x2f\xfd" in piece[:8] or ITEMS[0][:20].encode() in piece for piece in data)
         with pytest.raises(SerializationError, match="encrypted"):
@@ -179,7 +244,7 @@ def test_encryption_leaves_no_plaintext_and_no_hash_that_can_be_guessed(database
 
 
 def test_the_cache_keeps_to_its_bound(monkeypatch):
-    monkeypatch.setattr(pieces, "CACHE_BYTES", 500_000)
+    monkeypatch.setattr(pieces, "CACHE_BYTES", 280_000)
     with SQLSaver(":memory:", layout="compact") as saver:
         for number in range(10):
             put(saver, {"value": os.urandom(100_000)}, config(number))
@@ -187,15 +252,29 @@ def test_the_cache_keeps_to_its_bound(monkeypatch):
         assert kept == [8, 9]
 
 
-def test_the_golden_database_of_format_1_still_reads(database, kind):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_golden_database_reads_goes_on_and_is_pruned(database, kind, version):
     with SQLSaver(database, serde=encrypting()) as saver:
         saver.setup()
         with connect(database) as connection:
-            for table, rows in json.loads((FOLDER / f"format-1-{kind}.json").read_text()).items():
+            for table, rows in json.loads((FOLDER / f"format-{version}-{kind}.json").read_text()).items():
                 load_rows(connection, table, rows)
-        for name, versions in THREADS.items():
-            assert [found.checkpoint["channel_values"] for found in saver.list(thread(name))][::-1] == versions
         assert [
             message.content for message in transcript_graph(saver).get_state(thread("transcript")).values["messages"]
         ] == ["question 0", prose(1)]
         assert saver.verify() == []
+    for name, versions in THREADS[version].items():
+        with SQLSaver(database, layout="compact", serde=encrypting() if "encrypted" in name else None) as saver:
+            assert [found.checkpoint["channel_values"] for found in saver.list(thread(name))][::-1] == versions
+            put(saver, last := {**versions[-1], "added": ITEMS[:9]}, saver.get_tuple(thread(name)).config)
+            assert [found.checkpoint["channel_values"] for found in saver.list(thread(name))][::-1] == [*versions, last]
+            saver.prune([name])
+            assert [found.checkpoint["channel_values"] for found in saver.list(thread(name))] == [last]
+            assert saver.verify([name]) == []
+
+
+def test_the_dictionary_never_changes():
+    assert (
+        hashlib.sha256(compact_frames.dictionary()).hexdigest()
+        == "0dcce76ad5ff81d3576111490fe768f7e407126b359cc54b4049a1277222fee4"
+    )

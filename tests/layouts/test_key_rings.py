@@ -68,7 +68,17 @@ def test_a_changed_piece_is_damage(sqlite_path):
     with compact(sqlite_path, NamingRing("a")) as saver:
         put(saver, {"value": PAGES})
         run_sql(sqlite_path, "UPDATE compat_pieces SET data = zeroblob(length(data))")
-        with pytest.raises(DamagedDataError, match="is damaged"):
+    with compact(sqlite_path, NamingRing("a")) as saver, pytest.raises(DamagedDataError, match="is damaged"):
+        values_at(saver)
+
+
+@pytest.mark.parametrize("ring", RINGS.values())
+def test_a_remembered_value_is_not_read_once_its_key_is_dropped(sqlite_path, ring):
+    with compact(sqlite_path, cipher := ring("old")) as saver:
+        put(saver, {"value": PAGES})
+        assert values_at(saver) == {"value": PAGES}
+        cipher.keys[:] = ["new"]
+        with pytest.raises(SerializationError, match="encrypted"):
             values_at(saver)
 
 

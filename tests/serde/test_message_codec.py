@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.documents import Document
 from langchain_core.messages import AIMessage, AIMessageChunk, ChatMessage, HumanMessage, SystemMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde import jsonplus
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat.serde import message_codec
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.wire.records import Address, Serialized
+from tests.support.agents import PROVIDERS, converse, stock_agent
 
 HERE = Address("t", "", "c")
 Point = namedtuple("Point", "x y")
@@ -71,6 +73,8 @@ changes = st.fixed_dictionaries(
         "name": st.none() | st.just("n"),
     },
 )
+TYPED_FIELDS = st.sampled_from(["tool_calls", "invalid_tool_calls", "usage_metadata"])
+loose = st.dictionaries(st.sampled_from([*CALL, *TOKENS, "input_token_details", "error", "index"]), anything)
 rare = st.dictionaries(st.sampled_from(["id", "name", "type", "status", "extra", "tool_call_id"]), scalars, max_size=1)
 
 
@@ -86,6 +90,7 @@ def messages(draw):
     message, fields = cls("text", id="1", **required), draw(changes)
     if cls is AIMessage:
         fields |= draw(st.fixed_dictionaries({}, optional={"tool_calls": calls, "usage_metadata": usage}))
+        fields |= draw(st.just({}) | st.dictionaries(TYPED_FIELDS, loose | st.lists(loose, max_size=1), max_size=1))
     if cls is ToolMessage:
         fields["artifact"] = draw(anything)
     for name, value in (fields | draw(st.just({}) | rare)).items():
@@ -111,8 +116,9 @@ def test_the_codec_is_on_for_the_installed_releases():
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 @settings(max_examples=1500)
-@given(st.lists(messages(), min_size=1, max_size=2), st.sampled_from([True, None]))
-def test_same_bytes_and_equal_objects(value, allowed):
+@given(st.lists(messages(), min_size=1, max_size=2), st.sampled_from([True, None]), st.sampled_from([0, 1, 4]))
+def test_same_bytes_and_equal_objects(value, allowed, repeats):
+    value = value * repeats or value[0]
     serde = JsonPlusSerializer(allowed_msgpack_modules=allowed)
     ours = Serializer(serde, strict=False)
     try:
@@ -122,6 +128,8 @@ def test_same_bytes_and_equal_objects(value, allowed):
             ours.dumps(value, HERE, "messages")
         return
     assert ours.dumps(value, HERE, "messages") == expected
+    checkpoint = {"v": 4, "channel_values": {"messages": value}, "id": "c"}
+    assert ours.dumps_checkpoint(checkpoint, HERE) == serde.dumps_typed(checkpoint)
     assert described(ours.loads(expected, HERE, "messages")) == described(serde.loads_typed(expected))
 
 
@@ -135,6 +143,16 @@ def test_payloads_with_the_fields_of_other_releases(message, data):
     payload = jsonplus._msgpack_enc((type(message).__module__, type(message).__name__, fields, "model_validate_json"))
     stored, serde = Serialized("msgpack", ormsgpack.packb([ormsgpack.Ext(5, payload)])), JsonPlusSerializer()
     assert described(Serializer(serde, False).loads(stored, HERE, "m")) == described(serde.loads_typed(stored))
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_no_providers_message_takes_the_slow_path(provider, monkeypatch):
+    said = converse(stock_agent(InMemorySaver(), provider), 2)
+    expected = JsonPlusSerializer().dumps_typed(said)[1]
+    monkeypatch.setattr(jsonplus, "_msgpack_default", None)
+    assert message_codec.pack(said) == expected
+    assert [message_codec.pack(message) in expected for message in said] == [True] * 8
+    assert ormsgpack.unpackb(expected, ext_hook=message_codec.ext_hook(None)) == said
 
 
 def test_two_reads_share_nothing():

@@ -1,102 +1,70 @@
 """Turning values into heads, and into the few pieces that a thread lacks."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from itertools import islice, takewhile
-from operator import is_
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from langgraph_compat.db.queries import Preconditions
-from langgraph_compat.layouts.compact.chunker import cut
+from langgraph_compat.layouts.compact import chunker
 from langgraph_compat.reader.pieces import KnownTree
-from langgraph_compat.wire import compact
-from langgraph_compat.wire.compact import (
-    KEY_SIZE,
-    MAX_HEIGHT,
-    DataKey,
-    Head,
-    Leaf,
-    Small,
-    frame,
-    has_one_key,
-    leaf_namer,
-    node_id,
-)
-from langgraph_compat.wire.records import (
-    Cipher,
-    PieceId,
-    Serialized,
-    encrypted,
-)
+from langgraph_compat.wire import codec, compact
+from langgraph_compat.wire.compact import ID_SIZE, KEY_SIZE, MAX_HEIGHT, DataKey, Head, Small
+from langgraph_compat.wire.compact_frames import frame
+from langgraph_compat.wire.records import Cipher, PieceId, Serialized, encrypted
 
-_HEAD_WIDTH, _NODE_WIDTH, _WIDEST_NODE = 16, 12, 64
+SMALLEST_TREE = 2048
+# A level with no more ids than this stays in the head.
+_HEAD_WIDTH = 12
+# A node has 4 to 32 ids, and ends at the first whose hash starts low. What is left over stays in the head.
+_NODE = re.compile(rb"((?:.{17}){3}(?:.[\x40-\xff].{15}){0,28}+.{17})|.+", re.DOTALL)
 
 
-class Tree(NamedTuple):
-    """A value that has been cut. Leaves are still plain, as only the new ones need compressing."""
+def build(value: Serialized, key: DataKey | None = None, earlier: KnownTree | None = None) -> KnownTree:
+    """Cut a value. `key` keys both the leaves' names and the places of the cuts. The head is not sealed yet.
 
-    head: Head
-    leaves: dict[PieceId, bytes]
-    nodes: dict[PieceId, bytes]
-
-
-def build(
-    value: Serialized, cipher: Cipher | None = None, key: bytes | None = None, earlier: Mapping[PieceId, Leaf] = {}
-) -> Tree:
-    """Cut a value. With a cipher, `key` keys both the pieces' names and the places of the cuts.
-
-    `earlier` has another version's leaves in order, under the same key. It only saves time.
+    `earlier` is another version under the same key. It only saves time.
     """
-    name = leaf_namer(key)
-    old = [leaf.plain for leaf in earlier.values()]
-    prefix, plain = cut(value, 0 if key is None else int.from_bytes(name(b"cuts")[:8]), old)
-    ids = list(islice(earlier, sum(takewhile(bool, map(is_, plain, old)))))
-    ids += map(name, plain[len(ids) :])
-    leaves, height = dict(zip(ids, plain, strict=True)), 0
-    nodes: dict[PieceId, bytes] = {}
-    while len(ids) > _HEAD_WIDTH and height < MAX_HEIGHT:
-        groups = _grouped(ids)
-        ids, height = list(map(node_id, groups)), height + 1
-        nodes.update(zip(ids, groups, strict=True))
-    cipher_name = None
-    if cipher is not None and key is not None:
-        cipher_name, prefix = cipher.encrypt(key + prefix)
-    has_data_key = cipher_name is not None and not has_one_key(cipher)
-    head = Head(value.tag, len(value.data), prefix, height, b"".join(ids), cipher_name, has_data_key)
-    return Tree(head, leaves, nodes)
+    name = compact.leaf_id if key is None else partial(compact.leaf_id, secret=key.secret)
+    seed = 0 if key is None else int.from_bytes(name(b"cuts")[-8:])
+    leaves = chunker.cut(value, name, seed, earlier.leaves if earlier else None)
+    known_nodes = earlier.nodes if earlier else {}
+    level, lower, nodes = b"".join(leaves.ids), b"", dict[bytes, PieceId]()
+    while len(level) > _HEAD_WIDTH * ID_SIZE and level[0] < MAX_HEIGHT:
+        if not (groups := list(filter(None, _NODE.findall(level)))):
+            break
+        ids = [known_nodes.get(group) or compact.node_id(group) for group in groups]
+        nodes.update(zip(groups, ids, strict=True))
+        level, lower = b"".join(ids), level[sum(map(len, groups)) :] + lower
+    head = Head(value.tag, len(value.data), value.data[: leaves.start], level[0] if level else 0, level + lower)
+    return KnownTree(head, leaves.places.keys() | nodes.values(), nodes, leaves, key)
 
 
-def _grouped(ids: list[PieceId]) -> list[bytes]:
-    groups, start = [], 0
-    for end, piece_id in enumerate(ids, start=1):
-        if (piece_id[0] % _NODE_WIDTH == 0 and end - start > 1) or end - start == _WIDEST_NODE or end == len(ids):
-            groups.append(b"".join(ids[start:end]))
-            start = end
-    return groups
+def stored_pieces(tree: KnownTree, ids: Iterable[PieceId]) -> dict[PieceId, bytes]:
+    """These pieces of a tree that `build` made, as they are stored."""
+    assert tree.leaves is not None
+    wanted = set(ids)
+    found = {leaf: compact.stored_leaf(tree.leaves.content(leaf), tree.key) for leaf in wanted if not leaf[0]}
+    if len(found) < len(wanted):
+        found |= {node: children for children, node in tree.nodes.items() if node in wanted}
+    return found
 
 
-def stored_leaf(plain: bytes, cipher: Cipher | DataKey | None) -> bytes:
-    if isinstance(cipher, DataKey):
-        return cipher.encrypt(frame(plain))
-    return frame(plain) if cipher is None else cipher.encrypt(frame(plain))[1]
-
-
-def key_to_share(head: Head, cipher: Cipher) -> bytes | None:
-    """The head's hashing key, if a value that this cipher encrypts now may use the head's pieces."""
-    if head.cipher is not None and head.has_data_key != has_one_key(cipher):
-        with suppress(Exception):  # each cipher has its own error for another key
-            if len(key := cipher.decrypt(head.cipher, head.prefix)[:KEY_SIZE]) == KEY_SIZE:
-                return key
-    return None
+def is_worth_sharing(value: Serialized) -> bool:
+    """Whether it holds messages, which other values of the thread are likely to repeat."""
+    return len(value.data) > chunker.SMALLEST_MESSAGE and value.tag == "msgpack" and chunker.holds_messages(value.data)
 
 
 class Compactor:
     """Turns the values of one write into heads, and adds the pieces that they lack to `preconditions`."""
 
     def __init__(
-        self, preconditions: Preconditions, base: Callable[[str], KnownTree | None], cipher: Cipher | None = None
+        self,
+        preconditions: Preconditions,
+        base: Callable[[str, Serialized], KnownTree | None],
+        cipher: Cipher | None = None,
     ) -> None:
+        """`base` gives the stored tree that a channel's new value most resembles."""
         self._preconditions = preconditions
         self._base = base
         self._cipher = cipher
@@ -104,45 +72,51 @@ class Compactor:
 
     def __call__(self, channel: str, value: Serialized) -> Serialized:
         """`value` is plain; it is encrypted here if there is a cipher."""
-        cipher = self._cipher
-        if value.tag == compact.BUNDLE_TAG:
+        if value.tag in compact.BUNDLE_TAGS:
             return self._unbundled(channel, value)
-        if len(value.data) < compact.SMALLEST_TREE:
-            value = encrypted(value, cipher)
-            # Compressing a small value takes longer than the rest of its write, for a few hundred bytes.
-            return compact.write_head(Small(value.tag, compact.frame(value.data, compress=False)))
-        return self._cut(channel, value, self._base(channel))
+        if len(value.data) < SMALLEST_TREE and not is_worth_sharing(value):
+            return self.whole(value)
+        return self._cut(channel, value, self._base(channel, value))
+
+    def whole(self, value: Serialized) -> Serialized:
+        """A head with no pieces."""
+        if self._cipher is not None:
+            tag, data = encrypted(value, self._cipher)
+            return compact.write_head(Small(tag, frame(data, compress=False)))
+        return value if value == codec.NULL else compact.write_head(Small(value.tag, frame(value.data)))
 
     def _cut(self, channel: str, value: Serialized, base: KnownTree | None) -> Serialized:
         cipher, key = self._cipher, None
-        if cipher is not None:
-            key = None if base is None else key_to_share(base.head, cipher)
-            if key is None:
-                base, key = None, os.urandom(compact.KEY_SIZE)
-        elif base is not None and base.head.cipher is not None:
+        if base is not None and (base.head.version == 1 or (base.head.cipher is None) != (cipher is None)):
             base = None
-        earlier = base.leaves if base is not None and base.key == key else {}
-        head, plain, nodes = build(value, cipher, key, earlier)
-        if base is not None and head.cipher != base.head.cipher:
-            return self._cut(channel, value, None)  # the retired key must not open what is written from now on
-        ids = frozenset(plain).union(nodes)
-        leaf_cipher = DataKey(key) if key is not None and head.has_data_key else cipher
-        new = {i: nodes.get(i) or stored_leaf(plain[i], leaf_cipher) for i in self._missing(ids, base)}
-        self._preconditions.new_pieces |= new
-        leaves = {i: earlier.get(i) or Leaf(new.get(i), data) for i, data in plain.items()}
-        self.trees[channel] = KnownTree(head, ids, leaves, key)
-        return compact.write_head(head)
+        if cipher is not None:
+            key = None if base is None else base.key_for(base.head, cipher)
+            if key is None:
+                base, key = None, DataKey(os.urandom(KEY_SIZE))
+        tree = build(value, key, base if base is not None and base.key is key else None)
+        if cipher is not None and key is not None:
+            if base is not None and compact.has_one_key(cipher):
+                name, sealed_key = base.head.cipher, base.head.sealed_key
+            else:
+                name, sealed_key = cipher.encrypt(key.secret)
+            if base is not None and name != base.head.cipher:
+                return self._cut(channel, value, None)  # the retired key must not open what is written from now on
+            prefix = key.encrypt(frame(tree.head.prefix, compress=False))
+            tree = tree._replace(head=tree.head._replace(prefix=prefix, cipher=name, sealed_key=sealed_key))
+        self._preconditions.new_pieces |= stored_pieces(tree, self._missing(tree.ids, base))
+        self.trees[channel] = tree
+        return compact.write_head(tree.head)
 
     def _unbundled(self, channel: str, value: Serialized) -> Serialized:
         head, pieces = compact.unbundle(value.data)
-        new = self._missing(frozenset(pieces), self._base(channel))
-        self.trees[channel] = KnownTree(head, frozenset(pieces), {})
+        new = self._missing(set(pieces), self._base(channel, value))
+        self.trees[channel] = KnownTree(head, set(pieces), {})
         self._preconditions.new_pieces |= {piece_id: pieces[piece_id] for piece_id in new}
         return compact.write_head(head)
 
-    def _missing(self, ids: frozenset[PieceId], base: KnownTree | None) -> frozenset[PieceId]:
-        if base is None or ids.isdisjoint(base.ids):
+    def _missing(self, ids: set[PieceId], base: KnownTree | None) -> set[PieceId]:
+        if base is None or len(missing := ids - base.ids) == len(ids):
             return ids
         # Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it.
-        self._preconditions.old_pieces.update(compact.ids_in(base.head.top))
-        return ids - base.ids
+        self._preconditions.old_pieces.update(base.head.top_ids)
+        return missing

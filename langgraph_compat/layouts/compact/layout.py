@@ -31,10 +31,14 @@ if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
 
 
-def _tagged(tables: Tables, name: str, tag: str, *columns: str) -> Any:
+def _has_tag(table: Table, tags: tuple[str, ...]) -> Expression:
+    return table.c.type.in_([constant(f"'{tag}'") for tag in tags])
+
+
+def _tagged(tables: Tables, name: str, tags: tuple[str, ...], *columns: str) -> Any:
     table = getattr(tables, name)
-    wanted = sql.in_thread(table) & (table.c.type == sql.constant(f"'{tag}'"))
-    return select(table.c.checkpoint_ns, *(table.c[column] for column in columns)).where(wanted)
+    found = select(table.c.checkpoint_ns, table.c.type, *(table.c[column] for column in columns))
+    return found.where(sql.in_thread(table), _has_tag(table, tags))
 
 
 def heads_in_use(
@@ -43,20 +47,19 @@ def heads_in_use(
     """By channel, the compact values of every row that stays, writes without a checkpoint included."""
     conn, thread_id = index.conn, index.thread_id
     heads = defaultdict[str, list[Head]](list)
-    tagged = partial(conn.run, _tagged, thread=thread_id)
-    for ns, at, channel, data in tagged("writes", compact.TAG, "checkpoint_id", "channel", conn.tables.write_data.name):
+    tagged, write_data = partial(conn.run, _tagged, thread=thread_id), conn.tables.write_data.name
+    for ns, tag, at, channel, data in tagged("writes", compact.TAGS, "checkpoint_id", "channel", write_data):
         if (thread_id, ns, at) not in gone:
-            heads[channel] += pieces.heads_of([serialized_of(compact.TAG, data)])
+            heads[channel] += pieces.heads_of([serialized_of(tag, data)])
     if conn.dialect.stores_blobs_separately:
-        for ns, channel, version, data in tagged("blobs", compact.TAG, "channel", "version", "blob"):
+        for ns, tag, channel, version, data in tagged("blobs", compact.TAGS, "channel", "version", "blob"):
             if (ns, channel, version) not in freed:
-                heads[channel] += pieces.heads_of([serialized_of(compact.TAG, data)])
+                heads[channel] += pieces.heads_of([serialized_of(tag, data)])
     else:
-        for ns, at, data in tagged("checkpoints", sqlite_document.CONTAINER_TAG, "checkpoint_id", "checkpoint"):
-            for channel, value in (
-                () if (thread_id, ns, at) in gone else sqlite_document.split_container(data).channel_values.items()
-            ):
-                heads[channel] += pieces.heads_of([value])
+        for ns, tag, at, data in tagged("checkpoints", sqlite_document.CONTAINER_TAGS, "checkpoint_id", "checkpoint"):
+            if (thread_id, ns, at) not in gone:
+                for channel, value in sqlite_document.contents(serialized_of(tag, data)).channel_values.items():
+                    heads[channel] += pieces.heads_of([value])
     return heads
 
 
@@ -69,13 +72,14 @@ def _holds(tables: Tables) -> Any:
     def any_row(table: Table, *tests: Expression) -> Expression:
         return select(constant(1)).where(sql.in_thread(table), *tests).exists()
 
-    tag, row = constant(f"'{compact.TAG}'"), tables.checkpoints.c
+    table = tables.checkpoints
     if tables.dialect.stores_blobs_separately:
-        values = any_row(tables.blobs, tables.blobs.c.type == tag)
+        values = any_row(tables.blobs, _has_tag(tables.blobs, compact.TAGS))
     else:
-        is_container = row.type == constant(f"'{sqlite_document.CONTAINER_TAG}'")
-        values = any_row(tables.checkpoints, is_container, tables.dialect.bytes_contain(row.checkpoint, tag))
-    return select(or_(values, any_row(tables.writes, tables.writes.c.type == tag)))
+        names_format_1 = tables.dialect.bytes_contain(table.c.checkpoint, constant(f"'{compact.TAG}'"))
+        is_format_1 = _has_tag(table, (sqlite_document.CONTAINER_TAG,)) & names_format_1
+        values = any_row(table, _has_tag(table, (sqlite_document.COMPACT_CONTAINER_TAG,)) | is_format_1)
+    return select(or_(values, any_row(tables.writes, _has_tag(tables.writes, compact.TAGS))))
 
 
 def holds_compact_values(conn: Connection, thread_id: str) -> bool:
@@ -87,7 +91,7 @@ class CompactLayout(PythonLayout):
     encodes_each_value = True
 
     def encoder(self, preconditions: Preconditions, cipher: Cipher | None) -> Encoder:
-        compactor: Compactor = Compactor(preconditions, lambda channel: compactor.trees.get(channel), cipher)
+        compactor: Compactor = Compactor(preconditions, lambda channel, _: compactor.trees.get(channel), cipher)
         return compactor
 
     def writer(self, db: Database, serializer: "Serializer", js: Callable[[], "JsReader"]) -> "CheckpointWriter":

@@ -1,14 +1,16 @@
 """Writing in the compact layout."""
 
+from typing import Any
+
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.base import Layout
-from langgraph_compat.layouts.compact.compactor import Compactor
+from langgraph_compat.layouts.compact.compactor import SMALLEST_TREE, Compactor, is_worth_sharing
 from langgraph_compat.layouts.python.writer import CheckpointWriter, WriteAttempt
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.pieces import KnownTree, PieceCache
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.wire.records import Address
+from langgraph_compat.wire.records import Address, Serialized
 
 
 class _CompactAttempt(WriteAttempt):
@@ -16,14 +18,29 @@ class _CompactAttempt(WriteAttempt):
         super().__init__(writer, address, in_full)
         self._database, self._cache = writer.db, writer.cache
         self._unread_base = base_id
+        self._has_writes = False
         self._encode = self._compactor = Compactor(self.preconditions, self._base, self.serializer.cipher)
 
-    def _base(self, channel: str) -> KnownTree | None:
+    def written(self, channel: str, value: Any) -> Serialized:
+        self._has_writes = True
+        plain = self.serializer.dumps_plain(value, self.address, channel)
+        if len(plain.data) < SMALLEST_TREE and not (is_worth_sharing(plain) and self._lists_messages(channel)):
+            return self._compactor.whole(plain)
+        return self._compactor(channel, plain)
+
+    def _lists_messages(self, channel: str) -> bool:
+        """Whether the next checkpoint will repeat a written message. That of a DeltaChannel will not."""
+        known = self._cache.get(self.address.thread_id, channel)
+        if known is None or known.is_write or known.leaves is None:
+            return False
+        return is_worth_sharing(Serialized(known.head.tag, known.leaves.data))
+
+    def _base(self, channel: str, value: Serialized) -> KnownTree | None:
         if self.in_full:
             return None
         known, thread_id = self._cache, self.address.thread_id
         # A run reads its thread first, which fills `known`. Other writers pay for one look at the parent.
-        if known.get(thread_id, channel) is None and self._unread_base is not None:
+        if known.get(thread_id, channel) is None and self._unread_base is not None and len(value.data) >= SMALLEST_TREE:
             self._database.read(self._learn_base)
             self._unread_base = None
         return known.get(thread_id, channel)
@@ -33,12 +50,9 @@ class _CompactAttempt(WriteAttempt):
             pieces.learn(conn, base, self._cache)
 
     def on_commit(self) -> None:
-        known, thread_id = self._cache, self.address.thread_id
         for channel, tree in self._compactor.trees.items():
-            # A write that is a small part of its channel must not displace the channel's own tree.
-            old = known.get(thread_id, channel)
-            if old is None or self.in_full or 2 * tree.head.size >= old.head.size or tree.ids & old.ids:
-                known.set(thread_id, channel, tree)
+            # A write in full follows a stale hint, which must go even if it is the channel's own.
+            self._cache.set(self.address.thread_id, channel, tree._replace(is_write=self._has_writes), self.in_full)
 
 
 class CompactWriter(CheckpointWriter):

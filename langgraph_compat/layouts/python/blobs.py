@@ -61,6 +61,9 @@ class KnownPrimitives:
     def forget(self, address: Address) -> None:
         self._known.pop(address)
 
+    def forget_thread(self, thread_id: str) -> None:
+        self._known.drop(lambda address: address.thread_id == thread_id)
+
     def has(self, address: Address, channel: str, version: Version, value: Any) -> bool:
         known = (self._known.get(address) or {}).get(channel)
         return known is not None and is_primitive(value) and known == (version, fingerprint(value))

@@ -80,9 +80,13 @@ class WriteAttempt:
     def value(self, channel: str, value: Any) -> Serialized:
         return self._encode(channel, self.serializer.dumps_plain(value, self.address, channel))
 
+    def written(self, channel: str, value: Any) -> Serialized:
+        """The value of a pending write."""
+        return self.value(channel, value)
+
     def writes(self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> list[Write]:
         return [
-            Write(task_path, task_id, SPECIAL_WRITE_INDEX.get(name, idx), name, self.value(name, value))
+            Write(task_path, task_id, SPECIAL_WRITE_INDEX.get(name, idx), name, self.written(name, value))
             for idx, (name, value) in enumerate(writes)
         ]
 
@@ -91,7 +95,8 @@ class WriteAttempt:
         if not self._layout.encodes_each_value:
             return self.serializer.dumps_checkpoint(checkpoint, self.address)
         values: dict[str, Value] = {name: self.value(name, v) for name, v in checkpoint["channel_values"].items()}
-        return sqlite_document.join_container(Checkpoint(raw_fields(self.serializer, checkpoint, self.address), values))
+        fields = raw_fields(self.serializer, checkpoint, self.address)
+        return sqlite_document.join_container(Checkpoint(fields, values), is_compact=True)
 
     def on_commit(self) -> None:
         """Called once the write is committed."""
@@ -124,6 +129,12 @@ class CheckpointWriter:
             self._primitives.note(
                 record.address, live, {name for name, value in values if isinstance(value, Serialized)}
             )
+
+    def forget(self, thread_id: str) -> None:
+        """Drop all that is remembered of a thread."""
+        self._primitives.forget_thread(thread_id)
+        if self.cache is not None:
+            self.cache.forget(thread_id)
 
     def _is_inline(self, value: Any) -> bool:
         return self.serializer.is_transparent and belongs_inline(value)

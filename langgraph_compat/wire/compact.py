@@ -270,6 +270,20 @@ def _format_1_opener(cipher: Cipher, secret: bytes, names: list[str]) -> Callabl
     return decrypted
 
 
+def opening(
+    head: Head, cipher: Cipher | None, other_names: Iterable[str] = ()
+) -> tuple[bytes, Callable[[PieceId, bytes], bytes]]:
+    """A head's plain prefix, and the function from a leaf's id and data to its checked content."""
+    if cipher is None or head.cipher is None:
+        return head.prefix, checked_leaf
+    if head.version == 1:
+        start = cipher.decrypt(head.cipher, head.prefix)
+        names = list(dict.fromkeys([head.cipher, *other_names]))
+        return start[KEY_SIZE:], _format_1_opener(cipher, start[:KEY_SIZE], names)
+    key = data_key_of(head, cipher)
+    return prefix_of(head, key), leaf_opener(key)
+
+
 def assemble(
     head: Head,
     pieces: Mapping[PieceId, bytes],
@@ -278,15 +292,7 @@ def assemble(
     other_names: Iterable[str] = (),
 ) -> Serialized:
     """The whole value, or an error. `opened` collects checked leaves, for values that share them."""
-    if cipher is None or head.cipher is None:
-        prefix, open_leaf = head.prefix, leaf_opener(None)
-    elif head.version == 1:
-        start = cipher.decrypt(head.cipher, head.prefix)
-        names = list(dict.fromkeys([head.cipher, *other_names]))
-        prefix, open_leaf = start[KEY_SIZE:], _format_1_opener(cipher, start[:KEY_SIZE], names)
-    else:
-        key = data_key_of(head, cipher)
-        prefix, open_leaf = prefix_of(head, key), leaf_opener(key)
+    prefix, open_leaf = opening(head, cipher, other_names)
     return Serialized(head.tag, b"".join([prefix, *leaves_of(head, pieces, opened, open_leaf, prefix)[1]]))
 
 

@@ -78,7 +78,7 @@ class StoredThread:
     def checkpoint(self, stored: Checkpoint | Serialized) -> Checkpoint:
         if isinstance(stored, Checkpoint):
             return stored
-        if stored.tag != sqlite_document.CONTAINER_TAG:
+        if stored.tag not in sqlite_document.CONTAINER_TAGS:
             stored = self._decrypted(stored)
         opened = sqlite_document.split(stored)
         if isinstance(opened, Serialized):

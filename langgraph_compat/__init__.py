@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from langgraph_compat.maintenance.automatic import Retention
     from langgraph_compat.saver.saver import SQLSaver
     from langgraph_compat.sessions.api import Sessions
+    from langgraph_compat.transfer.asynchronous import acopy_threads
     from langgraph_compat.transfer.copy import copy_threads
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Retention",
     "SQLSaver",
     "Sessions",
+    "acopy_threads",
     "copy_threads",
     "export_archive",
     "export_file",
@@ -37,6 +39,7 @@ _HOMES = {
     "Sessions": "sessions.api",
     "Hints": "layouts.js.hints",
     "Limits": "archive.limits",
+    "acopy_threads": "transfer.asynchronous",
     "copy_threads": "transfer.copy",
     "export_archive": "archive.api",
     "import_archive": "archive.api",

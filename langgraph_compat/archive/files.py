@@ -143,15 +143,16 @@ def read_text(file: File, limits: Limits | None = None) -> str:
 
 
 def text_of(lines: Iterator[tuple[int, str]], file: File, limits: Limits | None) -> str:
-    bounds, text, last, size = DOCUMENT.but(limits), io.StringIO(), 1, 0
+    bounds, text, last, size, count = DOCUMENT.but(limits), io.StringIO(), 1, 0, 0
 
     def refusal(limit: str) -> InvalidInputError:
         return InvalidInputError(f"Could not read {name_of(file)}: {bounds.passed(limit)}.")
 
-    for count, (number, line) in enumerate(lines):
+    for number, line in lines:
         if (size := size + number - last + len(line)) > bounds.record_size:
             raise refusal("record_size")
-        if count > 4 * bounds.record_values:  # a key, a colon, a value and a comma can each have a line
+        # So that millions of short lines are not read first. A value with its key spreads over four at most.
+        if (count := count + (4 if line[-1] == "," else 1)) > 8 * bounds.record_values:
             raise refusal("record_values")
         text.writelines(("\n" * (number - last), line))
         last = number

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import func, select
 
@@ -68,6 +68,34 @@ class SchemaState:
         return self.is_whole and (self.revision == REVISIONS[-1] or VERSION_TABLE in self.unreadable)
 
 
+class OtherTablesError(SchemaError):
+    """Checkpoint tables in a shape that no saver of today writes. Only a copy reads them."""
+
+    def __init__(self, shape: Literal["shallow", "thread_ts"], tables: Tables, columns: dict[str, set[str]]) -> None:
+        self.shape, self.tables, self.columns = shape, tables, columns
+        what = {
+            "shallow": "those of ShallowPostgresSaver, which keeps only each thread's latest checkpoint",
+            "thread_ts": "those of LangGraph before 0.2, with the columns thread_ts and parent_ts",
+        }[shape]
+        super().__init__(
+            f"The table 'checkpoints' and its companions are {what}. They are left as they are. Copy the threads to "
+            "a new database or schema, and use that: `langgraph-compat copy OLD NEW`, or `copy_threads(old, new)`."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SchemaError, self.args
+
+
+def _refuse_other_shapes(tables: Tables, columns: dict[str, set[str]]) -> None:
+    held = columns.get(tables.checkpoints.name, set())
+    if "checkpoint_id" in held or not {"thread_id", "checkpoint"} <= held:
+        return
+    if {"thread_ts", "parent_ts"} <= held:
+        raise OtherTablesError("thread_ts", tables, columns)
+    if {"checkpoint_ns", "metadata"} <= held and "channel" in columns.get(tables.blobs.name, ()):
+        raise OtherTablesError("shallow", tables, columns)
+
+
 def _revision(tables: Tables) -> Any:
     return select(func.max(tables.version.c.version_num))
 
@@ -84,6 +112,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     columns: dict[str, set[str]] = {}
     for table_name, column, *_ in rows:
         columns.setdefault(table_name, set()).add(column)
+    _refuse_other_shapes(tables, columns)
     for table in owned:
         if table.name in columns and (missing := set(table.c.keys()) - columns[table.name] - {"task_path"}):
             raise SchemaError(

@@ -33,6 +33,11 @@ def is_task_function(value: object) -> bool:
     return type(value).__name__ == "_TaskFunction"
 
 
+def cursor_of(saver: Any) -> Any:
+    """A context manager, sync or async, for a cursor of the official Postgres saver or of its MySQL port."""
+    return saver._cursor()
+
+
 def packing() -> tuple[Callable[[Any], Any], int]:
     """The `default` and `option` that LangGraph's serializer gives to ormsgpack."""
     return jsonplus._msgpack_default, jsonplus._option

@@ -1,10 +1,13 @@
 """Databases and transactions for work that has two databases open at once."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
 
-from langgraph_compat.db.connect.connector import Options
+from langgraph_compat.db.connect.connector import LoopRunner, Options
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
@@ -20,6 +23,21 @@ T = TypeVar("T")
 DatabaseLike: TypeAlias = Union[Target, "SQLSaver", Database]
 
 
+class AsyncCaller(NamedTuple):
+    """Who awaits the work that this thread does."""
+
+    loop: asyncio.AbstractEventLoop
+    cancelled: threading.Event
+
+
+async_caller: ContextVar[AsyncCaller | None] = ContextVar("async_caller", default=None)
+
+
+def stop_if_cancelled() -> None:
+    if (caller := async_caller.get()) is not None and caller.cancelled.is_set():
+        raise asyncio.CancelledError
+
+
 def either(name: str, value: T | None, old_name: str, old_value: T | None) -> T | None:
     """An option that also goes by an earlier name."""
     if value is not None and old_value is not None:
@@ -28,7 +46,10 @@ def either(name: str, value: T | None, old_name: str, old_value: T | None) -> T 
 
 
 def open_database(target: object, schema: str | None, *, read_only: bool = False, must_exist: bool = False) -> Database:
-    return Database(target, schema, Options(read_only=read_only, must_exist=must_exist, repair=repair))
+    db = Database(target, schema, Options(read_only=read_only, must_exist=must_exist, repair=repair))
+    if (caller := async_caller.get()) is not None and isinstance(runner := db.connector.runner, LoopRunner):
+        runner.loop = runner.loop or caller.loop  # an async engine's connections belong to the caller's loop
+    return db
 
 
 def _borrowed(database: DatabaseLike) -> Database | None:
@@ -36,8 +57,12 @@ def _borrowed(database: DatabaseLike) -> Database | None:
     return found if isinstance(found, Database) else None
 
 
-def takes_schema(database: DatabaseLike) -> bool:
-    if _borrowed(database) is not None:
+def is_other_saver(source: Any) -> bool:
+    return hasattr(source, "get_tuple") and hasattr(source, "serde") and _borrowed(source) is None
+
+
+def takes_schema(database: Any) -> bool:
+    if _borrowed(database) is not None or is_other_saver(database):
         return False
     with open_database(database, None, read_only=True) as db:
         return db.dialect.has_schemas
@@ -66,6 +91,7 @@ class _RelayedConnection(Connection):
         self.inherited, self.in_transaction = conn.inherited, True
 
     def _relay(self, body: Callable[[], T]) -> T:
+        stop_if_cancelled()
         with self._database.translate_errors():
             return self._database.call(body)
 

@@ -1,0 +1,219 @@
+"""Tables that official savers made in another shape: `ShallowPostgresSaver`'s, and those keyed by `thread_ts`."""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from sqlalchemy import Text, cast, column, null, select, table
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.queries import in_order, metadata_of, serialized_of, write_of
+from langgraph_compat.db.schema import OtherTablesError
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError, RefusedError
+from langgraph_compat.transfer.sources.base import Source, SourceThread
+from langgraph_compat.wire import codec, ids, postgres_document, sqlite_document
+from langgraph_compat.wire.losses import Losses
+from langgraph_compat.wire.records import (
+    TASKS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    LooseWrites,
+    Serialized,
+    Version,
+    Write,
+    updates_in,
+)
+
+T = TypeVar("T")
+
+
+def source_for(db: Database, allow_pickle: bool) -> Source | None:
+    """None if the database has the usual tables."""
+    try:
+        db.call(lambda: db.read(lambda _: None))
+    except OtherTablesError as found:
+        return _Shallow(db, found) if found.shape == "shallow" else _ThreadTs(db, found, allow_pickle)
+    return None
+
+
+def _of_thread(tables: Tables, name: str, *wanted: str | None) -> Any:
+    """None stands for a column that this release's table lacks, and `x::text` for a document."""
+    found = table(name, column("thread_id"), schema=tables.schema)
+    cells = (
+        null() if cell is None else cast(column(cell[:-6]), Text) if cell.endswith("::text") else column(cell)
+        for cell in wanted
+    )
+    return select(*(cell.label(f"c{n}") for n, cell in enumerate(cells))).select_from(found).where(sql.in_thread(found))
+
+
+def _thread_ids(tables: Tables, only_one: bool) -> Any:
+    statement = select(tables.checkpoints.c.thread_id).distinct().order_by(tables.checkpoints.c.thread_id)
+    return statement.where(sql.in_thread(tables.checkpoints)) if only_one else statement
+
+
+class _OtherTables(Source):
+    def __init__(self, db: Database, found: OtherTablesError) -> None:
+        self._db, self._tables, self._columns = db, found.tables, found.columns
+        self.description = db.connector.description
+
+    def _in_snapshot(self, operation: Callable[[Connection], T]) -> T:
+        def run(conn: Connection) -> T:
+            conn.tables = self._tables
+            with conn.transaction(write=False):
+                return operation(conn)
+
+        return self._db.call(lambda: self._db.run_without_schema_check(run))
+
+    def _rows(self, conn: Connection, thread_id: str, name: str, *wanted: str) -> list[Row]:
+        held = self._columns.get(name, set())
+        cells = (cell if cell.removesuffix("::text") in held else None for cell in wanted)
+        return conn.run(_of_thread, name, *cells, thread=thread_id) if held else []
+
+    def thread_ids(self) -> Iterable[str]:
+        return [row[0] for row in self._in_snapshot(lambda conn: conn.run(_thread_ids, False))]
+
+    def has_thread(self, thread_id: str) -> bool:
+        return bool(self._in_snapshot(lambda conn: conn.run(_thread_ids, True, thread=thread_id)))
+
+
+class _Shallow(_OtherTables):
+    """One checkpoint for each namespace, one blob for each channel, and the writes of it and of its parent."""
+
+    def read(self, thread_id: str) -> SourceThread:
+        def fetch(conn: Connection) -> list[list[Row]]:
+            write = ("checkpoint_id", "task_path", "task_id", "idx", "channel", "type", "blob")
+            return [
+                self._rows(conn, thread_id, "checkpoints", "checkpoint_ns", "checkpoint::text", "metadata::text"),
+                self._rows(conn, thread_id, "checkpoint_blobs", "checkpoint_ns", "channel", "type", "blob"),
+                self._rows(conn, thread_id, "checkpoint_writes", "checkpoint_ns", *write),
+            ]
+
+        checkpoints, blob_rows, write_rows = self._in_snapshot(fetch)
+        blobs = defaultdict[str, dict[str, Serialized]](dict)
+        for namespace, channel, tag, data in blob_rows:
+            blobs[namespace][channel] = serialized_of(tag, data)
+        writes = defaultdict[str, dict[str, list[Write]]](dict)
+        for namespace, checkpoint_id, task_path, *rest in write_rows:
+            writes[namespace].setdefault(checkpoint_id, []).append(write_of(task_path or "", *rest))
+        thread = SourceThread([], Losses(thread_id), ["ShallowPostgresSaver kept only each thread's latest checkpoint"])
+        for namespace, document, metadata in sorted(checkpoints):
+            checkpoint = postgres_document.from_rows(document, blobs[namespace].items())
+            assert isinstance(checkpoint, Checkpoint)
+            address, groups = Address(thread_id, namespace, checkpoint.id), sorted(writes[namespace].items())
+            applied = [write for at, group in groups if at < checkpoint.id for write in in_order(group)]
+            own = in_order(writes[namespace].get(checkpoint.id, []))
+            record = CheckpointRecord(
+                address, None, _with_sends(checkpoint, applied, thread), metadata_of(metadata), own
+            )
+            if any(
+                name not in checkpoint.channel_values and updates_in(record.metadata, name) for name in blobs[namespace]
+            ):
+                thread.notes.append("it had deleted the writes of a DeltaChannel, which is empty there as in the copy")
+            later = (
+                LooseWrites(Address(*address[:2], at), in_order(group)) for at, group in groups if at > checkpoint.id
+            )
+            thread.items += [record, *later]
+        return thread
+
+
+def _with_sends(checkpoint: Checkpoint, applied: list[Write], thread: SourceThread) -> Checkpoint:
+    """Before format 4, a checkpoint's Sends are only in its parent's writes."""
+    sends = [write.value for write in applied if write.channel == TASKS]
+    if checkpoint.v >= 4 or not sends:
+        return checkpoint
+    if not all(codec.is_readable(send.tag) for send in sends):
+        thread.losses.add(TASKS, "encrypted Sends of a format below 4; finish the run, or give the saver as the source")
+        return checkpoint
+    return Checkpoint(checkpoint.fields | {"pending_sends": list(map(codec.load, sends))}, checkpoint.channel_values)
+
+
+_PICKLE = b"\x80"
+_RERUN = "a write of a task that had finished; today's LangGraph names tasks otherwise, and would run it again"
+
+
+class _ThreadTs(_OtherTables):
+    """SQLite files of LangGraph before 0.2. They have no subgraphs, and hold JSON or, at first, pickles."""
+
+    def __init__(self, db: Database, found: OtherTablesError, allow_pickle: bool) -> None:
+        super().__init__(db, found)
+        self._allow_pickle = allow_pickle
+
+    def read(self, thread_id: str) -> SourceThread:
+        def fetch(conn: Connection) -> list[list[Row]]:
+            return [
+                self._rows(conn, thread_id, "checkpoints", "thread_ts", "parent_ts", "checkpoint", "metadata"),
+                self._rows(conn, thread_id, "writes", "thread_ts", "task_id", "idx", "channel", "value"),
+            ]
+
+        checkpoints, write_rows = self._in_snapshot(fetch)
+        writes = defaultdict[str, list[Write]](list)
+        for thread_ts, task_id, idx, channel, data in write_rows:
+            address = Address(thread_id, "", _checkpoint_id(thread_ts))
+            writes[thread_ts].append(Write("", task_id, idx, channel, self._value(data, address)))
+        thread = SourceThread([], Losses(thread_id))
+        checkpoints.sort(key=lambda row: _checkpoint_id(row[0]))
+        for step, (thread_ts, parent_ts, data, stored_metadata) in enumerate(checkpoints):
+            address = Address(thread_id, "", _checkpoint_id(thread_ts))
+            checkpoint = _as_of_today(self._value(data, address), address)
+            given = self._value(stored_metadata, address) if stored_metadata else None
+            # LangGraph reads `step` when it goes on, and the first releases stored no metadata.
+            metadata = {"source": "loop", "step": step} | (
+                metadata_of(given.data) if given and given.tag == "json" else {}
+            )
+            parent_id = _checkpoint_id(parent_ts) if parent_ts else None
+            thread.items.append(CheckpointRecord(address, parent_id, checkpoint, metadata, in_order(writes[thread_ts])))
+            if address.checkpoint_id != thread_ts:
+                thread.notes.append("checkpoints that were named by their time have new ids, made from that time")
+        for write in writes[checkpoints[-1][0]] if checkpoints else ():
+            thread.losses.add(write.channel, _RERUN)
+        return thread
+
+    def _value(self, data: bytes | str | None, address: Address) -> Serialized:
+        stored = serialized_of("json", data)
+        if not stored.data.startswith(_PICKLE):
+            return stored
+        if not self._allow_pickle:
+            raise RefusedError(
+                f"Thread {address.thread_id!r} was left out: it is stored as pickles, and loading a pickle runs "
+                "whatever code it names. If you trust the file, pass --allow-pickle (allow_pickle=True)."
+            )
+        from langgraph_compat.transfer.sources.old_pickles import repacked
+
+        return repacked(stored.data, address)
+
+
+def _checkpoint_id(thread_ts: str) -> str:
+    """A time as an id would sort after every later checkpoint. The same time always gives the same id."""
+    if ids.time_of(thread_ts) is not None:
+        return thread_ts
+    try:
+        made = datetime.fromisoformat(thread_ts)
+    except ValueError:
+        raise DamagedDataError(
+            f"The thread_ts {thread_ts[:60]!r} is neither a time nor a checkpoint id. Correct or delete the row."
+        ) from None
+    whole = made.replace(microsecond=0, tzinfo=made.tzinfo or UTC)
+    minted = ids.mint(round(whole.timestamp()) * 10**9 + made.microsecond * 1000)
+    return minted[:19] + str(uuid.uuid5(uuid.NAMESPACE_OID, thread_ts))[19:]
+
+
+def _as_of_today(stored: Serialized, address: Address) -> Checkpoint:
+    """With its id, and with versions that compare with the strings that a saver gives next."""
+    if not isinstance(checkpoint := sqlite_document.split(stored), Checkpoint):
+        raise DamagedDataError(f"The pickle of {address} holds no checkpoint. Restore the row from a backup.")
+
+    def spelled(versions: dict[str, Version]) -> dict[str, Version]:
+        # The first releases stored 0 for each channel that they had only looked at.
+        return {name: f"{v:032}.0" if isinstance(v, int) else v for name, v in versions.items() if v}
+
+    seen = {node: spelled(versions) for node, versions in checkpoint.versions_seen.items()}
+    changes = {"id": address.checkpoint_id, "channel_versions": spelled(checkpoint.channel_versions)}
+    fields = {"pending_sends": [], **checkpoint.fields, **changes, "versions_seen": seen}
+    return Checkpoint(fields, checkpoint.channel_values)

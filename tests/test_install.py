@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import tomllib
 import zipfile
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
 from tests.support import KINDS, ROOT, run_sql
 from tests.support.venvs import make_venv, uv
+from tests.support.viewer import running
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 SOURCES = ("langgraph_compat", "migrations", "pyproject.toml", "README.md", ".gitignore")
@@ -53,6 +55,18 @@ def test_a_wheel_runs_on_sqlite_without_a_postgres_driver(source, tmp_path, sqli
     assert not list((tmp_path / "venv").rglob("psycopg"))
     run_example(python, sqlite_path, tmp_path)
     assert "Usage" in run(python.with_name("langgraph-compat"), "--help", cwd=tmp_path)
+
+
+def test_a_wheel_with_only_the_extra_ui_serves_the_demo(source, tmp_path):
+    uv("build", "--wheel", "--out-dir", tmp_path, source)
+    [wheel] = tmp_path.glob("*.whl")
+    python = make_venv(tmp_path / "venv", f"{wheel}[ui]")
+    shutil.rmtree(source)
+    assert not list((tmp_path / "venv").glob("lib/*/site-packages/langchain"))
+    with running("--demo", command=[python.with_name("langgraph-compat")], cwd=tmp_path) as url:
+        for path, words in ("thread?id=analysis-returns", "Waiting for approval"), ("static/style.css", ".lineage"):
+            with build_opener(ProxyHandler({})).open(url + path) as response:
+                assert words in response.read().decode()
 
 
 def test_a_git_url_runs_on_postgres(source, tmp_path, postgres_url):

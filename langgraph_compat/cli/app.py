@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from langgraph_compat.cli import inspect, maintain, output, transfer
+from langgraph_compat.cli import inspect, maintain, output, transfer, ui
 from langgraph_compat.errors import CompatError
 
 # typer does not export this base class, and its releases take it from different packages.
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "show": inspect.show,
         "diff": inspect.diff,
         "summary": transfer.summary,
+        "ui": ui.ui,
     },
     "Move": {
         "copy": transfer.copy,

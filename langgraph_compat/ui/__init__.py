@@ -1,0 +1,1 @@
+"""The read-only web viewer. Its modules need the extra `ui`."""

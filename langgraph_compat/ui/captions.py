@@ -1,0 +1,81 @@
+"""The few words that stand for a thread, a step or a value."""
+
+import json
+from typing import Any
+
+from langgraph_compat.inspection.brief import in_brief
+from langgraph_compat.inspection.lineage import Node, Step
+from langgraph_compat.inspection.tasks import START
+from langgraph_compat.inspection.threads import ThreadInfo
+from langgraph_compat.reader.thread_index import SCHEDULING
+from langgraph_compat.ui.conversation import approvals
+from langgraph_compat.ui.text import brief
+from langgraph_compat.wire.records import DELTA_COUNTERS, ERROR, INTERRUPT, RESUME
+
+# The metadata that LangGraph and its agents put in every thread.
+_BUILT_IN = ("source", "step", "parents", "writes", "thread_id", "run_id", DELTA_COUNTERS)
+_BUILT_IN_PREFIXES = ("langgraph_", "checkpoint_", "ls_", "lc_", "__")
+# These look like scheduling channels, and hold what a reader came for.
+_TELLING = (START, "__root__", "__return__", ERROR, INTERRUPT, RESUME)
+
+
+def labels(metadata: dict[str, Any]) -> list[tuple[str, Any, str | None]]:
+    """The application's own metadata: each key and value, with the filter that finds it if one can be written."""
+    return [
+        (key, value, _filter_for(key, value))
+        for key, value in metadata.items()
+        if key not in _BUILT_IN and not key.startswith(_BUILT_IN_PREFIXES)
+    ]
+
+
+def _filter_for(key: str, value: Any) -> str | None:
+    # A form changes line breaks, which JSON spells as escapes.
+    is_plain = isinstance(value, str) and value.isprintable() and value[:1].isalnum()
+    pair = f"{key}={value if is_plain else json.dumps(value)}"
+    return pair if key.isprintable() and "=" not in key and len(pair) <= 1000 else None
+
+
+def thread_line(thread: ThreadInfo) -> str | None:
+    """What stops the thread, or else its last message."""
+    for interrupt in thread.interrupts:
+        names = [brief(call.name) for call in approvals(interrupt["value"])]
+        return f"Needs approval for {', '.join(names)}" if names else f"Asks: {brief(interrupt['value'])}"
+    for error in thread.errors:
+        return brief(error["error"], 240)
+    if thread.status == "unfinished" and thread.next:
+        return f"Next to run: {', '.join(dict.fromkeys(thread.next))}"
+    return thread.preview
+
+
+def step_caption(node: Node, step: Step) -> tuple[str, str]:
+    """The nodes that made a checkpoint, and the tools that they ran or asked for."""
+    ran = ", ".join(dict.fromkeys("start" if task.node == START else task.node for task in step.tasks if task.node))
+    source = node.metadata.get("source")
+    tools = [call["name"] for call in step.results or [call for task in step.tasks for call in task.calls]]
+    asked = [call["name"] for call in step.calls]
+    detail = ", ".join(map(brief, tools)) if tools else f"→ {', '.join(map(brief, asked))}" if asked else ""
+    return ran or (source if isinstance(source, str) and source != "loop" else "step"), detail
+
+
+def stop_caption(step: Step) -> tuple[str, str]:
+    """The nodes that asked or raised after a checkpoint, and the tools that they were running."""
+    stopped = [task for task in (step.pending.tasks if step.pending else ()) if task.interrupts or task.error]
+    tools = [call["name"] for task in stopped for call in task.calls]
+    return ", ".join(dict.fromkeys(task.node or "a task" for task in stopped)) or "end", ", ".join(map(brief, tools))
+
+
+def is_quiet(node: Node) -> bool:
+    """Whether the step that made it wrote no state, as most of a stock agent's middleware does."""
+    return node.metadata.get("source") == "loop" and node.parent is not None and not node.parent.written
+
+
+def is_scheduling(channel: str) -> bool:
+    return channel.startswith(SCHEDULING) and channel not in _TELLING
+
+
+def as_message(value: Any) -> tuple[str, str] | None:
+    """The kind and the text of a value in tagged JSON, if it is a message."""
+    if not isinstance(value, dict) or (line := in_brief(value)).startswith("{"):
+        return None
+    kind, _, said = line.partition(":")
+    return kind, said.removeprefix(" ")

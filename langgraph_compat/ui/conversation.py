@@ -1,0 +1,94 @@
+"""Messages arranged for reading: each tool call with its result, and an interrupt with the calls that it asks about."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from langgraph_compat.formats.summary import _EDIT_NOTICE as EDIT_NOTICE
+from langgraph_compat.formats.summary import _NO_RESULT as NO_RESULT
+from langgraph_compat.formats.summary import _REJECTION as REJECTION
+from langgraph_compat.inspection.tasks import Progress
+
+Message = dict[str, Any]
+
+# A message's text and its tool calls are shown in their own places.
+_SHOWN_BLOCKS = ("text", "tool_use", "tool_call", "function_call")
+_LONGEST_NOTICE = 100_000
+
+
+@dataclass
+class Call:
+    id: str | None
+    name: Any
+    args: Any
+    result: Message | None = None
+    # Without a result: what its task raised, or whether it waits for an answer.
+    error: str | None = None
+    is_waiting: bool = False
+
+    @property
+    def outcome(self) -> tuple[str, str]:
+        """A word for what became of it, and the status whose colour that word has."""
+        if self.result is None or NO_RESULT.match(said := self.result["text"]):
+            if self.is_waiting:
+                return "Waiting", "interrupted"
+            return ("Raised", "failed") if self.error else ("No result", "neutral")
+        if said.startswith(REJECTION):
+            return "Rejected", "neutral"
+        edited = "Edited · " if EDIT_NOTICE.match(said[:_LONGEST_NOTICE]) else ""
+        return (f"{edited}Error", "failed") if self.result["status"] == "error" else (f"{edited}Done", "finished")
+
+
+@dataclass
+class Turn:
+    index: int
+    message: Message
+    calls: list[Call] = field(default_factory=list)
+
+
+def turns_of(messages: list[Message], pending: Progress) -> list[Turn]:
+    """A result whose call is not among the messages is a turn of its own."""
+    turns: list[Turn] = []
+    # Some providers number calls afresh in each message, so a result belongs to the latest with its id.
+    unanswered: dict[str | None, Call] = {}
+    for index, message in enumerate(messages):
+        if message["role"] == "tool" and (call := unanswered.pop(str(message.get("tool_call_id")), None)):
+            call.result = message
+            continue
+        calls = [Call(str(call["id"]), call["name"], call["args"]) for call in message.get("tool_calls") or ()]
+        unanswered.update((call.id, call) for call in calls)
+        turns.append(Turn(index, message, calls))
+    errors = {stop["task_id"]: stop["message"] for stop in pending.errors}
+    waiting = {stop["task_id"] for stop in pending.interrupts}
+    for task in pending.tasks:
+        for call in filter(None, (unanswered.get(str(call["id"])) for call in task.calls)):
+            call.error, call.is_waiting = errors.get(task.id), task.id in waiting
+    # A batch of approvals names its calls by their arguments alone.
+    asked = [(c.name, c.args) for i in pending.interrupts for c in approvals(i["value"])]
+    for call in turns[-1].calls if turns else ():
+        call.is_waiting |= call.result is None and (call.name, call.args) in asked
+    return turns
+
+
+def approvals(value: Any) -> list[Call]:
+    """The calls in a request of LangChain's human-in-the-loop middleware, in Python or JS. None in any other value."""
+    match value:
+        case {"action_requests": list(requests)} | {"actionRequests": list(requests)}:
+            pass
+        case {"type": "tool_approval"}:
+            requests = [value]
+        case _:
+            return []
+    if not all(isinstance(request, dict) and {"name", "args"} <= request.keys() for request in requests):
+        return []
+    return [Call(None, request["name"], request["args"]) for request in requests]
+
+
+def other_blocks(message: Message) -> list[tuple[str, Any]]:
+    """Each part of the content that is not text or a call, such as reasoning or an image, with its kind."""
+    blocks = []
+    for block in message["content"] if isinstance(message["content"], list) else ():
+        kind = str(block.get("type", "data")) if isinstance(block, dict) else "data"
+        if not isinstance(block, str) and kind not in _SHOWN_BLOCKS:
+            is_prose = kind in ("thinking", "reasoning") and isinstance(block.get(kind), str)
+            blocks.append((kind, block[kind] if is_prose else block))
+    return blocks

@@ -1,0 +1,132 @@
+"""A thread's page: one of four views of a checkpoint, beside the lineage."""
+
+from functools import cached_property, partial
+from typing import Any
+
+from flask import Response, render_template, request
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.inspection import checkpoints, lineage, messages, tasks, threads
+from langgraph_compat.inspection.lineage import Node
+from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, StoredThread
+from langgraph_compat.ui import conversation, picture, text
+from langgraph_compat.ui.overview import Opener
+from langgraph_compat.wire.records import CheckpointRecord
+from langgraph_compat.wire.tagged_json import to_json
+
+VIEWS = {"conversation": "/thread", "changes": "/thread/changes", "state": "/thread/state", "writes": "/thread/writes"}
+MESSAGES_PER_PAGE = 60
+
+
+def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response | str:
+    if (thread_id := request.args.get("id")) is None:
+        raise NotFoundError("The address names no thread. Choose one from the list.")
+    with open_database() as db:
+        info = threads.one(db, thread_id, key)
+
+        def render(conn: Connection) -> tuple[str, text.Folds]:
+            page, folds = ThreadPage(StoredThread(conn, thread_id, key), thread_id, view), text.Folds()
+            try:
+                shown, problem = getattr(page, view)(), None
+            except UNREADABLE as error:
+                shown, problem = {}, str(error)
+            context = {"page": page, "info": info, "folds": folds, "problem": problem, **shown}
+            return render_template("thread.html" if problem else f"{view}.html", **context), folds
+
+        html, folds = db.snapshot(render)
+    if (wanted := request.args.get("text")) is None:
+        return html
+    if wanted not in folds.whole:
+        raise NotFoundError("This checkpoint has no such value any more. Open the thread again.")
+    return Response(folds.whole[wanted].encode(errors="backslashreplace"), mimetype="text/plain")
+
+
+class ThreadPage:
+    def __init__(self, thread: StoredThread, thread_id: str, view: str) -> None:
+        self._thread, self.thread_id, self.view = thread, thread_id, view
+        self.nodes = lineage.lineage(thread)
+        self.node = self._chosen(request.args.get("ns"), request.args.get("checkpoint"))
+        # A page that names no checkpoint follows the thread as it grows.
+        self.is_pinned = "checkpoint" in request.args or bool(self.node.address.namespace)
+        self.picture = picture.draw(picture.rows_of(self.nodes), self.node, request.args.get("rows", type=int))
+        self.steps = lineage.steps(thread, list({self.node, *(dot.row.node for dot in self.picture.dots)}))
+        self._before = request.args.get("before", type=int)
+        self.whole_url = partial(self.url, view, self.node, before=self._before)
+
+    def _chosen(self, namespace: str | None, checkpoint_id: str | None) -> Node:
+        """From the lineage where that tells, so that a damaged checkpoint still has a page with its neighbours."""
+        if self.nodes and namespace is None and checkpoint_id is None:
+            # The root, unless the run has stored only a subgraph's checkpoints.
+            namespace = self.nodes[0].address.namespace
+        if not (nodes := [node for node in self.nodes if namespace in (None, node.address.namespace)]):
+            raise NotFoundError(f"Thread {self.thread_id!r} has no namespace {namespace!r}.")
+        if checkpoint_id is None:
+            return nodes[-1]
+        if len(named := [node for node in nodes if node.address.checkpoint_id == checkpoint_id]) == 1:
+            return named[0]
+        address = checkpoints.find(self._thread, namespace, checkpoint_id).address
+        return next(node for node in nodes if node.address == address)
+
+    @cached_property
+    def record(self) -> CheckpointRecord:
+        return checkpoints.find(self._thread, *self.node.address[1:])
+
+    def url(self, view: str, node: Node | None = None, **query: Any) -> str:
+        node = node or (self.node if self.is_pinned else None)
+        place = {"ns": node.address.namespace, "checkpoint": node.address.checkpoint_id} if node else {}
+        return text.link(VIEWS[view], id=self.thread_id, **place, **query)
+
+    @property
+    def pending(self) -> tasks.Progress:
+        return self.steps[self.node].pending or tasks.Progress(None)
+
+    def conversation(self) -> dict[str, Any]:
+        end = None if self._before is None else max(1, self._before)
+        window = slice(-MESSAGES_PER_PAGE, None) if end is None else slice(max(0, end - MESSAGES_PER_PAGE), end)
+        said = messages.conversation(self._thread, self.record, pending=not self.node.children, timed=window)
+        if not said:
+            return {"turns": [], **self.state()}
+        start, end, _ = window.indices(len(said))
+        turns = conversation.turns_of(said, self.pending)
+        # A page that would start among the results of a turn starts with that turn.
+        start = max(turn.index for turn in turns if turn.index <= start)
+        return {
+            "turns": [turn for turn in turns if start <= turn.index < end],
+            "earlier": start,
+            "per_page": MESSAGES_PER_PAGE,
+            "later": len(said) - end,
+            "next_end": min(len(said), end + MESSAGES_PER_PAGE),
+        }
+
+    @cached_property
+    def subagents(self) -> dict[str, Node]:
+        """By the id of the tool call that started it, the first checkpoint of each subgraph up to this one."""
+        line, node = dict[Node, None](), self.node
+        while node not in line:
+            line[node], node = None, node.parent or node
+        made = [node for node in line if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
+        ran = [task for step in lineage.steps(self._thread, made).values() for task in step.tasks]
+        started = {first.address.namespace.rpartition(":")[2]: first for node in line for first in node.subgraphs}
+        return {
+            str(call["id"]): started[task.id]
+            for task in (*reversed(ran), *self.pending.tasks)
+            if task.id in started
+            for call in task.calls
+        }
+
+    def state(self) -> dict[str, Any]:
+        address = self.record.address
+        about = {"id": address.checkpoint_id, "namespace": address.namespace, "parent": self.record.parent_id}
+        about = {name: value for name, value in about.items() if value} | {"metadata": to_json(self.record.metadata)}
+        return {"state": checkpoints.channel_values(self._thread, self.record), "about": about}
+
+    def changes(self) -> dict[str, Any]:
+        before = checkpoints.parent_values(self._thread, self.record) if self.node.parent else {}
+        found = checkpoints.changes(before, checkpoints.channel_values(self._thread, self.record))
+        return {"changes": [(change, list(checkpoints.runs(change))) for change in found]}
+
+    def writes(self) -> dict[str, Any]:
+        by_task: dict[tuple[str, str | None], list[tuple[str, Any]]] = {}
+        for write in checkpoints.describe(self._thread, self.record)["writes"]:
+            by_task.setdefault((write["task_id"], write["node"]), []).append((write["channel"], write["value"]))
+        return {"by_task": list(by_task.items())}

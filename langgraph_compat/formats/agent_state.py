@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.formats import base, messages, validation
+from langgraph_compat.formats import base, validation
 from langgraph_compat.formats.base import SingleState
-from langgraph_compat.formats.messages import Message, is_text
-from langgraph_compat.formats.plain import plain
 from langgraph_compat.formats.state import MESSAGES, Snapshot
 from langgraph_compat.formats.validation import (
     FLAG,
@@ -26,6 +24,9 @@ from langgraph_compat.formats.validation import (
     record,
     utc_text,
 )
+from langgraph_compat.wire import messages
+from langgraph_compat.wire.messages import Message, is_text
+from langgraph_compat.wire.plain import plain
 
 # A key of `response_metadata`. It travels with its message, so a signature outlives later turns and prunes.
 _KEPT = "compat_agent_state_1"

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.formats import validation
-from langgraph_compat.formats.plain import plain
 from langgraph_compat.formats.state import MESSAGES, Builder, Snapshot, ThreadState, clamped
 from langgraph_compat.formats.validation import Note, ignore, storable
 from langgraph_compat.wire import session_format
+from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import CheckpointRecord, Metadata
 
 # What a thread's state does not hold of a file, so that an export can give the file back.

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.formats import messages
 from langgraph_compat.formats.base import SingleState
-from langgraph_compat.formats.messages import Message
 from langgraph_compat.formats.state import MESSAGES, Snapshot, ThreadState, added
 from langgraph_compat.formats.validation import (
     TEXT,
@@ -21,6 +19,8 @@ from langgraph_compat.formats.validation import (
     optional,
     utc_text,
 )
+from langgraph_compat.wire import messages
+from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.session_format import PENDING
 

@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.formats import messages
 from langgraph_compat.formats.base import SingleState
 from langgraph_compat.formats.state import Snapshot
 from langgraph_compat.formats.validation import INTEGER, TEXT, TIME, Fields, Note, ignore, optional, utc_text
+from langgraph_compat.wire import messages
 
 
 class Ralph(SingleState):

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from langgraph_compat.formats import base, messages, validation
+from langgraph_compat.formats import base, validation
 from langgraph_compat.formats.base import Format
-from langgraph_compat.formats.plain import plain
 from langgraph_compat.formats.state import MESSAGES, Builder, Snapshot, ThreadState, channel_for, clamped
 from langgraph_compat.formats.validation import (
     ANYTHING,
@@ -25,6 +24,8 @@ from langgraph_compat.formats.validation import (
     storable,
     utc_text,
 )
+from langgraph_compat.wire import messages
+from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import DELTA_COUNTERS, CheckpointRecord, Metadata, Version
 from langgraph_compat.wire.session_format import IMPORT_MARK, is_plain_key

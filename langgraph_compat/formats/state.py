@@ -8,12 +8,12 @@ from typing import Any
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.formats import validation
-from langgraph_compat.formats.messages import fields_of
 from langgraph_compat.formats.validation import Note, ignore
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
+from langgraph_compat.wire.messages import fields_of
 from langgraph_compat.wire.records import TASKS, Address, Checkpoint, CheckpointRecord, Metadata, Serialized, Value
 from langgraph_compat.wire.session_format import IMPORT_MARK, KEYS, LITERAL, channel_of, spell_text
 from langgraph_compat.wire.values import Code, Ext

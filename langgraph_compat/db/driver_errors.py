@@ -30,6 +30,9 @@ _BY_WORDS = {
     "another command is already in progress": advice.IN_USE,
     "another operation is in progress": advice.IN_USE,
 }
+# Citus has no code for a worker that went away during a commit, or for a shard that has just moved.
+_WORKER_LOST = re.compile(r"could not commit transaction for shard|failure on connection marked as essential")
+_SHARD_MOVED = re.compile(r'relation "\S*(checkpoint|compat_)\w+_\d{6,}" does not exist')
 # libpq quotes the part of a connection string that it cannot parse, which can be the password.
 _UNPARSED = re.compile(r"connection info string|invalid connection option|percent-encoded|\bURI\b|unexpected spaces")
 _CREDENTIAL = re.compile(r"(?P<start>://[^\s:/@]*:)\S*(?=@)|(?P<key>password ?= ?)('[^']*'|\S+)")
@@ -93,12 +96,14 @@ def is_disconnect(error: BaseException) -> bool:
     error = _unwrapped(error)
     if _is_of_connection(error):
         return not advice.is_for_good(str(error))
+    if code(error) == "XX000":
+        return bool(_WORKER_LOST.search(str(error)))
     return code(error).startswith("57P0") or code(error) in ("53300", "25P03")
 
 
 def is_conflict(error: BaseException) -> bool:
-    """A deadlock or a serialization failure, which rolled the transaction back."""
-    return code(error) in ("40001", "40P01")
+    """A deadlock, a serialization failure or a shard's move, which rolled the transaction back."""
+    return code(error) in ("40001", "40P01") or (code(error) == "42P01" and bool(_SHARD_MOVED.search(str(error))))
 
 
 def is_denied(error: BaseException | None) -> bool:

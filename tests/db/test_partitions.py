@@ -115,9 +115,7 @@ def unpinned(explained):
 
 def test_each_statement_on_one_thread_pins_every_table(partitioned, layout, statements):
     """Citus routes a statement by the same rule: compare each table's `thread_id` with the parameter."""
-    found = unpinned(plans_for_one_thread(partitioned, layout))
-    # The summary of a thread is not pinned yet.
-    assert [text for text in found if not text.startswith("SELECT page.thread_id, page.id, page.count")] == []
+    assert unpinned(plans_for_one_thread(partitioned, layout)) == []
     joined = (
         "SELECT (SELECT count(*) FROM checkpoint_writes WHERE thread_id = c.thread_id) FROM checkpoints c "
         "WHERE thread_id = $1"

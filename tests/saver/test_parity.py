@@ -160,7 +160,10 @@ class Driver:
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_calls_get_the_official_answers(seed, kind, make_database):
-    targets = {name: make_database(kind) for name in ("official", *LAYOUTS)}
+    compare_with_official(seed, {name: make_database(kind) for name in ("official", *LAYOUTS)})
+
+
+def compare_with_official(seed, targets, official_reads_ours=True):
     with ExitStack() as stack:
         savers = {"official": stack.enter_context(official_saver(targets["official"]))}
         savers |= {name: stack.enter_context(SQLSaver(targets[name], layout=name)) for name in LAYOUTS}
@@ -170,7 +173,8 @@ def test_random_calls_get_the_official_answers(seed, kind, make_database):
 
         # Savers that remember nothing, and the official one on our rows.
         savers |= {f"new {name}": stack.enter_context(SQLSaver(targets[name])) for name in LAYOUTS}
-        savers["official on ours"] = stack.enter_context(official_saver(targets["python"]))
+        if official_reads_ours:
+            savers["official on ours"] = stack.enter_context(official_saver(targets["python"]))
         assert len(driver.call("list", None)) == len(driver.stored)
 
     expected = rows_of(targets["official"])

@@ -1,6 +1,7 @@
 """Throwaway databases on a Citus cluster that is already running, for tests and benchmarks."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from sqlalchemy import make_url
@@ -40,8 +41,9 @@ class Cluster(PostgresDatabases):
         return _with(url, host=node[0], port=node[1])
 
     def _on_each_node(self, url, statement):
-        for node_url in url, *(self.through(worker, url) for worker in self.workers):
-            run_sql(node_url, statement)
+        urls = [url, *(self.through(worker, url) for worker in self.workers)]
+        with ThreadPoolExecutor(len(urls)) as pool:
+            list(pool.map(lambda node_url: run_sql(node_url, statement), urls))
 
     def _create(self, options=""):
         name = f"compat_{uuid.uuid4().hex[:12]}"

@@ -43,7 +43,7 @@ def _try_to_take(tables: Tables) -> Any:
 
 
 def _verdict(tables: Tables, checks: Checks) -> Any:
-    return _on_threads_node(tables, postgres_queries.verdict(tables, checks))
+    return _on_threads_node(tables, postgres_queries.verdict(tables, checks, expects_citus=True))
 
 
 def _insert_values(tables: Tables, name: str, conflict: OnConflict, count: int) -> Any:

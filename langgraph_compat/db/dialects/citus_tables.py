@@ -7,9 +7,13 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import RefusedError, SchemaError
 
 _IS_WORKER = "SELECT groupid <> 0 FROM pg_dist_local_group"
-# For each table that exists: whether it has row-level security and, if it is distributed, by what and with whom.
+# For each table that exists: whether it has row-level security, a unique index that spans threads and, if it is
+# distributed, by what and with whom.
 _STATE = """
-SELECT name, relrowsecurity, column_to_column_name(logicalrelid, partkey), colocationid
+SELECT name, relrowsecurity, (
+        SELECT min(indexrelid::regclass::text) FROM pg_index JOIN pg_attribute ON attrelid = indrelid
+        WHERE indrelid = pg_class.oid AND indisunique AND attname = 'thread_id' AND attnum <> ALL (indkey)),
+    column_to_column_name(logicalrelid, partkey), colocationid
 FROM json_array_elements_text($1::text::json) AS name JOIN pg_class ON pg_class.oid = to_regclass(name)
 LEFT JOIN pg_dist_partition ON logicalrelid = pg_class.oid AND partmethod = 'h'"""
 # The coordinator's own copy of a distributed table is empty, and a partitioned table has no size of its own.
@@ -35,7 +39,7 @@ def _unless_done(table: Table, call: str, done: str) -> str:
 
 def is_distributed(conn: Connection) -> bool:
     names = sql.json_text([sql.quoted(conn.tables.checkpoints)])
-    return any(column is not None for _, _, column, _ in conn.execute(_STATE, (names,)))
+    return any(column is not None for *_, column, _ in conn.execute(_STATE, (names,)))
 
 
 def statements(conn: Connection, start: bool) -> list[str]:
@@ -67,11 +71,16 @@ def _check_suitable(conn: Connection, tables: list[Table]) -> None:
     rows = conn.execute(_STATE, (sql.json_text([*map(sql.quoted, tables)]),))
     first = sql.quoted(conn.tables.checkpoints)
     home = next((group for name, *_, group in rows if name == first), None)
-    for name, is_secured, column, group in rows:
+    for name, is_secured, unique, column, group in rows:
         if is_secured:
             raise RefusedError(
                 f"The table {name} has row-level security. Workers do not see a session's settings, so a policy "
                 "could decide differently there. Nothing was distributed. Give each tenant a schema instead."
+            )
+        if unique is not None:
+            raise RefusedError(
+                f"The unique index {unique} lacks thread_id, and a cluster cannot enforce that. Nothing was "
+                "distributed. Add thread_id to the index, or drop it."
             )
         if column is not None and (column, group) != ("thread_id", home):
             raise RefusedError(

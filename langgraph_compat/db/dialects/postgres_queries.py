@@ -117,7 +117,7 @@ def _has_room(conn: Connection, thread_id: str) -> bool:
 # Rows by the attribute name of their table, and what to do with those that are stored already.
 Inserts: TypeAlias = dict[tuple[str, OnConflict], list[Row]]
 
-STORED, _LOCK_LOST, _STALE = range(3)
+STORED, _LOCK_LOST, _STALE, _FOUND_CITUS = range(4)
 _WRITE_VALUE = ("channel", "type", "blob")
 
 
@@ -182,7 +182,7 @@ class Checks(NamedTuple):
     pieces: bool
 
 
-def verdict(tables: Tables, wanted: Checks) -> Select[Any]:
+def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Select[Any]:
     """Takes a writer's locks, and checks `Preconditions`.
 
     The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
@@ -190,6 +190,8 @@ def verdict(tables: Tables, wanted: Checks) -> Select[Any]:
     """
     # Never true. CASE takes these locks before the row locks.
     checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
+    if not expects_citus:
+        checks.append((constant(HAS_CITUS), _FOUND_CITUS))
     if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
     if wanted.parent:
@@ -361,12 +363,14 @@ class PostgresQueries(CheckpointQueries):
                 params |= bulk_params(getattr(conn.tables, name), rows)
         lock = self._writer_key(params["thread"])
         try:
-            return int(conn.run(_guarded_insert, tuple(shapes), checks, lock=lock, **params)[0][0])
+            [(outcome,)] = conn.run(_guarded_insert, tuple(shapes), checks, lock=lock, **params)
         except Exception as error:
-            # Citus refuses this statement on distributed tables.
+            # Citus refuses most forms of this statement on distributed tables.
             if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
                 _check_no_citus(conn.execute(f"SELECT {HAS_CITUS}")[0][0])
             raise
+        _check_no_citus(outcome == _FOUND_CITUS)
+        return int(outcome)
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import ColumnElement, Table, TableClause, engine
@@ -139,6 +139,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def begin(self, write: bool) -> str: ...
+
+    def end_snapshot(self, conn: Connection, commit: Callable[[], None]) -> None:
+        """End a transaction that only read, and raise if its statements may not have seen one state."""
+        commit()
 
     @abstractmethod
     def limit_idle_time(self, conn: Connection) -> None:

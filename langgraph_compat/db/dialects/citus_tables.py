@@ -1,5 +1,7 @@
 """Spreading the tables over a Citus cluster, by `thread_id`."""
 
+from collections.abc import Callable
+
 from sqlalchemy import Table
 
 from langgraph_compat.db import sql
@@ -22,6 +24,12 @@ SELECT sum(CASE WHEN EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 
     THEN citus_total_relation_size(relation) ELSE pg_total_relation_size(relation) END)
 FROM json_array_elements_text($1::text::json) AS name LEFT JOIN pg_partition_tree(name::regclass) AS part ON true,
     coalesce(part.relid, name::regclass) AS relation"""
+_PLACEMENTS = """
+SELECT array_agg(placementid || ':' || groupid ORDER BY placementid)::text
+FROM pg_dist_shard JOIN pg_dist_placement USING (shardid) WHERE logicalrelid = to_regclass($1::text)"""
+# As a serialization failure, so that it is retried wherever one is.
+_MOVED = """
+DO $$ BEGIN RAISE serialization_failure USING MESSAGE = 'a shard moved while it was being read'; END $$"""
 
 
 def _literal(table: Table) -> str:
@@ -40,6 +48,15 @@ def _unless_done(table: Table, call: str, done: str) -> str:
 def is_distributed(conn: Connection) -> bool:
     names = sql.json_text([sql.quoted(conn.tables.checkpoints)])
     return any(column is not None for *_, column, _ in conn.execute(_STATE, (names,)))
+
+
+def end_snapshot(conn: Connection, commit: Callable[[], None]) -> None:
+    """Each worker has its own snapshot, in which a shard that arrived later has no rows."""
+    name = (sql.quoted(conn.tables.checkpoints),)
+    at_start = conn.execute(_PLACEMENTS, name)
+    commit()
+    if conn.execute(_PLACEMENTS, name) != at_start:
+        conn.execute(_MOVED)
 
 
 def statements(conn: Connection, start: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """Postgres."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -82,6 +82,11 @@ FROM pg_constraint c, unnest(c.conkey, c.confkey) AS pair(own, ours), pg_attribu
 WHERE c.contype = 'f' AND c.confrelid = to_regclass($1::text) AND NOT (c.confdeltype = 'a' AND c.condeferred)
     AND (own.attrelid, own.attnum) = (c.conrelid, pair.own) AND (ours.attrelid, ours.attnum) = (c.confrelid, pair.ours)
 ORDER BY 1""",
+    "indexes": """
+SELECT relname::text, indisvalid FROM pg_index JOIN pg_class ON oid = indexrelid
+WHERE indrelid = to_regclass($1::text)""",
+    "partitions": """
+SELECT relid::text FROM pg_partition_tree(to_regclass($1::text)) WHERE isleaf AND level > 0""",
     "delete triggers": """
 SELECT tgname::text FROM pg_trigger
 WHERE tgrelid = to_regclass($1::text) AND NOT tgisinternal AND tgenabled IN ('O', 'A') AND tgtype & 8 <> 0""",
@@ -263,6 +268,9 @@ class Citus(Postgres):
     def insert_rows(self, conn: Connection, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
         is_one_thread = all(row[0] == rows[0][0] for row in rows)
         (citus_queries.insert_rows if is_one_thread else super().insert_rows)(conn, table, rows, conflict)
+
+    def end_snapshot(self, conn: Connection, commit: Callable[[], None]) -> None:
+        citus_tables.end_snapshot(conn, commit)
 
     def is_distributed(self, conn: Connection) -> bool:
         return citus_tables.is_distributed(conn)

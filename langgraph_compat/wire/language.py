@@ -12,6 +12,10 @@ T = TypeVar("T")
 # A checkpoint key on the JS rows that this library writes. Its value is the version of what we add to them.
 MARK = "compat_js"
 MARK_VERSION = 1
+# The version of a row that has the names and shapes of JS's stock agent, where version 1 kept Python's.
+AGENT_MARK_VERSION = 2
+# An entry in such a row's `versions_seen`. JS hands those on to its own checkpoints, as it does no field of ours.
+TRACE = "__stock_agent__"
 JS_TAGS = frozenset({"json", "bytes"})
 
 

@@ -80,6 +80,8 @@ const REQUESTS = {
     }
     return { ran: RAN.toSorted(), error };
   },
+  // Loaded on first use, since the agents' packages take a second to import.
+  agent_act: async (request) => (await import("./agents.mjs")).agentAct(request),
   state: async ({ graph, config }) => seen(await graph.getState(config, { subgraphs: true })),
   history: async ({ graph, config }) => (await history(graph, config)).map(({ values }) => plain(values) ?? null),
   interrupt_ids: async ({ graph, config }) => interruptsOf(await graph.getState(config)).map(({ id }) => id),

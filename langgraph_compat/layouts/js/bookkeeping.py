@@ -8,7 +8,8 @@ from dataclasses import replace
 from xxhash import xxh3_64_intdigest
 
 from langgraph_compat.layouts.js import checkpoints
-from langgraph_compat.layouts.js.task_ids import BRANCH_PREFIX, NULL_TASK
+from langgraph_compat.layouts.js.naming import BRANCH_PREFIX
+from langgraph_compat.layouts.js.task_ids import NULL_TASK
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.records import (
     RESUME,

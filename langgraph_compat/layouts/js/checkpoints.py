@@ -15,7 +15,7 @@ from langgraph_compat.layouts.js.task_ids import NULL_TASK
 from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.wire import codec, json_codec
-from langgraph_compat.wire.language import MARK, MARK_VERSION, Language
+from langgraph_compat.wire.language import AGENT_MARK_VERSION, MARK, MARK_VERSION, TRACE, Language
 from langgraph_compat.wire.records import (
     RESUME,
     Checkpoint,
@@ -110,15 +110,16 @@ def translated_checkpoint(
     from_js: bool = False,
 ) -> Checkpoint:
     fields = translated_versions(checkpoint.fields, version_form or to)
-    if (mark := fields.pop(MARK, MARK_VERSION)) != MARK_VERSION:
+    if (mark := fields.pop(MARK, MARK_VERSION)) not in (MARK_VERSION, AGENT_MARK_VERSION):
         raise RefusedError(
             f"The checkpoint uses version {mark!r} of the JS layout, and this release knows only "
-            f"{MARK_VERSION}. Upgrade langgraph-compat."
+            f"{MARK_VERSION} and {AGENT_MARK_VERSION}. Upgrade langgraph-compat."
         )
     if to == "js":
         fields.pop("channel_values", None)
-        fields[MARK] = MARK_VERSION
+        fields[MARK] = mark
     else:
+        fields["versions_seen"].pop(TRACE, None)
         fields["channel_values"] = None
     values: dict[str, Value] = {
         channel: translated

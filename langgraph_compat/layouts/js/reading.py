@@ -17,10 +17,12 @@ from langgraph_compat.layouts.js.bookkeeping import opened
 from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
 from langgraph_compat.layouts.js.hints import Hints, hints_of, is_factory
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
+from langgraph_compat.layouts.js.stock.agents import Agent, pause_losses
+from langgraph_compat.layouts.js.stock.recognition import names_an_agent
 from langgraph_compat.layouts.js.task_matching import Step, task_losses
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.serde.arguments import is_run, parents_in
-from langgraph_compat.wire import json_codec
+from langgraph_compat.wire import codec, json_codec
 from langgraph_compat.wire.language import Language, PerLanguage, language_of
 from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord
@@ -37,19 +39,26 @@ def python_record(
     assert isinstance(record.checkpoint, Checkpoint)
     namespace = record.address.namespace.removeprefix(bookkeeping.UNPLACED)
     writes, metadata = record.writes, record.metadata
-    if names := names or thread.names_of(record):
+    if not (names := names or thread.names_of(record)):
+        naming = thread.naming(record)
+    else:
         step = thread.step_of(record, names)
+        naming = step.naming
         renamed = renaming.renamed_writes(thread, step, writes, "python")
         for channel, reason in task_losses(step, writes, renamed.unknown_tasks):
             on_loss(channel, reason)
         namespace, writes = names.python, renamed.writes
         metadata = renaming.renamed_metadata(thread, metadata, names, "python")
+    for channel, reason in pause_losses(naming, record.checkpoint, record.writes, "python"):
+        on_loss(channel, reason)
+    checkpoint = naming.checkpoint(record.checkpoint, "python")
+    writes = naming.writes(checkpoints.without_relayed_answer(writes, namespace), "python")
     return CheckpointRecord(
         record.address._replace(namespace=namespace),
         record.parent_id,
-        checkpoints.translated_checkpoint(record.checkpoint, "python", on_loss, version_form=version_form),
-        metadata,
-        checkpoints.translated_writes(checkpoints.without_relayed_answer(writes, namespace), "python", on_loss),
+        checkpoints.translated_checkpoint(checkpoint, "python", on_loss, version_form=version_form),
+        naming.metadata(metadata, "python"),
+        checkpoints.translated_writes(writes, "python", on_loss),
     )
 
 
@@ -65,6 +74,15 @@ def python_history(
         found = thread.rows.history(address, channels, checkpoints.refuse_to_open)
     else:
         found = _history_by_task_path(thread, address, names, channels)
+    step = names and thread.step(names, address.checkpoint_id)
+    if step and isinstance(agent := step.naming, Agent):
+        found = {
+            channel: ChannelHistory(
+                tuple(agent.replayed(channel, value) for value in seed),
+                [write._replace(value=codec.as_serialized(agent.replayed(channel, write.value))) for write in writes],
+            )
+            for channel, (seed, writes) in found.items()
+        }
     return {
         channel: ChannelHistory(
             tuple(filter(None, (value_to_python(channel, value, partial(on_loss, channel)) for value in seed))),
@@ -133,14 +151,15 @@ class JsReader:
     def hints(self) -> Hints:
         return hints_of(self._graph)
 
-    def thread(self, conn: Connection, thread_id: str) -> DatabaseResolver:
-        return DatabaseResolver(conn, thread_id, self.hints, self._steps)
+    def thread(self, conn: Connection, thread_id: str, config: RunnableConfig | None) -> DatabaseResolver:
+        for_agent = names_an_agent((config or {}).get("metadata"))
+        return DatabaseResolver(conn, thread_id, self.hints, self._steps, for_agent)
 
     def find(
         self, conn: Connection, address: Address, config: RunnableConfig | None
     ) -> tuple[CheckpointRecord | None, PerLanguage[str] | None]:
         """The JS record of a subgraph that `address` names as Python does. An empty id means the latest."""
-        thread = self.thread(conn, address.thread_id)
+        thread = self.thread(conn, address.thread_id, config)
         namespace, names = thread.locate(address.namespace, parents_in(config))
         record = thread.rows.get(address.thread_id, namespace, address.checkpoint_id or None)
         thread.remember()
@@ -150,23 +169,29 @@ class JsReader:
         self,
         conn: Connection,
         record: CheckpointRecord,
+        config: RunnableConfig | None = None,
         names: PerLanguage[str] | None = None,
         on_loss: OnChannelLoss = lambda *_: None,
     ) -> CheckpointRecord:
-        thread = self.thread(conn, record.address.thread_id)
+        thread = self.thread(conn, record.address.thread_id, config)
         translated = python_record(thread, record, names, self._version_form, on_loss)
         thread.remember()
         return translated
 
     def to_continue(
-        self, db: Database, record: CheckpointRecord, names: PerLanguage[str] | None, running: bool
+        self,
+        db: Database,
+        record: CheckpointRecord,
+        names: PerLanguage[str] | None,
+        running: bool,
+        config: RunnableConfig | None = None,
     ) -> CheckpointRecord:
         """`translated`, for a checkpoint that a write may build on."""
         thread_id, namespace, checkpoint_id = record.address
         if running and not namespace:
             self.refusals.pop((thread_id, checkpoint_id))
         self._lossy.set((thread_id, checkpoint_id), losses := Losses(thread_id))
-        translated = db.read(partial(self.translated, record=record, names=names, on_loss=losses.add))
+        translated = db.read(partial(self.translated, record=record, config=config, names=names, on_loss=losses.add))
         if running:
             self.refuse(losses, "Python")
         return translated
@@ -177,7 +202,7 @@ class JsReader:
         losses = Losses(address.thread_id)
 
         def read(conn: Connection) -> dict[str, ChannelHistory]:
-            thread = self.thread(conn, address.thread_id)
+            thread = self.thread(conn, address.thread_id, config)
             namespace, names = thread.locate(address.namespace, parents_in(config))
             return python_history(thread, address._replace(namespace=namespace), names, channels, losses.add)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from langgraph_compat.layouts.js import bookkeeping, task_ids
+from langgraph_compat.layouts.js.stock.agents import respell_request
 from langgraph_compat.layouts.js.task_ids import ROOT, Task, answers_of
 from langgraph_compat.layouts.js.task_matching import Step
 from langgraph_compat.wire import codec
@@ -15,6 +16,9 @@ from langgraph_compat.wire.values import Ext
 
 class Thread(Protocol):
     """The stored thread, as far as names depend on other checkpoints."""
+
+    def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
+        """A stored part of the namespace that has no task id."""
 
     def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None: ...
 
@@ -39,7 +43,7 @@ def resolve(
     for segment in namespace.split("|") if namespace else ():
         name, _, task_id = segment.partition(":")
         if not task_ids.is_uuid(task_id):  # A counter, or a subgraph that keeps one history for all its calls.
-            here, task = task_ids.inside(here, segment), None
+            here, task = task_ids.inside(here, thread.segment(here, segment)), None
             continue
         parent_id, caller, task = parents.get(here.of(language)), task, None
         if parent_id is None or not own:
@@ -89,21 +93,24 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
     matched = step.match({write.task_id: write.task_path for write in writes}, other(to))
     answers = answers_of(writes)
     result, renamed = Renamed(), {}
+    crosses_to_js = to == "js" and not step.naming.only
     for write in writes:
-        write = write._replace(task_path=write.task_path or step.path_of(write.task_id))
+        write = write._replace(task_path=write.task_path or step.path_of(write.task_id, to))
         if (task := matched.get(write.task_id)) is None:
             if step.needs_name(write):
                 result.unknown_tasks.add(write.task_id)
         else:
             if write.channel == INTERRUPT:
                 ids = _interrupt_ids(thread, step, task, answers[write.task_id], other(to))
-                write = _with_interrupt_ids(write, ids, to, result)
-            if to == "js" and task.name in step.uncertain and write.task_id != task.id.js:
+                write = _with_interrupt_ids(write, step, ids, to, result)
+            if crosses_to_js and task.name in step.uncertain and write.task_id != task.id.js:
                 result.unknown_tasks.add(write.task_id)
-            if to == "js" and task.id.python in step.needs_note:
+            if crosses_to_js and task.id.python in step.needs_note:
                 note = task_ids.id_note(task)
                 renamed[note.task_id, note.idx] = note
             write = write._replace(task_id=task.id.of(to))
+            if task.path.python != task.path.js:
+                write = write._replace(task_path=task_ids.path_text(task.path.of(to)))
         renamed.setdefault((write.task_id, write.idx), write)
     result.writes = bookkeeping.in_apply_order(renamed.values())
     return result
@@ -111,17 +118,19 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
 
 def _interrupt_ids(
     thread: Thread, step: Step, task: Task, answered: int, source: Language
-) -> Iterator[PerLanguage[str]]:
-    """The ids that `task` may report: its own, then those that rose from its calls and subgraphs."""
-    yield from map(task.interrupt_id, range(answered + 2))
+) -> Iterator[tuple[str, PerLanguage[str]]]:
+    """The ids that `task` may report, each with its node: its own, then those from its calls and subgraphs."""
+    yield from ((task.name, task.interrupt_id(count)) for count in range(answered + 2))
     for paused in thread.paused(step, task):
         matched = paused.match(paused.inputs.writers, source)
         for task_id, answered in paused.inputs.answers.items():
-            if task_id in matched:
-                yield from map(matched[task_id].interrupt_id, range(answered + 2))
+            if inner := matched.get(task_id):
+                yield from ((inner.name, inner.interrupt_id(count)) for count in range(answered + 2))
 
 
-def _with_interrupt_ids(write: Write, candidates: Iterator[PerLanguage[str]], to: Language, result: Renamed) -> Write:
+def _with_interrupt_ids(
+    write: Write, step: Step, candidates: Iterator[tuple[str, PerLanguage[str]]], to: Language, result: Renamed
+) -> Write:
     value = codec.load(write.value)
     holders: dict[str, list[dict[str, Any]]] = {}
     for interrupt in value if isinstance(value, list) else [value]:
@@ -130,10 +139,12 @@ def _with_interrupt_ids(write: Write, candidates: Iterator[PerLanguage[str]], to
                 holders.setdefault(old, []).append(fields)
     if not holders:
         return write
-    for ids in candidates:
-        for old in ids:
+    for node, ids in candidates:
+        for old in step.stored(ids):
             for fields in holders.pop(old, ()):
                 fields["id"] = result.interrupt_ids[old] = ids.of(to)
+                if not step.naming.only:
+                    respell_request(fields, node, to)
         if not holders:
             break
     result.unknown_interrupts.update(holders)

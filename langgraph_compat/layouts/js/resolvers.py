@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import delete, func, select, union
@@ -15,14 +16,18 @@ from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.js import renaming, task_ids
 from langgraph_compat.layouts.js.bookkeeping import UNPLACED, opened
 from langgraph_compat.layouts.js.hints import Hints
+from langgraph_compat.layouts.js.naming import Naming
+from langgraph_compat.layouts.js.stock import recognition
+from langgraph_compat.layouts.js.stock.differences import MODEL
 from langgraph_compat.layouts.js.task_ids import Task, TaskInputs, inputs_of
 from langgraph_compat.layouts.js.task_matching import Step
-from langgraph_compat.wire import codec
+from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, is_js_value, language_of, other
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     INTERRUPT,
     Address,
+    Checkpoint,
     CheckpointRecord,
     Metadata,
     Serialized,
@@ -99,9 +104,15 @@ _LAST_USED = ""
 
 
 class DatabaseResolver:
-    """`remembered` spares a query per write. It holds only steps whose checkpoint is committed."""
+    """`remembered` spares a query per write. It holds only steps whose checkpoint is committed.
 
-    def __init__(self, conn: Connection, thread_id: str, hints: Hints, remembered: LRUCache[Address, Step]) -> None:
+    `for_agent` says that a stock agent calls, which decides for rows that could be an agent's or not.
+    """
+
+    def __init__(
+        self, conn: Connection, thread_id: str, hints: Hints, remembered: LRUCache[Address, Step], for_agent: bool
+    ) -> None:
+        self._for_agent = for_agent
         self.conn = conn
         self.rows = conn.checkpoints
         self.thread_id = thread_id
@@ -127,8 +138,18 @@ class DatabaseResolver:
         return renaming.resolve(self, namespace, "js", parents_of(record.metadata))
 
     def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> Step:
-        step = self._loaded[record.address] = Step(inputs_of(opened(record)), namespace, self._hints)
+        step = self._loaded[record.address] = Step(self._inputs_of(record), namespace, self._hints)
         return step
+
+    def _inputs_of(self, record: CheckpointRecord) -> TaskInputs:
+        return inputs_of(record := opened(record), self.naming(record))
+
+    def naming(self, record: CheckpointRecord) -> Naming:
+        shown = recognition.evidence(record)
+        return recognition.naming_of(record, self._for_agent if shown is None else shown)
+
+    def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
+        return PerLanguage(name, name)
 
     def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
         address = Address(self.thread_id, namespace.js, checkpoint_id)
@@ -162,7 +183,7 @@ class DatabaseResolver:
         if self._hints.tasks and (
             record := self.rows.get(self.thread_id, step.namespace.js, step.inputs.checkpoint_id)
         ):
-            yield Step(inputs_of(opened(record)), step.namespace, self._hints)
+            yield Step(self._inputs_of(record), step.namespace, self._hints)
         yield from self._paused_in(task_ids.graph_path(task.namespace.js))
         yield from self._steps_at(interrupted(self.conn, self.thread_id, task.namespace.js, below=True))
 
@@ -180,11 +201,14 @@ class DatabaseResolver:
 
 
 class StreamResolver:
-    """Keeps only the checkpoints that started a subgraph or paused, and of those only an inputs."""
+    """Keeps only the checkpoints that started a subgraph or paused, and of those only what names their tasks."""
 
     def __init__(self, read: Callable[[], Iterable[ThreadItem]], to: Language, hints: Hints) -> None:
         self.thread_id = ""
         self.is_foreign = False
+        # Whether a stock agent's rows are in JS form, but with Python's names.
+        self.is_outdated = False
+        self._evidence: dict[str, set[bool | None]] = defaultdict(set)
         self._latest: dict[str, str] = {}
         self.delta_channels: dict[str, set[str]] = defaultdict(set)
         self._source, self._hints = other(to), hints
@@ -195,20 +219,52 @@ class StreamResolver:
         self._transcripts: dict[tuple[str, str], Transcript] = {}
         self._entries: dict[tuple[str, str], dict[int, Serialized]] = defaultdict(dict)
         self._paused_under: dict[str, list[tuple[str, str]]] = defaultdict(list)
-        wanted: set[str] = set()
+        self._wanted: set[str] = set()
         for item in read():
             self.is_foreign |= language_of(item) == self._source
             if to == "js" and isinstance(item, CheckpointRecord):
                 # A stock Python saver that fails to continue a JS thread leaves such writes behind.
                 self.is_foreign |= not all(is_js_value(write.value) for write in item.writes)
-            self._note(item, wanted)
-        if self.is_foreign and wanted:
-            for item in read():
-                if isinstance(item, CheckpointRecord) and item.address.checkpoint_id in wanted:
-                    _, namespace, checkpoint_id = item.address
-                    self._inputs[namespace][checkpoint_id] = inputs_of(opened(item))
+            self._note(item)
+            if isinstance(item, CheckpointRecord) and (self.is_foreign or to == "js"):
+                self._note_agent(item)
+        if self.is_foreign:
+            self._keep_inputs(read)
 
-    def _note(self, item: ThreadItem, wanted: set[str]) -> None:
+    def _keep_inputs(self, read: Callable[[], Iterable[ThreadItem]]) -> None:
+        for item in read() if self._wanted else ():
+            if isinstance(item, CheckpointRecord) and item.address.checkpoint_id in self._wanted:
+                _, namespace, checkpoint_id = item.address
+                self._inputs[namespace][checkpoint_id] = inputs_of(record := opened(item), self.naming(record))
+
+    def _note_agent(self, record: CheckpointRecord) -> None:
+        checkpoint = sqlite_document.split(record.checkpoint)
+        if isinstance(checkpoint, Checkpoint):
+            record = replace(record, checkpoint=checkpoint)
+            self.is_outdated = self.is_outdated or recognition.has_python_names(record)
+            shown = recognition.evidence(record)
+            if shown is None and recognition.asks_from_model(record):
+                shown = False
+            # A thread's very first row may have no node at all.
+            if shown or record.parent_id:
+                self._evidence[record.address.namespace].add(shown)
+
+    def naming(self, record: CheckpointRecord) -> Naming:
+        shown = recognition.evidence(record)
+        return recognition.naming_of(record, self._is_agent(record.address.namespace) if shown is None else shown)
+
+    def _is_agent(self, namespace: str) -> bool:
+        """For a record that does not show it: what the graph's other records show, or the graph that was given."""
+        if shown := self._evidence[namespace] - {None}:
+            return True in shown
+        if nodes := self._hints.triggers.get(task_ids.graph_path(namespace)):
+            return MODEL.python in nodes and MODEL.js not in nodes
+        return True
+
+    def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
+        return PerLanguage(name, name)
+
+    def _note(self, item: ThreadItem) -> None:
         if isinstance(item, Transcript):
             self._transcripts[item.namespace, item.transcript_id] = item
         elif isinstance(item, TranscriptEntry):
@@ -219,9 +275,9 @@ class StreamResolver:
             self.delta_channels[namespace].update(item.metadata.get(DELTA_COUNTERS) or ())
             parents = parents_of(item.metadata)
             self._parents[namespace] = parents | self._parents[namespace]
-            wanted.update(parents.values())
+            self._wanted.update(parents.values())
             if namespace and any(write.channel == INTERRUPT for write in item.writes):
-                wanted.add(checkpoint_id)
+                self._wanted.add(checkpoint_id)
                 parts = namespace.split("|")
                 for length in range(1, len(parts) + 1):
                     self._paused_under["|".join(parts[:length])].append((namespace, checkpoint_id))
@@ -239,7 +295,7 @@ class StreamResolver:
 
     def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> Step:
         kept = self.step(namespace, record.address.checkpoint_id)
-        return kept or Step(inputs_of(record), namespace, self._hints)
+        return kept or Step(inputs_of(record, self.naming(record)), namespace, self._hints)
 
     def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
         key = (namespace.of(self._source), checkpoint_id)

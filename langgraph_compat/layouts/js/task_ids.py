@@ -3,14 +3,15 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
+from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, HANDLER_PREFIX, SAME, START, Naming
 from langgraph_compat.wire import codec
-from langgraph_compat.wire.language import PerLanguage
+from langgraph_compat.wire.language import Language, PerLanguage
 from langgraph_compat.wire.records import (
     INTERRUPT,
     RESUME,
@@ -20,6 +21,7 @@ from langgraph_compat.wire.records import (
     Value,
     Write,
     parents_of,
+    values_in,
 )
 from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier, is_undefined
 
@@ -31,10 +33,10 @@ ROOT = PerLanguage("", "")
 
 
 class Task(NamedTuple):
-    """`path` is the same in both languages. A subgraph that the task runs is stored under `namespace`."""
+    """`name` is Python's. A subgraph that the task runs is stored under `namespace`."""
 
     name: str
-    path: tuple[Any, ...]
+    path: PerLanguage[tuple[Any, ...]]
     id: PerLanguage[str]
     namespace: PerLanguage[str]
 
@@ -50,8 +52,10 @@ def path_text(path: Any) -> str:
     return f"{path:010d}" if isinstance(path, int) else str(path)
 
 
-def inside(namespace: PerLanguage[str], segment: str) -> PerLanguage[str]:
-    return PerLanguage(*(f"{outer}|{segment}" if outer else segment for outer in namespace))
+def inside(namespace: PerLanguage[str], segment: PerLanguage[str]) -> PerLanguage[str]:
+    return PerLanguage(
+        *(f"{outer}|{inner}" if outer else inner for outer, inner in zip(namespace, segment, strict=True))
+    )
 
 
 def graph_path(namespace: str) -> str:
@@ -81,41 +85,68 @@ class Namer:
     namespace: PerLanguage[str]
     seed: bytes  # The checkpoint's id.
     step: int
+    naming: Naming = SAME
 
     def pull(self, name: str, triggers: tuple[str, ...], fired: str) -> Task:
         """Python hashes every trigger that the node has, and JS the first one that fired."""
-        parts = PerLanguage[list[Any]]([PULL, *sorted(triggers)], [PULL, [fired]])
-        return self._task(self.namespace, name, (PULL, name), parts)
+
+        def parts(side: Language, runtime: Language) -> list[Any]:
+            hashed = triggers if runtime == "python" else (fired,)
+            spelled = [self.naming.channel(channel, side) if side == "js" else channel for channel in hashed]
+            return [PULL, *sorted(spelled)] if runtime == "python" else [PULL, spelled]
+
+        paths = PerLanguage[tuple[Any, ...]](*((PULL, node) for node in self.naming.nodes(name)))
+        return self._task(self.namespace, name, paths, parts)
 
     def send(self, name: str, index: int) -> Task:
-        parts = [PUSH, str(index)]
-        return self._task(self.namespace, name, (PUSH, index, False), PerLanguage(parts, parts))
+        path = (PUSH, index, False)
+        return self._task(self.namespace, name, PerLanguage(path, path), lambda *_: [PUSH, str(index)])
 
     def call(self, caller: Task, name: str, index: int) -> Task:
-        parts = PerLanguage[list[Any]]([PUSH, path_text(caller.path), str(index)], [PUSH, caller.path, index])
-        return self._task(caller.namespace, name, (PUSH, caller.path, index, True), parts)
+        def parts(side: Language, runtime: Language) -> list[Any]:
+            path = caller.path.of(side)
+            return [PUSH, path_text(path), str(index)] if runtime == "python" else [PUSH, path, index]
+
+        paths = PerLanguage[tuple[Any, ...]](*((PUSH, path, index, True) for path in caller.path))
+        return self._task(caller.namespace, name, paths, parts)
 
     def handlers(self, failed: Task) -> list[Task]:
         """The node's own error handler and the graph's default one; at most one of them exists."""
-        parts = PerLanguage([PUSH, HANDLER, failed.id.python], [PUSH, HANDLER, failed.id.js])
-        names = (f"__error_handler__{failed.name}", "__default_error_handler__")
-        return [self._task(failed.namespace, name, (*failed.path[:3], HANDLER, False), parts) for name in names]
+        paths = PerLanguage[tuple[Any, ...]](*((*path[:3], HANDLER, False) for path in failed.path))
+        return [
+            self._task(failed.namespace, name, paths, lambda side, _: [PUSH, HANDLER, failed.id.of(side)])
+            for name in (HANDLER_PREFIX + failed.name, "__default_error_handler__")
+        ]
 
-    def _task(self, outer: PerLanguage[str], name: str, path: tuple[Any, ...], parts: PerLanguage[list[Any]]) -> Task:
-        scope = inside(outer, name)
-        python = self.seed + _utf8("".join([scope.python, str(self.step), name, *parts.python]))
-        js = json.dumps([scope.js, str(self.step), name, *parts.js], separators=(",", ":"), ensure_ascii=False)
-        digest = hashlib.sha1(self.seed + _utf8(js), usedforsecurity=False).digest()
-        ids = PerLanguage(_dashed(xxh3_128_hexdigest(python)), str(uuid.UUID(bytes=digest[:16], version=5)))
+    def _task(
+        self,
+        outer: PerLanguage[str],
+        name: str,
+        path: PerLanguage[tuple[Any, ...]],
+        parts: Callable[[Language, Language], list[Any]],
+    ) -> Task:
+        """`parts` takes the side whose names to use, and the runtime whose formula to use."""
+        names = self.naming.nodes(name)
+        scope = inside(outer, names)
+
+        def hashed(side: Language) -> str:
+            runtime = self.naming.only or side
+            facts = [scope.of(side), str(self.step), names.of(side), *parts(side, runtime)]
+            if runtime == "python":
+                return _dashed(xxh3_128_hexdigest(self.seed + _utf8("".join(facts))))
+            text = json.dumps(facts, separators=(",", ":"), ensure_ascii=False)
+            digest = hashlib.sha1(self.seed + _utf8(text), usedforsecurity=False).digest()
+            return str(uuid.UUID(bytes=digest[:16], version=5))
+
+        ids = PerLanguage(hashed("python"), hashed("js"))
         return Task(name, path, ids, PerLanguage(f"{scope.python}:{ids.python}", f"{scope.js}:{ids.js}"))
-
-
-START = "__start__"
-BRANCH_PREFIX = "branch:to:"
 
 
 @dataclass(frozen=True, slots=True)
 class TaskInputs:
+    """Nodes and channels have their names on the Python side of `naming`."""
+
+    naming: Naming
     checkpoint_id: str
     step: int  # The number of the step that follows.
     parents: dict[str, str]
@@ -124,7 +155,7 @@ class TaskInputs:
     ready: frozenset[str]  # The channels whose value can trigger a node.
     fired: frozenset[str]  # Those of them that their node has not seen yet.
     sends: tuple[tuple[int, str], ...]
-    python_ids: dict[str, str]  # By node; see `extras.id_note`.
+    python_ids: dict[str, str]  # By node; see `id_note`.
     writers: dict[str, str]  # Task id to task path.
     answers: dict[str, int]  # For each task that was interrupted, how many answers it holds.
 
@@ -145,7 +176,7 @@ def answers_of(writes: tuple[Write, ...]) -> dict[str, int]:
     return answers
 
 
-def inputs_of(record: CheckpointRecord) -> TaskInputs:
+def inputs_of(record: CheckpointRecord, naming: Naming) -> TaskInputs:
     checkpoint = record.checkpoint
     assert isinstance(checkpoint, Checkpoint)
     values, versions = checkpoint.channel_values, checkpoint.channel_versions
@@ -161,16 +192,21 @@ def inputs_of(record: CheckpointRecord) -> TaskInputs:
     stored_sends = _send_targets(codec.load(values.get(TASKS)))
     command_sends = _send_targets([codec.load(write.value) for write in commands if write.channel == TASKS])
     step = record.metadata.get("step")
+
+    def spelled(channels: set[str]) -> frozenset[str]:
+        return frozenset(channels if naming.only == "python" else (naming.channel(c, "python") for c in channels))
+
     return TaskInputs(
+        naming=naming,
         checkpoint_id=record.address.checkpoint_id,
         step=step + 1 if isinstance(step, int) else 0,
         parents=parents_of(record.metadata),
-        nodes=frozenset(node for node in checkpoint.versions_seen if not node.startswith("__")),
-        channels=frozenset({*versions, *values, *gotos}),
-        ready=frozenset(ready | gotos),
-        fired=frozenset(fired | gotos),
-        sends=(*stored_sends, *command_sends),
-        python_ids=noted_ids(record.writes),
+        nodes=frozenset(naming.stored_node(node) for node in checkpoint.versions_seen if not node.startswith("__")),
+        channels=spelled({*versions, *values, *gotos}),
+        ready=spelled(ready | gotos),
+        fired=spelled(fired | gotos),
+        sends=tuple((index, naming.stored_node(node)) for index, node in (*stored_sends, *command_sends)),
+        python_ids={} if naming.only else noted_ids(record.writes),
         writers={write.task_id: write.task_path for write in record.writes if not is_note(write)},
         answers=answers_of(record.writes),
     )
@@ -192,6 +228,12 @@ def _is_ready(channel: str, stored: Value) -> bool:
             sources = channel.removeprefix(JOIN_PREFIX).rpartition(":")[0]
             return set("+".join(map(str, seen)).split("+")) == set(sources.split("+"))
     return False
+
+
+def send_targets(record: CheckpointRecord) -> set[str]:
+    """The nodes that its Sends name, whether stored or pending."""
+    sends = (codec.load(value) for channel, value in values_in(record) if channel == TASKS)
+    return {node for sent in sends for _, node in _send_targets(sent if type(sent) is list else [sent])}
 
 
 def _send_targets(sends: Any) -> list[tuple[int, str]]:

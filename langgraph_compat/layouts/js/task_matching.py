@@ -11,13 +11,12 @@ from functools import cached_property
 
 from langgraph_compat.layouts.js import task_ids
 from langgraph_compat.layouts.js.hints import Hints
+from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, START
 from langgraph_compat.layouts.js.task_ids import (
-    BRANCH_PREFIX,
     HANDLER,
     NULL_TASK,
     PULL,
     PUSH,
-    START,
     Namer,
     Task,
     TaskInputs,
@@ -46,21 +45,26 @@ class Step:
     def __init__(self, inputs: TaskInputs, namespace: PerLanguage[str], hints: Hints) -> None:
         self.inputs = inputs
         self.namespace = namespace
+        self.naming = inputs.naming
         # Python ids that the rows alone would not give, and nodes whose JS id is a guess.
         self.needs_note: set[str] = set()
         self.uncertain: set[str] = set()
         self._hints = hints
         seed = uuid.UUID(inputs.checkpoint_id).bytes if is_uuid(inputs.checkpoint_id) else b""
-        self._namer = Namer(namespace, seed, inputs.step)
+        self._namer = Namer(namespace, seed, inputs.step, self.naming)
         self._by_id: dict[str, Task] = {}
         self._pulls: dict[str, Task] = {}
-        self._adopted: set[str] = set()
+        self.adopted: set[str] = set()
         self._sends = [self._add(self._namer.send(node, index)) for index, node in inputs.sends]
-        self._add_pulls(task_ids.graph_path(namespace.js))
+        self._add_pulls(task_ids.graph_path(namespace.python))
 
     def _add(self, task: Task) -> Task:
-        self._by_id[task.id.python] = self._by_id[task.id.js] = task
+        self._by_id.update(dict.fromkeys(self.stored(task.id), task))
         return task
+
+    def stored(self, ids: PerLanguage[str]) -> tuple[str, ...]:
+        """Those that a row may hold. Where two nodes swap names, one's new id is the other's old one."""
+        return (ids.of(self.naming.only),) if self.naming.only else ids
 
     def _add_pulls(self, graph_path: str) -> None:
         inputs = self.inputs
@@ -98,17 +102,18 @@ class Step:
         self._add_entrypoint(node)
         if (task := self._pulls.get(node)) is None or not is_uuid(python_id):
             return None
-        if python_id not in task.id:
-            namespace = task.namespace.python.removesuffix(task.id.python) + python_id
-            task = Task(node, task.path, PerLanguage(python_id, task.id.js), PerLanguage(namespace, task.namespace.js))
-            self._pulls[node] = self._add(task)
+        if python_id not in self.stored(task.id):
+            # The two ids are equal where a rename leaves this task alone.
+            ids = PerLanguage(python_id, python_id if task.id.js == task.id.python else task.id.js)
+            scopes = (f"{scope.rpartition(':')[0]}:{new}" for scope, new in zip(task.namespace, ids, strict=True))
+            task = self._pulls[node] = self._add(Task(node, task.path, ids, PerLanguage(*scopes)))
             self.needs_note.add(python_id)
-            self._adopted.add(node)
+            self.adopted.add(node)
         return task
 
     def entered(self, name: str, task_id: str) -> Task | None:
         """The task of an entrypoint whose name only its namespace shows."""
-        self._add_entrypoint(name)
+        self._add_entrypoint(self.naming.stored_node(name))
         return self._by_id.get(task_id)
 
     @property
@@ -141,11 +146,11 @@ class Step:
         for task_id in sorted(missing) if source == "python" else ():
             node = writers[task_id].removeprefix(_PULL_PATH)
             # A node has one task, so a second unknown id at its path is not Python's name for it.
-            if node != writers[task_id] and f", {HANDLER}, " not in node and node not in self._adopted:
+            if node != writers[task_id] and f", {HANDLER}, " not in node and node not in self.adopted:
                 self.adopt(node, task_id)
         for task_id in missing:
             for candidate in self._at(writers[task_id]):
-                if task_id in candidate.id:
+                if task_id in self.stored(candidate.id):
                     self._add(candidate)
         if missing := missing - self._by_id.keys():
             self._search(missing, calls=any(not writers[task_id] for task_id in missing))
@@ -158,18 +163,18 @@ class Step:
                 for name in self._hints.tasks:
                     yield self._namer.call(caller, name, int(call[2]))
         elif task_path.startswith(_PULL_PATH):
-            node = task_path.removeprefix(_PULL_PATH)
+            node = self.naming.stored_node(task_path.removeprefix(_PULL_PATH))
             self._add_entrypoint(node)
             yield from [self._pulls[node]] if node in self._pulls else []
         elif task_path:
-            yield from (task for task in self._sends if path_text(task.path) == task_path)
+            yield from (task for task in self._sends if path_text(task.path.python) == task_path)
 
     def _search(self, missing: set[str], calls: bool) -> None:
         """Look among error handlers, and among `calls` if no path points to them."""
         callers = deque([*self._pulls.values(), *self._sends])
         for handler in [handler for task in callers for handler in self._namer.handlers(task)]:
-            if missing.intersection(handler.id):
-                missing.difference_update(handler.id)
+            if missing.intersection(ids := self.stored(handler.id)):
+                missing.difference_update(ids)
                 callers.append(self._add(handler))
         if calls and self._hints.tasks:
             self._search_calls(missing, callers)
@@ -181,8 +186,8 @@ class Step:
             caller, index, last_found = (callers or guesses).popleft(), 0, 0
             while missing and index <= last_found + _CALLS_WITHOUT_WRITES:
                 for task in (self._namer.call(caller, name, index) for name in self._hints.tasks):
-                    if missing.intersection(task.id) or task.id.js in self._by_id:
-                        missing.difference_update(task.id)
+                    if missing.intersection(ids := self.stored(task.id)) or ids[-1] in self._by_id:
+                        missing.difference_update(ids)
                         callers.append(self._add(task))
                         last_found = index
                     else:
@@ -192,22 +197,23 @@ class Step:
     def started_by(self, caller: Task, name: str, task_id: str) -> Task | None:
         """The call or error handler that a namespace names after `caller`."""
         if task_id not in self._by_id:
+            name = self.naming.stored_node(name)
             calls = (self._namer.call(caller, name, index) for index in range(_SEARCH_BUDGET))
             for candidates in (self._namer.handlers(caller), calls):
-                if task := next((task for task in candidates if task_id in task.id), None):
+                if task := next((task for task in candidates if task_id in self.stored(task.id)), None):
                     return self._add(task)
         return self._by_id.get(task_id)
 
-    def path_of(self, task_id: str) -> str:
+    def path_of(self, task_id: str, side: Language) -> str:
         """The task path that the JS SQLite saver does not store, as far as it decides the order of writes."""
         if task := self._by_id.get(task_id):
-            return path_text(task.path)
+            return path_text(task.path.of(side))
         if (found := _EXIT_ID.fullmatch(task_id)) is None:
             return self._shared_ids.get(task_id, "")
         if found["late"]:
             return f"~~{int(found['late'].replace('-', ''), 16):010d}"
         tasks_here = (*self._pulls.values(), *self._sends)
-        return next((path_text(task.path) for task in tasks_here if task.id.js[8:] == task_id[8:]), "")
+        return next((path_text(task.path.of(side)) for task in tasks_here if task.id.js[8:] == task_id[8:]), "")
 
 
 _UNKNOWN_TASK = (

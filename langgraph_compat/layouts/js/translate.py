@@ -9,11 +9,20 @@ from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Read, Translation
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
 from langgraph_compat.layouts.js.hints import hints_of
+from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.resolvers import StreamResolver
+from langgraph_compat.layouts.js.stock.agents import pause_losses
 from langgraph_compat.layouts.js.task_matching import task_losses
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import Language, PerLanguage, language_of
-from langgraph_compat.wire.losses import OLD_FORMAT, PENDING_UPDATE, UNKNOWN_INTERRUPT, InterruptChange, Losses
+from langgraph_compat.wire.losses import (
+    OLD_FORMAT,
+    PENDING_UPDATE,
+    UNKNOWN_INTERRUPT,
+    InterruptChange,
+    Losses,
+    TranslationReport,
+)
 from langgraph_compat.wire.records import INTERRUPT, Checkpoint, CheckpointRecord, LooseWrites, ThreadItem, Value, Write
 
 _REMEDY = "To copy it all the same, pass --accept-loss (accept_loss=True)."
@@ -28,6 +37,9 @@ def translate_thread(read: Read, to: Language, target: Dialect, options: Transla
     """
     _, accept_loss, report = options
     resolver = StreamResolver(read, to, hints_of(options.hints))
+    if to == "js" and resolver.is_outdated and not resolver.is_foreign:
+        yield from _by_way_of_python(read, target, options)
+        return
     if not resolver.is_foreign:
         in_order = to == "js" and not target.js_saver_stores_task_paths
         yield from map(partial(_with_order_in_task_ids, resolver), read()) if in_order else read()
@@ -44,6 +56,23 @@ def translate_thread(read: Read, to: Language, target: Dialect, options: Transla
         raise translation.losses.refusal("LangGraph.js" if to == "js" else "Python", _REMEDY)
     report.interrupts += [change for change in translation.interrupts if change not in report.interrupts]
     report.losses += [loss for loss in translation.losses if loss not in report.losses]
+
+
+def _by_way_of_python(read: Read, target: Dialect, options: Translation) -> Iterator[ThreadItem]:
+    there, back = options._replace(report=TranslationReport()), options._replace(report=TranslationReport())
+    yield from translate_thread(lambda: translate_thread(read, "python", target, there), "js", target, back)
+    add_chained(options.report, there.report, back.report)
+
+
+def add_chained(report: TranslationReport, first: TranslationReport, second: TranslationReport) -> None:
+    """Report two translations of one thread as one."""
+    origins = {change.new_id: change.old_id for change in first.interrupts}
+    changes = {change.old_id: change for change in first.interrupts}
+    for change in second.interrupts:
+        old_id = origins.get(change.old_id, change.old_id)
+        changes[old_id] = change._replace(old_id=old_id)
+    report.interrupts += [c for c in changes.values() if c.old_id != c.new_id and c not in report.interrupts]
+    report.losses += [loss for loss in dict.fromkeys([*first.losses, *second.losses]) if loss not in report.losses]
 
 
 def _with_order_in_task_ids(resolver: StreamResolver, item: ThreadItem) -> ThreadItem:
@@ -77,24 +106,39 @@ class _Translation:
 
     def _record(self, record: CheckpointRecord, names: PerLanguage[str] | None) -> CheckpointRecord:
         namespace, is_latest = record.address.namespace, self._resolver.is_latest(record.address)
-        writes, metadata = record.writes, record.metadata
+        naming = self._resolver.naming(record)
+        writes, metadata = record.writes, naming.metadata(record.metadata, self._to)
         if names:
             writes = self._renamed(record, names, is_latest)
             metadata = renaming.renamed_metadata(self._resolver, metadata, names, self._to)
-        if self._to == "python":
-            writes = checkpoints.without_relayed_answer(writes, namespace)
-        elif not (self._target.js_saver_stores_task_paths or is_latest):
-            writes = bookkeeping.ranked(writes, self._resolver.delta_channels[namespace])
         from_js = language_of(record) == "js"
+        # A stock agent's shapes are changed in JSON: before the values leave that form, or once they have it.
+        if self._to == "python":
+            assert isinstance(record.checkpoint, Checkpoint)
+            if is_latest and from_js:
+                self._check_pause(naming, record.checkpoint, writes)
+            if from_js:
+                record = replace(record, checkpoint=naming.checkpoint(record.checkpoint, "python"))
+                writes = naming.writes(writes, "python")
+            writes = checkpoints.without_relayed_answer(writes, namespace)
         if self._to == "js" and not from_js:
             metadata = checkpoints.metadata_to_js(metadata, self._lose)
         checkpoint = self._checkpoint(record, is_latest, from_js)
         writes = checkpoints.translated_writes(writes, self._to, self._lose, from_js=from_js)
+        if self._to == "js":
+            checkpoint, writes = naming.checkpoint(checkpoint, "js"), naming.writes(writes, "js")
+            if not (self._target.js_saver_stores_task_paths or is_latest):
+                writes = bookkeeping.ranked(writes, self._resolver.delta_channels[namespace])
         if is_latest and self._to == "js":
+            self._check_pause(naming, checkpoint, writes)
             checkpoint = bookkeeping.with_gotos(checkpoint, writes)
             for write in filter(bookkeeping.is_update, writes):
                 self._lose(write.channel, PENDING_UPDATE)
         return replace(record, checkpoint=checkpoint, metadata=metadata, writes=writes)
+
+    def _check_pause(self, naming: Naming, checkpoint: Checkpoint, writes: tuple[Write, ...]) -> None:
+        for channel, reason in pause_losses(naming, checkpoint, writes, self._to):
+            self._lose(channel, reason)
 
     def _renamed(self, record: CheckpointRecord, names: PerLanguage[str], is_latest: bool) -> tuple[Write, ...]:
         if not record.writes:

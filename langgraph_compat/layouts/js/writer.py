@@ -17,14 +17,18 @@ from langgraph_compat.layouts.js.bookkeeping import opened
 from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
 from langgraph_compat.layouts.js.reading import JsReader
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
+from langgraph_compat.layouts.js.stock import recognition
+from langgraph_compat.layouts.js.stock.agents import Agent
+from langgraph_compat.layouts.js.stock.differences import EDITS
 from langgraph_compat.layouts.js.task_matching import Step, is_call_path, task_losses
+from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.layouts.python.writer import CheckpointWriter, Plan, Put, WriteAttempt, replaces_stored
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.wire import codec, sqlite_document
-from langgraph_compat.wire.language import PerLanguage
+from langgraph_compat.wire.language import TRACE, PerLanguage
 from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
@@ -163,10 +167,23 @@ class RowPlacer:
         ]
         for channel, reason in task_losses(step, hopeless, renamed.unknown_tasks):
             self._on_loss(channel, reason)
-        return renamed.writes
+        return step.naming.writes(renamed.writes, "js")
 
 
 _READER = "LangGraph.js"
+
+
+def _with_agents_names(put: Put) -> Put:
+    """Channels are renamed before the put is planned, since the plan looks up their blobs. Values follow later."""
+    # The stored metadata may exclude the key that names the agent.
+    metadata = {**(put.config.get("metadata") or {}), **put.metadata}
+    if recognition.python_evidence(put.checkpoint["channel_versions"], metadata) is False:
+        return put
+    agent = Agent({})
+    fields, values = agent.named(put.checkpoint, put.checkpoint["channel_values"], "js")
+    return put._replace(
+        checkpoint=fields | {"channel_values": values}, new_versions=agent.keyed(put.new_versions, "js")
+    )
 
 
 class JsWriter(CheckpointWriter):
@@ -197,7 +214,7 @@ class JsWriter(CheckpointWriter):
             metadata = checkpoints.metadata_to_js(put.metadata, losses.add)
             self._reader.refuse(losses, _READER)
             numbered = put._replace(checkpoint=checkpoints.translated_versions(put.checkpoint, "js"), metadata=metadata)
-            plan = self._plan(numbered, attempt)
+            plan = self._plan(_with_agents_names(numbered), attempt)
             self._commit(
                 put.address,
                 put.config,
@@ -224,7 +241,13 @@ class JsWriter(CheckpointWriter):
         encoded = Checkpoint({**checkpoint, "channel_values": None}, values)
         translated = checkpoints.translated_checkpoint(encoded, "js", losses.add)
         self._reader.refuse(losses, _READER)
-        return translated
+
+        def edits() -> Value:  # They may be stored already, and so not among `values`.
+            return value_to_js(EDITS, attempt.value(EDITS, checkpoint["channel_values"][EDITS]), lambda _: None)
+
+        is_agent = TRACE in translated.versions_seen
+        naming = recognition.naming_for(checkpoint, is_agent, edits if EDITS in checkpoint["channel_values"] else None)
+        return naming.checkpoint(translated, "js")
 
     def put_writes(
         self,
@@ -258,7 +281,7 @@ class JsWriter(CheckpointWriter):
         losses = Losses(address.thread_id)
 
         def write(conn: Connection) -> DatabaseResolver:
-            thread = self._reader.thread(conn, address.thread_id)
+            thread = self._reader.thread(conn, address.thread_id, config)
             thread.rows.exclude_writers(address.thread_id)
             change(RowPlacer(thread, {**parents_of(metadata), **parents_in(config)}, losses.add))
             return thread

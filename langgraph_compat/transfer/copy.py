@@ -19,9 +19,10 @@ from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.recoding import Recoding
+from langgraph_compat.transfer.renames import Renames
 from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
 from langgraph_compat.wire.losses import InterruptChange, Loss, TranslationReport
-from langgraph_compat.wire.records import CheckpointRecord, LayoutName, ThreadItem
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, ThreadItem
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -74,7 +75,7 @@ class TransferReport:
     # In the threads that were written or replaced.
     checkpoints: int = 0
     writes: int = 0
-    # Pending interrupts whose id is different in the other language.
+    # Pending interrupts whose id is different in the other language, or under the new names.
     interrupts: list[InterruptChange] = field(default_factory=list)
     # Those that `accept_loss` let through.
     losses: list[Loss] = field(default_factory=list)
@@ -82,6 +83,8 @@ class TransferReport:
     needs_our_saver: list[str] = field(default_factory=list)
     # Why each thread that was left out was left out.
     failed: dict[str, str] = field(default_factory=dict)
+    # Threads that had a name which `renames` changes.
+    renamed: list[str] = field(default_factory=list)
 
     @property
     def stored(self) -> int:
@@ -102,6 +105,8 @@ class ThreadCopier:
         hints: GraphLike | None = None,
         progress: Progress | None = None,
         serializers: Serializers | None = None,
+        renames: Renames | None = None,
+        dry_run: bool = False,
     ) -> None:
         """Without `serializers`, bytes travel as they are."""
         self.db, self.layout = db, None if layout is None else layout_named(layout)
@@ -111,7 +116,10 @@ class ThreadCopier:
         self._replace, self._accept_loss = replace, accept_loss
         self._hints = hints_of(hints)
         self._failure: type[CompatError] = RefusedError
-        self._write: Callable[..., ThreadResult] = write_thread
+        if not isinstance(renames, Renames | None):
+            raise InvalidInputError('`renames` takes Renames(nodes={"old": "new"}, keys={"old": "new"}).')
+        self._renames, self.dry_run = renames, dry_run
+        self._write: Callable[..., ThreadResult] = _count_thread if dry_run else write_thread
 
     def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
         """A twin that calls `write` in place of `write_thread`. Its report counts once it is given to `adopt`."""
@@ -136,7 +144,7 @@ class ThreadCopier:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""
         translation, recoding = TranslationReport(), self.recoding(thread_id)
         try:
-            with closing(self._items(lambda: recoding.from_source(read()), translation)) as items:
+            with closing(self._items(thread_id, lambda: recoding.from_source(read()), translation)) as items:
                 result = self._write(
                     self.db,
                     thread_id,
@@ -156,9 +164,14 @@ class ThreadCopier:
         else:
             self._record(result, translation)
 
-    def _items(self, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
+    def _items(self, thread_id: str, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
         options = Translation(self._hints, self._accept_loss, translation)
-        items = read() if self.layout is None else self.layout.translated(read, self.db.dialect, options)
+        if self._renames is not None:
+            from langgraph_compat.transfer.renaming import renamed_thread
+
+            items = renamed_thread(thread_id, read, self._renames, self.layout, self.db.dialect, options)
+        else:
+            items = iter(read()) if self.layout is None else self.layout.translated(read, self.db.dialect, options)
         for item in items:
             yield item
             if self.progress is not None and isinstance(item, CheckpointRecord):
@@ -168,6 +181,7 @@ class ThreadCopier:
         report = self.report
         setattr(report, result.outcome, getattr(report, result.outcome) + 1)
         report.interrupts += translation.interrupts
+        report.renamed += [result.thread_id] if translation.is_renamed else []
         report.losses += [*translation.losses, *result.losses]
         if result.outcome != "unchanged":
             report.checkpoints += result.checkpoints
@@ -179,16 +193,28 @@ class ThreadCopier:
         """The report, or an error that lists the threads left out and has the report as `report`."""
         failed = self.report.failed
         if not failed:
-            self.db.call(self.db.setup)  # a source without threads still gives a usable database
+            if not self.dry_run:
+                self.db.call(self.db.setup)  # a source without threads still gives a usable database
             return self.report
         lines = list(failed.values())[:_FAILURES_SHOWN]
         if len(failed) > len(lines):
             lines.append(f"{len(failed) - len(lines)} more threads were left out.")
         if others := self.report.stored:
-            lines.append(f"The other threads ({others:,}) are in the target.")
+            lines.append(
+                f"The other threads ({others:,}) {'would be copied' if self.dry_run else 'are in the target'}."
+            )
         error = self._failure("\n".join(lines))
         error.report = self.report
         raise error
+
+
+def _count_thread(db: Database, thread_id: str, items: Iterable[ThreadItem], **_: Any) -> ThreadResult:
+    """Takes the place of `write_thread` in a dry run."""
+    result = ThreadResult(thread_id)
+    for item in items:
+        result.checkpoints += isinstance(item, CheckpointRecord)
+        result.writes += len(item.writes) if isinstance(item, CheckpointRecord | LooseWrites) else 0
+    return result
 
 
 def copy_threads(
@@ -200,6 +226,8 @@ def copy_threads(
     replace: bool = False,
     accept_loss: bool = False,
     graph: GraphLike | None = None,
+    renames: Renames | None = None,
+    dry_run: bool = False,
     schema: str | None = None,
     source_schema: str | None = None,
     target_schema: str | None = None,
@@ -217,7 +245,9 @@ def copy_threads(
         layout: What to convert to. By default each thread keeps its own, whatever a saver's `layout` is.
         replace: Overwrite a different thread that has the same id, instead of refusing.
         accept_loss: Go on where something cannot cross unchanged, and list it in the report.
-        graph: For a change of language: the graph, a function that returns it, or `Hints`.
+        graph: For a change of language or of names: the (new) graph, a function that returns it, or `Hints`.
+        renames: New names for nodes and state keys. To rename in place, also pass `replace`.
+        dry_run: Rename, translate and report, but neither read nor write the target. Each thread counts as written.
         schema: The Postgres schema at each end that is a Postgres address or engine.
         source_schema: The schema at that end alone, as is `target_schema`.
         progress: Called with the number of further checkpoints done.
@@ -244,6 +274,8 @@ def copy_threads(
             hints=hints,
             progress=progress,
             serializers=Serializers(source, target),
+            renames=renames,
+            dry_run=dry_run,
         )
         copy_with(copier, origin, threads)
         return copier.finish()
@@ -254,7 +286,8 @@ def copy_with(copier: ThreadCopier, source: Database, threads: Iterable[str] | N
         raise InvalidInputError(
             "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
         )
-    for thread_id in copy_small_threads(copier, source, catalog.thread_ids(source, threads)):
+    listed = catalog.thread_ids(source, threads)
+    for thread_id in listed if copier.dry_run else copy_small_threads(copier, source, listed):
         # None if it was deleted since it was listed.
         if stored_as := source.call(partial(source.read, partial(_stored_as, thread_id))):
             _copy_thread(copier, source, thread_id, stored_as)

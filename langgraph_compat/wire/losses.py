@@ -60,3 +60,4 @@ class TranslationReport:
 
     interrupts: list[InterruptChange] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
+    is_renamed: bool = False

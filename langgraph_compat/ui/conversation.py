@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph_compat.formats.summary import _EDIT_NOTICE as EDIT_NOTICE
-from langgraph_compat.formats.summary import _NO_RESULT as NO_RESULT
-from langgraph_compat.formats.summary import _REJECTION as REJECTION
+from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT, REJECTION
 from langgraph_compat.inspection.tasks import Progress
 
 Message = dict[str, Any]

@@ -9,10 +9,20 @@ from functools import partial
 from html.parser import HTMLParser
 
 import pytest
+from jinja2 import MemcachedBytecodeCache
 
 from tests.support import ROOT
 
 COMMAND = (sys.executable, "-m", "langgraph_compat")
+
+
+class _CompiledTemplates(dict):
+    """Compiling them again for each test's app would take longer than the tests."""
+
+    set = dict.__setitem__
+
+
+_COMPILED = _CompiledTemplates()
 
 
 def client_for(database, schema=None, access=None):
@@ -21,7 +31,9 @@ def client_for(database, schema=None, access=None):
     from langgraph_compat.ui.app import create_app
     from langgraph_compat.ui.guards import Access
 
-    return create_app(partial(reading, database, schema), access or Access(), key_from_environment()).test_client()
+    app = create_app(partial(reading, database, schema), access or Access(), key_from_environment())
+    app.jinja_env.bytecode_cache = MemcachedBytecodeCache(_COMPILED)
+    return app.test_client()
 
 
 @contextmanager

@@ -32,7 +32,8 @@ def listed(page):
 def in_order(text, *parts):
     at = 0
     for part in parts:
-        assert (at := text.find(part, at)) >= 0, (part, text)
+        at = text.find(part, at)
+        assert at >= 0, (part, text)
         at += len(part)
 
 
@@ -47,7 +48,8 @@ def test_the_list_is_newest_first_and_its_filters_combine(database):
     page = visit(client, "/")
     assert listed(page)[:4] == ["support-4821", "analysis-returns", "support-4819", "support-4807"]
     in_order(page.text, "Waiting The kettle from", "Needs approval for issue_refund", "Failed Where is", "TimeoutError")
-    assert listed(waiting := visit(client, page.urls("Waiting")[0])) == ["support-4821", "analysis-returns"]
+    waiting = visit(client, page.urls("Waiting")[0])
+    assert listed(waiting) == ["support-4821", "analysis-returns"]
     assert listed(visit(client, page.urls("Failed")[0])) == ["support-4819", "support-4771"]
     of_user = visit(client, page.urls("user_id u-1042")[0])
     assert listed(of_user) == ["support-4821", "support-4771"]
@@ -236,18 +238,22 @@ def test_encrypted_threads_need_the_key(database, layout, monkeypatch):
         talk(transcript_graph(saver), 2, "transcript")
     for key in None, "another key here":
         monkeypatch.setenv(KEY_VARIABLE, key) if key else monkeypatch.delenv(KEY_VARIABLE, raising=False)
-        assert "question" not in every_view(client := client_for(database))
+        client = client_for(database)
+        assert "question" not in every_view(client)
         for url in "/thread?id=list", "/thread?id=transcript", "/thread/state?id=list", "/?q=question":
             assert KEY_VARIABLE in visit(client, url).text, url
     monkeypatch.setenv(KEY_VARIABLE, AES_KEY.decode())
-    assert listed(visit(client := client_for(database), "/?q=question+1")) == ["transcript", "list"]
+    client = client_for(database)
+    assert listed(visit(client, "/?q=question+1")) == ["transcript", "list"]
     for name in "list", "transcript":
         in_order(visit(client, f"/thread?id={name}").text, "User", "question 0", "Assistant", "User", "question 1")
 
 
-@pytest.mark.parametrize(
-    ("url", "status", "words"),
-    [
+def test_a_bad_address_gets_advice(database):
+    with SQLSaver(database) as saver:
+        talk(chat_graph(saver), 1)
+    client = client_for(database)
+    for url, status, words in [
         ("/absent", 404, "no page"),
         ("/thread", 404, "names no thread"),
         ("/thread?id=absent", 404, "no thread 'absent'"),
@@ -261,18 +267,15 @@ def test_encrypted_threads_need_the_key(database, layout, monkeypatch):
         ("/?meta=user", 400, "KEY=VALUE"),
         ("/?after=%00", 400, "cursor"),
         ("/?q=%00", 200, "No threads match"),
-    ],
-)
-def test_a_bad_address_gets_advice(database, url, status, words):
-    with SQLSaver(database) as saver:
-        talk(chat_graph(saver), 1)
-    assert words in visit(client_for(database), url, status).text
+    ]:
+        assert words in visit(client, url, status).text, url
 
 
 def test_an_empty_damaged_or_vanished_database(sqlite_path):
     with SQLSaver(sqlite_path) as saver:
         saver.setup()
-        assert "No threads yet" in visit(client := client_for(sqlite_path), "/").text
+        client = client_for(sqlite_path)
+        assert "No threads yet" in visit(client, "/").text
         put(saver, {"messages": [HumanMessage("inner")]}, config("only a subgraph", "child:1"))
         talk(chat_graph(saver), 1)
     assert "inner" in visit(client, link("/thread", id="only a subgraph")).text

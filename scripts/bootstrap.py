@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,24 @@ def install(*requirements):
         _step("create .venv (on Debian, install python3-venv)", sys.executable, "-m", "venv", VENV)
     _step("install the packages", PYTHON, "-m", "pip", "install", "--quiet", *requirements)
     stamp.touch()
+
+
+def install_npm_packages():
+    """Those of the LangGraph.js tests, if Node is there. Without them, those tests are skipped."""
+    folder, node, npm = ROOT / "tests" / "js", shutil.which("node"), shutil.which("npm")
+    stamp = folder / "node_modules" / f".installed-{hashlib.sha256((folder / 'package.json').read_bytes()).hexdigest()[:16]}"
+    if not (node and npm) or stamp.exists():
+        return
+    print(f"Installing into {stamp.parent}, which can take minutes ...", flush=True)
+    prefix = Path(subprocess.check_output([node, "-p", "process.execPath"], text=True).strip()).parents[1]
+    # Where better-sqlite3 has to be compiled, the installed headers save a download.
+    headers = {"npm_config_nodedir": str(prefix)} if (prefix / "include" / "node" / "node.h").exists() else {}
+    command = [npm, "install", "--no-audit", "--no-fund"]
+    done = subprocess.run(command, cwd=folder, env=headers | dict(os.environ), capture_output=True, text=True)
+    if done.returncode:
+        print(f"{done.stdout}{done.stderr}Could not install the npm packages. The cause is above.", file=sys.stderr)
+    else:
+        stamp.touch()
 
 
 def run(*arguments):

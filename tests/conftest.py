@@ -102,6 +102,5 @@ def pytest_make_collect_report():
 def pytest_terminal_summary(terminalreporter):
     reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", []))
     if reasons:
-        terminalreporter.section("NOT EVERYTHING WAS TESTED", sep="!", red=True, bold=True)
-        for reason, count in reasons.most_common():
-            terminalreporter.line(f"{count} x {reason}", red=True, bold=True)
+        left = "; ".join(f"{reason.removeprefix('Skipped: ')} ({count})" for reason, count in reasons.most_common())
+        terminalreporter.line(f"NOT TESTED: {left}", red=True, bold=True)

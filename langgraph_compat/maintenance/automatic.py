@@ -1,5 +1,6 @@
 """Retention that runs by itself: one pass over what changed or expired, and the thread that starts passes."""
 
+from langgraph_compat.maintenance.batches import Pacer
 import logging
 import os
 import random
@@ -106,8 +107,9 @@ def _save_progress(tables: Tables) -> Any:
 def _made_between(tables: Tables) -> Any:
     """It is a range of the index by recency, where there is one."""
     row = tables.checkpoints.c
-    made = row.checkpoint_id >= sql.text_param("low"), row.checkpoint_id < sql.text_param("high")
-    return select(row.thread_id).where(row.checkpoint_ns == sql.constant("''"), *made).distinct()
+    made = tables.dialect.in_byte_order(row.checkpoint_id)
+    # With DISTINCT, SQLite would rather scan the primary key, which is in thread order.
+    return select(row.thread_id).where(made >= sql.text_param("low"), made < sql.text_param("high"))
 
 
 def _totals(tables: Tables, resumes: bool) -> Any:
@@ -169,6 +171,7 @@ class _Pass:
         self._worker, self._db = worker, db
         self._policy = policy = worker.policy
         self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted}"
+        self._pacer = Pacer(db)
         self._removed, self._visited, self._failed = Removed(), 0, 0
 
     def _read(self, statement: sql.Statement, *options: Any, **params: Any) -> list[Row]:
@@ -254,11 +257,12 @@ class _Pass:
         if self._worker.is_starting(thread_id) or (expires and db.read(partial(_is_locked, thread_id))):
             return self._worker.postpone(thread_id)
         self._visited += 1
+        shared: dict[str, Any] = {"serializer": self._worker.serializer, "pacer": self._pacer}
         try:
             if expires:
-                self._removed += retention.delete_counting(db, thread_id, dry_run=False, idle_since=idle_since)
+                self._removed += retention.delete_counting(db, thread_id, idle_since=idle_since, **shared)
             elif policy.keep_last is not None:
-                self._removed += retention.prune_thread(db, thread_id, policy.keep_last)
+                self._removed += retention.prune_thread(db, thread_id, policy.keep_last, while_true=lambda _: not self._worker.is_stopped, **shared)
         except (DamagedDataError, RefusedError, SchemaError, SerializationError) as error:
             self._failed += 1
             if self._failed <= _FAILURES_LOGGED:
@@ -315,6 +319,10 @@ class RetentionWorker:
     def take_postponed(self) -> set[str]:
         taken, self._postponed = self._postponed, set()
         return taken
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stop.is_set()
 
     def pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sqlalchemy import Table, select, union_all
 
-from langgraph_compat.db import sql
+from langgraph_compat.db import sql, telemetry
 from langgraph_compat.db.dialects.base import Dialect, OnConflict, Row
 from langgraph_compat.db.sql import Statement
 from langgraph_compat.db.tables import Tables
@@ -66,6 +66,8 @@ class Connection(ABC):
     in_transaction = False
     # True if a lone write commits. A borrowed sqlite3 connection may open a transaction for it instead.
     autocommits = False
+    # True if the writes of other callers may be stored through it, in its transaction.
+    shares_commits = False
 
     @property
     def dialect(self) -> Dialect:
@@ -92,16 +94,24 @@ class Connection(ABC):
             params = constants | params
         if _statements.isEnabledFor(logging.DEBUG):
             _statements.debug("%s", text)  # never the parameters, which hold users' values
-        return self.execute(text, [params[name] for name in names])
+        args = [params[name] for name in names]
+        rows = self.execute(text, args)
+        if (usage := telemetry.usage.get()) is not None:
+            usage.bytes_read += telemetry.size_of(rows)
+            usage.bytes_written += telemetry.size_of(args) if "INSERT INTO " in text else 0
+        return rows
 
     def insert(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict = "keep") -> None:
         """Insert row tuples into the table with this attribute name in `Tables`."""
         if rows:
+            before = usage.bytes_written if (usage := telemetry.usage.get()) is not None else 0
             self.dialect.insert_rows(self, table, rows, conflict)
+            if usage is not None:  # whether or not the dialect went through `run`
+                usage.bytes_written = before + telemetry.size_of(rows)
 
     def insert_atomically(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
         """`insert` as a transaction of its own, which one row is already."""
-        if self.autocommits and len(rows) == 1:
+        if self.in_transaction or (self.autocommits and len(rows) == 1):
             self.insert(table, rows, conflict)
         else:
             with self.transaction():
@@ -152,7 +162,12 @@ class Connection(ABC):
         try:
             self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
             yield
-            self.execute("RELEASE SAVEPOINT compat") if self.inherited else self._end(commit=True)
+            if self.inherited:
+                self.execute("RELEASE SAVEPOINT compat")
+            elif write:
+                self._end(commit=True)
+            else:
+                self.dialect.end_snapshot(self, lambda: self._end(commit=True))
         except BaseException:
             # The first error is the one to report; a connection that is gone has rolled back already.
             with suppress(Exception):

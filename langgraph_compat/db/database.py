@@ -7,13 +7,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from langgraph_compat.db import driver_errors
+from langgraph_compat.db import driver_errors, telemetry
 from langgraph_compat.db.connect.connector import Connector, Options
 from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection, ExtraTablesError
+from langgraph_compat.db.group_commit import QueuedWrite
 from langgraph_compat.db.readiness import MIGRATE, Readiness, UnpreparedError
 from langgraph_compat.db.schema import SchemaState
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, SchemaError
@@ -23,6 +25,11 @@ logger = logging.getLogger("langgraph_compat")
 
 # A database that has never answered is more often a wrong address than a restart.
 _FIRST_CONTACT_RETRY = 2.0
+
+
+class _Known(NamedTuple):
+    readiness: Readiness
+    queued: list[QueuedWrite]
 
 
 class Database:
@@ -41,19 +48,26 @@ class Database:
         self.schema_name = schema_name
         # Shared with copies, so that a lock taken through a saver also guards the writes of its copy.
         self.identity = object()
-        self._readiness: WeakKeyDictionary[Connector, Readiness] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Connector, _Known] = WeakKeyDictionary()
+        self._last: tuple[Connector, _Known] | None = None
+
+    def _current(self) -> _Known:
+        """Of the database that the connector leads to now."""
+        target, last = self.connector.target, self._last
+        if last is None or last[0] is not target:
+            known = self._known.get(target) or self._known.setdefault(
+                target, _Known(Readiness(self.connector, self.schema_name, self.options), [])
+            )
+            last = self._last = target, known
+        return last[1]
 
     @property
     def readiness(self) -> Readiness:
-        """Of the database that the connector leads to now."""
-        target = self.connector.target
-        return self._readiness.get(target) or self._readiness.setdefault(
-            target, Readiness(self.connector, self.schema_name, self.options)
-        )
+        return self._current().readiness
 
     def with_connector(self, connector: Connector) -> "Database":
         twin = copy.copy(self)
-        twin.connector, twin._readiness = connector, WeakKeyDictionary()
+        twin.connector, twin._known, twin._last = connector, WeakKeyDictionary(), None
         return twin
 
     def call(self, body: Callable[[], T]) -> T:
@@ -73,25 +87,40 @@ class Database:
     def read(self, operation: Callable[[Connection], T]) -> T:
         """Run `operation`, again if the connection broke. Its statements may see different moments."""
         try:
-            return self._retrying(lambda: self._run(operation, write=False))
+            return self._retrying(lambda: self._run(operation, False, False))
         except DamagedDataError:
             # A prune between two statements looks like damage, so look again in one snapshot.
             return self.snapshot(operation)
 
     def snapshot(self, operation: Callable[[Connection], T]) -> T:
-        return self._retrying(lambda: self._run(operation, write=False, atomic=True))
+        return self._retrying(lambda: self._run(operation, False, True))
 
     def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
         """Run `operation` and commit. It must be safe to repeat, since a commit's outcome can be unknown.
 
         Pass `atomic=False` if it is atomic by itself, to save two round trips.
         """
-        return self._retrying(lambda: self._run(operation, write=True, atomic=atomic))
+        return self._retrying(lambda: self._run(operation, True, atomic))
 
-    def _run(self, operation: Callable[[Connection], T], *, write: bool, atomic: bool = False) -> T:
-        readiness = self.readiness
+    def write_briefly(self, operation: Callable[[Connection], object]) -> None:
+        """`write` for a few inserts that are atomic by themselves. They may share a commit with other callers'."""
+        if self.dialect.is_server:  # which lets concurrent commits share a sync by itself
+            self._retrying(partial(self._run, operation, True, False))
+            return
+        queued = QueuedWrite(self._current().queued, operation)
+        try:
+            self._retrying(partial(self._run, queued.run, True, False))
+        finally:
+            queued.leave()
+
+    def _run(self, operation: Callable[[Connection], T], write: bool, atomic: bool) -> T:
+        readiness, usage = self._current().readiness, telemetry.usage.get()
+        readiness.ensure(write)
+        asked = 0.0 if usage is None else time.perf_counter()
 
         def run(conn: Connection) -> T:
+            if usage is not None:
+                usage.waits.append(time.perf_counter() - asked)
             if not atomic:
                 readiness.describe(conn, write, may_assume=True)
                 try:
@@ -107,22 +136,22 @@ class Database:
                     self.dialect.limit_idle_time(conn)
                 return operation(conn)
 
-        return self._prepared(lambda: self.connector.run(run, write=write, brief=not (write or atomic)), write)
-
-    def _prepared(self, attempt: Callable[[], T], write: bool) -> T:
-        self.readiness.ensure(write)
         try:
-            return attempt()
-        except UnpreparedError:
-            self.readiness.prepare()
-        except ExtraTablesError:
-            self.readiness.prepare(insist=True)
+            return self.connector.run(run, write=write, brief=not (write or atomic))
         except Exception as error:
-            # An application's `cursor` can lead to another file at each call.
-            if not (self.connector.is_borrowed and self.dialect.is_missing_table(error) and "compat_" in str(error)):
+            if not self._prepare_after(error):
                 raise
-            self.readiness.prepare(insist=True)
-        return attempt()
+        asked = time.perf_counter()
+        return self.connector.run(run, write=write, brief=not (write or atomic))
+
+    def _prepare_after(self, error: Exception) -> bool:
+        """Whether the error called for another look at the tables, so that a second attempt may succeed."""
+        # An application's `cursor` can lead to another file at each call.
+        lacks_ours = self.connector.is_borrowed and self.dialect.is_missing_table(error) and "compat_" in str(error)
+        if not (lacks_ours or isinstance(error, UnpreparedError | ExtraTablesError)):
+            return False
+        self.readiness.prepare(insist=not isinstance(error, UnpreparedError))
+        return True
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Connection]:
@@ -136,7 +165,16 @@ class Database:
                 self.readiness.describe(conn, write)
                 return stack.pop_all(), conn
 
-        stack, conn = self._retrying(lambda: self._prepared(begin, write))
+        def prepare_and_begin() -> tuple[ExitStack, Connection]:
+            self.readiness.ensure(write)
+            try:
+                return begin()
+            except Exception as error:
+                if not self._prepare_after(error):
+                    raise
+            return begin()
+
+        stack, conn = self._retrying(prepare_and_begin)
         with self.translate_errors(), stack:
             yield conn
 
@@ -181,6 +219,8 @@ class Database:
                 level = logging.WARNING if pause and has_answered else logging.INFO
                 logger.log(level, "Retrying on %s after %s", self.connector.description, type(cause).__name__)
                 failed += 1
+                if (usage := telemetry.usage.get()) is not None:
+                    usage.retries += 1
                 # After a restart, each failure only rids a pool of one dead connection.
                 if driver_errors.is_disconnect(cause) and failed <= self.connector.pooled_connections:
                     continue
@@ -236,6 +276,9 @@ class OpenTransaction(Database):
 
     def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
         return operation(self._conn)
+
+    def write_briefly(self, operation: Callable[[Connection], object]) -> None:
+        operation(self._conn)
 
     def require_extra_tables(self, feature: str) -> None:
         """The connection checks, when it uses them."""

@@ -4,14 +4,22 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langgraph_compat.db.connect import borrowed_sqlite
-from langgraph_compat.db.connect.connector import Connector, LoopRunner, Options, ThreadRunner, despite_interruptions
+from langgraph_compat.db.connect.connector import (
+    Connector,
+    Location,
+    LoopRunner,
+    Options,
+    ThreadRunner,
+    despite_interruptions,
+)
 from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.postgres import location_of
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.db.dialects.sqlite import SQLITE
@@ -63,6 +71,13 @@ class BorrowedConnector(Connector):
         # A SQLite connection holds no file lock until it is used.
         self._pid = os.getpid() if self.dialect.is_server else None
 
+    @cached_property
+    def location(self) -> Location:  # type: ignore[override]
+        if not self._is_psycopg or self._connection.closed:
+            return Location()
+        info = self._connection.info
+        return Location(info.dbname, info.host, info.port)
+
     def _check_process(self) -> None:
         pid = os.getpid()
         if self._pid not in (pid, None) and not self._is_in_memory():
@@ -110,6 +125,14 @@ class BorrowedPoolConnector(Connector):
         self._is_async = is_async
         self.runner = LoopRunner() if is_async else ThreadRunner(options.pool_size)
         self._pid = None if pool.closed else os.getpid()
+
+    @cached_property
+    def location(self) -> Location:  # type: ignore[override]
+        from psycopg import Error, conninfo
+
+        with suppress(Error, TypeError, AttributeError):  # the pool may have been given functions for these
+            return location_of(conninfo.conninfo_to_dict(self._pool.conninfo) | (self._pool.kwargs or {}))
+        return Location()
 
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:

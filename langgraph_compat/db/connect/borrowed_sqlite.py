@@ -43,6 +43,8 @@ class BorrowedSqliteConnection(Connection):
     def __init__(self, connection: sqlite3.Connection, cursor: Any = None) -> None:
         self._connection = connection
         self._cursor = connection.cursor() if cursor is None else cursor
+        # An application's cursor may have been made for one request alone.
+        self.shares_commits = cursor is None
         self._autocommit = getattr(connection, "autocommit", None)
         self._own_changes: int | None = None
         self.inherited = self.in_callers_transaction = self._has_callers_work()

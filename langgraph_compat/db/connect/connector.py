@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -29,9 +29,13 @@ class _Call:
 _call: ContextVar[_Call | None] = ContextVar("langgraph_compat_call", default=None)
 
 
+def is_abandoned() -> bool:
+    return (call := _call.get()) is not None and call.is_abandoned
+
+
 def stop_if_abandoned() -> None:
     """End a body whose caller was cancelled. Its connection may serve another request, or tenant, by now."""
-    if (call := _call.get()) is not None and call.is_abandoned:
+    if is_abandoned():
         raise asyncio.CancelledError
 
 
@@ -52,8 +56,8 @@ class ThreadRunner:
         return body()
 
     async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
-        executor = self._executors.get(os.getpid()) or self._executors.setdefault(
-            os.getpid(), ThreadPoolExecutor(self._workers, "langgraph-compat")
+        executor = self._executors.get(pid := os.getpid()) or self._executors.setdefault(
+            pid, ThreadPoolExecutor(self._workers, "langgraph-compat")
         )
         call = _Call()
         try:
@@ -173,6 +177,14 @@ class Options:
     repair: Callable[[Connection], None] | None = None
 
 
+class Location(NamedTuple):
+    """Where a database is, as far as that is known without asking it."""
+
+    database: str | None = None
+    host: str | None = None
+    port: int | None = None
+
+
 class Connector(ABC):
     dialect: Dialect
     runner: Runner
@@ -191,6 +203,7 @@ class Connector(ABC):
     # How many dead connections a pool can hand out after a restart.
     pooled_connections = 0
     secrets: tuple[str, ...] = ()
+    location = Location()
 
     @property
     def target(self) -> "Connector":

@@ -24,22 +24,40 @@ def entered(manager: Any) -> Iterator[Any]:
         await_only(manager.__aexit__(None, None, None))
 
 
+_MOST_CURSORS = 64
+
+
 class PsycopgConnection(Connection):
     def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        # One for each statement, since a cursor keeps its adapters only while it repeats the same one.
+        self._cursors: dict[str, Any] = {}
+
+    def _new_cursor(self, text: str) -> Any:
         import psycopg
         from psycopg.rows import tuple_row
 
-        self._cursor: Any = psycopg.RawCursor(connection, row_factory=tuple_row)
+        if len(self._cursors) >= _MOST_CURSORS:
+            self._cursors.clear()
+        return self._cursors.setdefault(text, psycopg.RawCursor(self._connection, row_factory=tuple_row))
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
-        cursor = self._cursor
-        cursor.execute(text, args or None, prepare=None if args else False, binary=True)
-        rows: list[Row] = cursor.fetchall() if cursor.pgresult.nfields else []
-        cursor.pgresult.clear()  # the cursor outlives the call
+        cursor = self._cursors.get(text) or self._new_cursor(text)
+        try:
+            cursor.execute(text, args or None, prepare=None if args else False, binary=True)
+            rows: list[Row] = cursor.fetchall() if cursor.pgresult.nfields else []
+            cursor.pgresult.clear()
+        finally:
+            cursor._query = None  # the cursor outlives the call, and would keep its parameters
         return rows
+
+    def close(self) -> None:
+        self._connection.close()
 
 
 class SqliteConnection(Connection):
+    shares_commits = True
+
     def __init__(self, connection: sqlite3.Connection, autocommits: bool = False) -> None:
         self.autocommits = autocommits
         self._cursor = connection.cursor()

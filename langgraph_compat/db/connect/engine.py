@@ -17,6 +17,7 @@ from langgraph_compat.db import driver_errors, sql
 from langgraph_compat.db.connect.borrowed import inherited, lock_of
 from langgraph_compat.db.connect.connector import (
     Connector,
+    Location,
     LoopRunner,
     Options,
     ThreadRunner,
@@ -25,7 +26,6 @@ from langgraph_compat.db.connect.connector import (
     on_loop,
     running_loop,
 )
-from langgraph_compat.db.connect.drivers import PsycopgConnection
 from langgraph_compat.db.connect.sqlite import is_in_memory
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
@@ -155,24 +155,6 @@ _DRIVERS = {
 }
 
 
-@contextmanager
-def borrow_pooled(pool: Pool, driver: str, write: bool, is_ours: bool = False) -> Iterator[Connection]:
-    """A connection from a pool of our own, which forgets the connection if it can no longer be trusted."""
-    borrowed = pool.connect()
-    try:
-        # Nobody else changes its state, so one connection serves for the connection's life.
-        info = borrowed.info
-        yield info.get("langgraph_compat") or info.setdefault(
-            "langgraph_compat", PsycopgConnection(borrowed.driver_connection)
-        )
-    except BaseException as error:
-        if driver_errors.spoils_connection(error):
-            borrowed.invalidate()
-        raise
-    finally:
-        borrowed.close()
-
-
 # The loop on which each async pool's connections were opened, and to which they are tied.
 _loop_of: WeakKeyDictionary[Pool, asyncio.AbstractEventLoop] = WeakKeyDictionary()
 
@@ -241,6 +223,7 @@ class EngineConnector(Connector):
         self.dialect = _DRIVERS[engine.dialect.driver]
         self.runner = _EngineRunner(engine) if self._is_async else ThreadRunner(options.pool_size)
         self.description = engine.url.set(query={}).render_as_string(hide_password=True)
+        self.location = Location(os.path.basename(engine.url.database or ""), engine.url.host, engine.url.port)
         self._is_in_memory = not self.dialect.is_server and (
             not engine.url.database or is_in_memory(unquote(str(engine.url)))
         )

@@ -3,19 +3,20 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import QueuePool
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db import advice, driver_errors
 from langgraph_compat.db.connect import conninfo
-from langgraph_compat.db.connect.connector import Connector, Options, ThreadRunner
-from langgraph_compat.db.connect.engine import borrow_pooled
+from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
+from langgraph_compat.db.connect.pool import Pool
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.postgres import POSTGRES
+
+T = TypeVar("T")
 
 # A server that vanishes without closing its sockets is noticed within about a minute.
 _DEFAULTS = {
@@ -87,10 +88,19 @@ def connecting(target: str) -> Iterator[dict[str, Any]]:
         yield connector.params
 
 
-def _dispose(pools: dict[int, QueuePool]) -> None:
+def location_of(params: dict[str, Any]) -> Location:
+    """With several hosts, the first. A part with an "@" can hold the end of a password, and is left out."""
+    parts = (str(params.get(key) or "").partition(",")[0] for key in ("dbname", "host", "port"))
+    database, host, port = ("" if "@" in part else part for part in parts)
+    if "@" in str(params.get("dbname")):
+        return Location()  # the start of that password was then taken for the port
+    return Location(database, host, int(port) if port.isdecimal() else None)
+
+
+def _dispose(pools: dict[int, Pool]) -> None:
     # Only this process's own: closing an inherited connection would end the parent's session.
     if pool := pools.pop(os.getpid(), None):
-        pool.dispose()
+        pool.close()
 
 
 class PostgresConnector(Connector):
@@ -104,16 +114,8 @@ class PostgresConnector(Connector):
         self.params = params = _Params(defaults | given | {"client_encoding": "utf8"})
         params.may_prepare, params.only_reads = given.may_prepare, options.read_only
         params.may_use_standby = "target_session_attrs" in defaults.keys() - given.keys()
-        self._new_pool = partial(
-            QueuePool,
-            lambda: connect(params),
-            pool_size=options.pool_size,
-            max_overflow=0,
-            timeout=60,
-            use_lifo=True,
-            reset_on_return=None,
-        )
-        self._pools: dict[int, QueuePool] = {}
+        self._new_pool = partial(Pool, lambda: connect(params), options.pool_size)
+        self._pools: dict[int, Pool] = {}
         weakref.finalize(self, _dispose, self._pools)
         self.runner = ThreadRunner(options.pool_size)
         self.secrets = tuple(str(given[key]) for key in ("password", "sslpassword") if given.get(key))
@@ -121,19 +123,39 @@ class PostgresConnector(Connector):
         # What precedes an "@" in the name can be the end of a password that was not escaped.
         _, at, name = given.get("dbname", "(default)").rpartition("@")
         self.description = f"Postgres database {'...@' + name if at else name!r} at {place}"
+        self.location = location_of(given)
 
     @property
     def fails_over(self) -> bool:  # type: ignore[override]
         wants_primary = self.params.get("target_session_attrs") not in ("standby", "read-only")
         return _host_count(self.params) > 1 and wants_primary and not self.params.has_used_standby
 
-    def borrow(self, write: bool) -> AbstractContextManager[Connection]:
+    def _pool(self, write: bool) -> Pool:
         if self.params.has_used_standby and (write or not self.params.may_use_standby):
             # One of the hosts may be the primary by now, and then every call must go there.
             self.params.has_used_standby = False
             _dispose(self._pools)
-        pool = self._pools.get(os.getpid()) or self._pools.setdefault(os.getpid(), self._new_pool())
-        return borrow_pooled(pool, "psycopg", write, is_ours=True)
+        return self._pools.get(pid := os.getpid()) or self._pools.setdefault(pid, self._new_pool())
+
+    @contextmanager
+    def borrow(self, write: bool) -> Iterator[Connection]:
+        conn = (pool := self._pool(write)).take()
+        try:
+            yield conn
+        except BaseException as error:
+            pool.give_back(conn, error)
+            raise
+        pool.give_back(conn)
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        conn = (pool := self._pool(write)).take()
+        try:
+            result = operation(conn)
+        except BaseException as error:
+            pool.give_back(conn, error)
+            raise
+        pool.give_back(conn)
+        return result
 
     def close(self) -> None:
         _dispose(self._pools)

@@ -5,16 +5,19 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from langgraph_compat.db.advice import CHANGED_WHILE_READ
-from langgraph_compat.db.connect.connector import Connector, Options, ThreadRunner
+from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
 from langgraph_compat.db.connect.drivers import SqliteConnection
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import InvalidInputError
+
+T = TypeVar("T")
 
 # Reading a SQLite file that this process may not write, while another process may.
 #
@@ -143,6 +146,7 @@ class SqliteConnector(Connector):
         weakref.finalize(self, _close_all, self._reader, self._writer)
         self.runner = ThreadRunner(options.pool_size)
         self.description = f"SQLite database {str(self._path)!r}"
+        self.location = Location(os.path.basename(path.partition("?")[0]))
 
     def _uri(self) -> str:
         path = self._path
@@ -190,6 +194,21 @@ class SqliteConnector(Connector):
                 slot.users -= 1
                 if waited > _NOTICEABLE_WAIT:
                     _set_busy_timeout(slot.connection, self._options.busy_timeout)
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        # Usually the writer is open and free, and none of `borrow` applies.
+        slot = self._writer
+        if (write or brief) and slot.lock.acquire(blocking=False):
+            try:
+                if slot.connection is not None and not (slot.users or slot.connection.in_transaction):
+                    slot.users += 1
+                    try:
+                        return operation(SqliteConnection(slot.connection, autocommits=True))
+                    finally:
+                        slot.users -= 1
+            finally:
+                slot.lock.release()
+        return super().run(operation, write=write, brief=brief)
 
     @contextmanager
     def borrow_briefly(self) -> Iterator[Connection]:

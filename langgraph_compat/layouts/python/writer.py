@@ -157,7 +157,7 @@ class CheckpointWriter:
                     transcripts.insert(conn, self.serializer, put.address, put.parent_id, pointers, put.new_versions)
                 plan(conn, put.address, lambda record: conn.checkpoints.put(record, attempt.preconditions))
 
-            self.db.write(write, atomic=bool(pointers) or attempt.in_full)
+            (self.db.write if pointers or attempt.in_full else self.db.write_briefly)(write)
 
         self._write(put.address, put.parent_id, send)
 
@@ -281,9 +281,8 @@ class CheckpointWriter:
 
         def send(attempt: WriteAttempt) -> None:
             stored = attempt.writes(writes, task_id, task_path)
-            self.db.write(
-                lambda conn: conn.checkpoints.put_writes(address, stored, replaces, attempt.preconditions),
-                atomic=False,
+            self.db.write_briefly(
+                lambda conn: conn.checkpoints.put_writes(address, stored, replaces, attempt.preconditions)
             )
 
         self._write(address, address.checkpoint_id, send)

@@ -15,6 +15,7 @@ from typing import Self
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.locks import Hold
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.saver import tracing
 from langgraph_compat.serde.arguments import at_least, identifier
 
 _ENTERING = ("__enter__", "__aenter__", "enter_context", "enter_async_context")
@@ -59,10 +60,11 @@ class ThreadLock(_Block, ContextDecorator):
         if hold.may_change_tenant:
             self._database.call(hold.check_tenant)
         try:
-            while not (joined := hold.join()):
-                if joined is None and self._database.call(hold.lease.attempt):
-                    return hold.enter()
-                time.sleep(hold.pause())
+            with tracing.span(self._database, "lock_thread", self._arguments[0]):
+                while not (joined := hold.join()):
+                    if joined is None and self._database.call(hold.lease.attempt):
+                        return hold.enter()
+                    time.sleep(hold.pause())
         except BaseException:
             self.__exit__()
             raise
@@ -87,10 +89,11 @@ class AsyncThreadLock(_Block, AsyncContextDecorator):
         if hold.may_change_tenant:
             await self._database.aread(hold.check_tenant)
         try:
-            while not (joined := hold.join()):
-                if joined is None and await self._database.acall(hold.lease.attempt):
-                    return hold.enter()
-                await asyncio.sleep(hold.pause())
+            with tracing.span(self._database, "lock_thread", self._arguments[0]):
+                while not (joined := hold.join()):
+                    if joined is None and await self._database.acall(hold.lease.attempt):
+                        return hold.enter()
+                    await asyncio.sleep(hold.pause())
         except BaseException:
             await self.__aexit__()
             raise

@@ -24,6 +24,7 @@ from langgraph_compat.layouts.base import layout_named, repair
 from langgraph_compat.maintenance.automatic import Retention, RetentionWorker
 from langgraph_compat.saver.admin import AdminMixin
 from langgraph_compat.saver.core import SaverCore
+from langgraph_compat.saver.tracing import traced
 from langgraph_compat.serde.arguments import at_least, identifiers
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
 from langgraph_compat.wire.records import LayoutName, Version
@@ -55,6 +56,7 @@ class OpeningOptions(SaverOptions, total=False):
     serde: SerializerProtocol | None
 
 
+@traced
 class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
     """A LangGraph checkpoint saver on Postgres or SQLite, for sync and async graphs alike.
 

@@ -78,7 +78,7 @@ def counted(number: int, noun: str) -> str:
 
 @contextmanager
 def progress(
-    description: str, total: Callable[[], int] | None = None, *, hide: bool = False
+    description: str, total: Callable[[], int | None] | None = None, *, hide: bool = False
 ) -> Iterator[Callable[[int], None]]:
     """A bar on standard error, if that is a terminal; only then is `total` called. Gives `advance(amount)`."""
     if hide or not sys.stderr.isatty():

@@ -23,6 +23,7 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.maintenance.catalog import count_checkpoints
 from langgraph_compat.transfer.access import open_database
 from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
 
 Lines: TypeAlias = Iterator[tuple[int, str]]
@@ -161,6 +162,9 @@ def copy(
     joins: Joins = None,
     source_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in SRC.")] = None,
     target_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in DST.")] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Load the pickles of LangGraph's first releases. They can run code.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Copy threads from one database to another, and check what was written."""
@@ -168,9 +172,13 @@ def copy(
         copier = _copier(db, layout, replace, accept_loss, tasks, joins)
         with (
             _reporting(copier, "Copied", as_json),
-            output.progress("Checkpoints", lambda: count_checkpoints(origin, threads)) as copier.progress,
+            output.progress("Checkpoints", lambda: _total(origin, threads)) as copier.progress,
         ):
-            copy_with(copier, origin, threads)
+            copy_with(copier, origin, threads, allow_pickle)
+
+
+def _total(source: Database, threads: list[str] | None) -> int | None:
+    return None if source_for(source, False) else count_checkpoints(source, threads)
 
 
 def export(
@@ -294,6 +302,8 @@ def _print_report(report: TransferReport, verb: str) -> None:
     if report.interrupts:
         output.say("Pending interrupts have new ids. An answer sent to an old id is ignored.")
         output.print_table(["THREAD", "OLD ID", "NEW ID"], report.interrupts)
+    for text in report.notes:
+        output.note(f"Note: {text}.", "yellow")
     for loss in report.losses:
         output.note(f"Accepted loss: {loss}", "yellow")
     if ours := report.needs_our_saver:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -20,11 +20,15 @@ from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames
+from langgraph_compat.transfer.sources import other_tables
+from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
 from langgraph_compat.wire.losses import InterruptChange, Loss, TranslationReport
 from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, ThreadItem
 
 if TYPE_CHECKING:
+    from langgraph.checkpoint.base import BaseCheckpointSaver
+
     from langgraph_compat.serde.serializer import Serializer
 
 
@@ -83,6 +87,8 @@ class TransferReport:
     needs_our_saver: list[str] = field(default_factory=list)
     # Why each thread that was left out was left out.
     failed: dict[str, str] = field(default_factory=dict)
+    # What another kind of source does not hold or could not give.
+    notes: list[str] = field(default_factory=list)
     # Threads that had a name which `renames` changes.
     renamed: list[str] = field(default_factory=list)
 
@@ -164,6 +170,26 @@ class ThreadCopier:
         else:
             self._record(result, translation)
 
+    def move_from(self, source: Source, thread_id: str) -> None:
+        """The thread is read before the target is locked, since the source may need that database too."""
+        try:
+            thread = source.read(thread_id)
+            if thread.losses and not self._accept_loss:
+                raise thread.losses.refusal(
+                    "the target", "To copy it all the same, pass --accept-loss (accept_loss=True)."
+                )
+        except (RefusedError, DamagedDataError, SerializationError) as error:
+            named = "" if f"hread {thread_id!r}" in str(error) else f"In thread {thread_id!r}: "
+            self.report.failed[thread_id] = f"{named}{error}"
+            if isinstance(error, DamagedDataError):
+                self._failure = DamagedDataError
+            return
+        if thread.items:
+            self.move(thread_id, lambda: thread.items)
+        if thread_id not in self.report.failed:
+            self.report.losses += thread.losses
+            self.report.notes[:] = dict.fromkeys([*self.report.notes, *thread.notes])
+
     def _items(self, thread_id: str, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
         options = Translation(self._hints, self._accept_loss, translation)
         if self._renames is not None:
@@ -218,7 +244,7 @@ def _count_thread(db: Database, thread_id: str, items: Iterable[ThreadItem], **_
 
 
 def copy_threads(
-    source: DatabaseLike,
+    source: "DatabaseLike | BaseCheckpointSaver[Any]",
     target: DatabaseLike,
     *,
     thread_ids: Iterable[str] | None = None,
@@ -232,15 +258,16 @@ def copy_threads(
     source_schema: str | None = None,
     target_schema: str | None = None,
     progress: Progress | None = None,
+    allow_pickle: bool = False,
     threads: Iterable[str] | None = None,
     hints: GraphLike | None = None,
 ) -> TransferReport:
     """Copy threads, each whole or not at all, and check what was written. Repeating a copy is harmless.
 
     Args:
-        source: A `SQLSaver`, or anything that it takes as a database. It is only read.
-        target: The same. Its tables are created if need be. A saver gets what its own serializer would write, so
-            two savers on one database change its key. A URL, path or engine gets the stored bytes as they are.
+        source: A `SQLSaver`, anything that it takes as a database, or any other LangGraph saver. It is only read.
+        target: A `SQLSaver` or a database. Its tables are created if need be. A saver gets what its own serializer
+            would write, so two savers on one database change its key. A URL, path or engine gets the stored bytes.
         thread_ids: The ids to copy. By default, all.
         layout: What to convert to. By default each thread keeps its own, whatever a saver's `layout` is.
         replace: Overwrite a different thread that has the same id, instead of refusing.
@@ -251,6 +278,7 @@ def copy_threads(
         schema: The Postgres schema at each end that is a Postgres address or engine.
         source_schema: The schema at that end alone, as is `target_schema`.
         progress: Called with the number of further checkpoints done.
+        allow_pickle: Load the pickles in a SQLite file of LangGraph's first releases, which runs the code they name.
         threads: Another name for `thread_ids`, as `hints` is for `graph`.
 
     Raises:
@@ -263,7 +291,7 @@ def copy_threads(
         source_schema = either("schema", schema if takes[0] or not takes[1] else None, "source_schema", source_schema)
         target_schema = either("schema", schema if takes[1] else None, "target_schema", target_schema)
     with (
-        access.database_for(source, source_schema, write=False) as origin,
+        _opened(source, source_schema, hints) as origin,
         access.database_for(target, target_schema, write=True) as db,
     ):
         copier = ThreadCopier(
@@ -273,15 +301,47 @@ def copy_threads(
             accept_loss=accept_loss,
             hints=hints,
             progress=progress,
-            serializers=Serializers(source, target),
+            serializers=_serializers(source, origin, target),
             renames=renames,
             dry_run=dry_run,
         )
-        copy_with(copier, origin, threads)
+        copy_with(copier, origin, threads, allow_pickle)
         return copier.finish()
 
 
-def copy_with(copier: ThreadCopier, source: Database, threads: Iterable[str] | None) -> None:
+def _opened(source: Any, schema: str | None, graph: GraphLike | None) -> AbstractContextManager[Database | Source]:
+    if not access.is_other_saver(source):
+        return access.database_for(source, schema, write=False)
+    if schema is not None:
+        raise InvalidInputError(f"A {type(source).__name__} finds its own tables. Leave out the source's schema.")
+    from langgraph_compat.transfer.sources.savers import SaverSource
+
+    return nullcontext(SaverSource(source, hints_of(graph)))
+
+
+def _serializers(source: Any, origin: Database | Source, target: Any) -> Serializers:
+    if isinstance(origin, Database):
+        return Serializers(source, target)
+    # Another saver gives its values decrypted. A target with no serializer gets them as that saver would store them.
+    return Serializers(origin, target if hasattr(target, "serde") else origin)
+
+
+def _copy_from(copier: ThreadCopier, source: Source, threads: Iterable[str] | None) -> None:
+    wanted = None if threads is None else catalog.distinct_ids(threads)
+    for thread_id in wanted or ():
+        if not source.has_thread(thread_id):
+            raise InvalidInputError(f"{source.description} has no thread {thread_id!r}. Check the id.")
+    for thread_id in source.thread_ids() if wanted is None else wanted:
+        copier.move_from(source, thread_id)
+
+
+def copy_with(
+    copier: ThreadCopier, source: Database | Source, threads: Iterable[str] | None, allow_pickle: bool = False
+) -> None:
+    if isinstance(source, Database):
+        source = other_tables.source_for(source, allow_pickle) or source
+    if isinstance(source, Source):
+        return _copy_from(copier, source, threads)
     if source is copier.db:
         raise InvalidInputError(
             "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."

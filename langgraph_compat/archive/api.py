@@ -11,9 +11,10 @@ from typing import IO
 
 from langgraph_compat.archive import files
 from langgraph_compat.archive.limits import Limits, within_memory
-from langgraph_compat.archive.lines import FORMAT, VERSION, ArchiveReader, Line, line_of
+from langgraph_compat.archive.lines import FORMAT, SHARED_VERSION, VERSION, ArchiveReader, Line, line_of
+from langgraph_compat.archive.shared import Pieces, shared_thread
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.layouts.base import Read
+from langgraph_compat.layouts.base import Read, layout_named
 from langgraph_compat.layouts.js.hints import GraphLike
 from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
@@ -42,6 +43,7 @@ def export_archive(
     *,
     thread_ids: Iterable[str] | None = None,
     schema: str | None = None,
+    shared: bool = False,
     progress: Progress | None = None,
     threads: Iterable[str] | None = None,
 ) -> ExportReport:
@@ -52,6 +54,7 @@ def export_archive(
         file: A path, gzipped if it ends in .gz, "-" for standard output, or a binary file.
         thread_ids: The ids to export. By default, all. `threads` is another name for it.
         schema: The Postgres schema of the tables.
+        shared: Write version 2, in which compact values share their pieces as they do in the database.
         progress: Called with the number of further checkpoints done.
     """
     threads = either("thread_ids", thread_ids, "threads", threads)
@@ -59,10 +62,10 @@ def export_archive(
         writer = _Writer(stream, progress, only_ascii=file == "-" and _PIPES_RECODE)
         listed = catalog.thread_ids(db, threads)
         thread_id = next(listed, None)  # a wrong address or id fails before a pipe gets its first line
-        writer.put({"type": "header", "format": FORMAT, "version": VERSION})
+        writer.put({"type": "header", "format": FORMAT, "version": SHARED_VERSION if shared else VERSION})
         while thread_id is not None:
             with access.transaction(db, write=False) as conn:
-                writer.thread(thread_id, read_thread(conn, thread_id))
+                writer.thread(thread_id, (shared_thread if shared else read_thread)(conn, thread_id))
             thread_id = next(listed, None)
         writer.put({"type": "end", "threads": writer.report.threads})
     return writer.report
@@ -84,10 +87,10 @@ class _Writer:
             )
         self._stream.write(text + b"\n")
 
-    def thread(self, thread_id: str, items: Iterable[ThreadItem]) -> None:
+    def thread(self, thread_id: str, items: Iterable[ThreadItem | Pieces]) -> None:
         count = 0
         for item in items:
-            self.put(line_of(item, self._channel_json))
+            self.put(item.line if isinstance(item, Pieces) else line_of(item, self._channel_json))
             count += 1
             if isinstance(item, CheckpointRecord | LooseWrites):
                 self.report.writes += len(item.writes)
@@ -155,7 +158,7 @@ def import_with(copier: ThreadCopier, reader: ArchiveReader, threads: Iterable[s
         if wanted is None or thread_id in wanted:
             missing.pop(thread_id, None)
             with _repeatable(items, copier.layout is not None) as read:
-                copier.move(thread_id, read)
+                copier.move(thread_id, read, stored_as=layout_named("compact") if reader.is_compact else None)
     if missing:
         raise InvalidInputError(f"The archive has no thread {next(iter(missing))!r}. Check the id.")
 

@@ -3,10 +3,12 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from typing import Any, TypeVar
 
 from langgraph_compat.archive import files
 from langgraph_compat.archive.limits import ARCHIVE, Limits, has_more_values, hides_more_values
+from langgraph_compat.archive.shared import PieceFile
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import (
@@ -148,7 +150,7 @@ def _record(line: Line, address: Address) -> CheckpointRecord:
     return CheckpointRecord(address, _nullable(line, "parent_id", str), _checkpoint(line), metadata, _writes(line))
 
 
-def item_of(line: Line) -> ThreadItem:
+def item_of(line: Line, has_pieces: bool = False) -> ThreadItem:
     kind = line["type"]
     place = field_of(line, "thread_id", str), field_of(line, "namespace", str)
     if kind == "transcript":
@@ -163,13 +165,14 @@ def item_of(line: Line) -> ThreadItem:
         raise InvalidInputError('a line of the type "writes" has no write. Remove it')
     sealed = item.checkpoint if isinstance(item, CheckpointRecord) else None
     for value in [sealed, *(value for _, value in values_in(item))]:
-        if isinstance(value, Serialized) and value.tag in (*compact.TAGS, sqlite_document.COMPACT_CONTAINER_TAG):
+        needs_pieces = () if has_pieces and value is not sealed else compact.TAGS
+        if isinstance(value, Serialized) and value.tag in (*needs_pieces, sqlite_document.COMPACT_CONTAINER_TAG):
             raise InvalidInputError(f"a value is in the encoding {value.tag!r}, which needs its database. Export again")
     return item
 
 
 FORMAT = "langgraph-compat-archive"
-VERSION = 1
+VERSION, SHARED_VERSION = 1, 2
 
 _ITEMS = ("checkpoint", "writes", "transcript", "transcript_entry")
 _AGAIN = "Copy or export it again"
@@ -181,7 +184,9 @@ class ArchiveReader:
     def __init__(self, file: files.File, lines: Iterable[tuple[int, str]], limits: Limits | None = None) -> None:
         self._bounds = ARCHIVE.but(limits)
         self._file, self._lines = file, iter(lines)
-        self._number = 0
+        self._number, self._version = 0, VERSION
+        # Whether the thread that was last given has compact values.
+        self.is_compact = False
 
     def threads(self) -> Iterator[tuple[str, Iterator[ThreadItem]]]:
         """Each thread's id and items. The items end normally only once the thread is known to be whole."""
@@ -195,37 +200,52 @@ class ArchiveReader:
             count = 0
             while (line := self._expected())["type"] != "end":
                 thread_id = self._thread_id(line)
-                items = self._items(thread_id, line)
-                yield thread_id, items
-                for _ in items:  # those of a thread that was skipped or refused
-                    pass
+                self.is_compact = line["type"] == "pieces"
+                with closing(PieceFile()) as pieces:
+                    items = self._items(thread_id, line, pieces)
+                    yield thread_id, items
+                    for _ in items:  # those of a thread that was skipped or refused
+                        pass
                 count += 1
             self._check_count(line, "threads", count)
             header = self._next()
 
-    def _items(self, thread_id: str, line: Line) -> Iterator[ThreadItem]:
-        count = 0
+    def _items(self, thread_id: str, line: Line, pieces: PieceFile) -> Iterator[ThreadItem]:
+        count = records = 0
         while line["type"] != "thread_end":
             try:
-                item = item_of(line)
+                item = self._item(line, pieces)
             except DamagedDataError as error:
                 raise self._error(f"{str(error).partition('. ')[0]}. Correct the line, or export again") from None
             except CompatError as error:
                 raise self._error(str(error)) from None
             except RecursionError:
                 raise self._too_deep() from None
-            yield item
+            if item is not None:
+                records += 1
+                yield item
             count, line = count + 1, self._expected()
             if line["type"] == "end" or self._thread_id(line) != thread_id:
                 raise self._error(f'thread {thread_id!r} has no "thread_end" line before this one. {_AGAIN}')
         self._check_count(line, "lines", count)
-        if not count:
+        if not records:
             raise self._error(f"thread {thread_id!r} has no records. Remove the line")
+
+    def _item(self, line: Line, pieces: PieceFile) -> ThreadItem | None:
+        if line["type"] == "pieces":
+            pieces.add(field_of(line, "pieces", dict))
+            return None
+        item = item_of(line, self.is_compact)
+        if not self.is_compact or not isinstance(item, CheckpointRecord | LooseWrites):
+            return item
+        if (whole := pieces.expanded(item, self._bounds.record_size)) is None:
+            raise InvalidInputError(self._bounds.passed("record_size"))
+        return whole
 
     def _thread_id(self, line: Line) -> str:
         if line["type"] == "header":
             raise self._error(f"another archive starts here, so the one before is cut short. {_AGAIN}")
-        if line["type"] not in (*_ITEMS, "thread_end"):
+        if line["type"] not in (*_ITEMS, "thread_end", *(["pieces"] if self._version == SHARED_VERSION else [])):
             raise self._error(f"there is no line of the type {line['type'][:40]!r}. Correct it, or export again")
         try:
             return field_of(line, "thread_id", str)
@@ -237,8 +257,9 @@ class ArchiveReader:
             raise self._error("this is not the header of an archive. Give a file that `export` wrote, from its start")
         if type(version := line.get("version")) is not int:
             raise self._error('"version" is not an integer. Correct the line, or export again')
-        if version != VERSION:
-            raise self._error(f"its version is {version}, and this release reads {VERSION}. Upgrade langgraph-compat")
+        if version not in (VERSION, SHARED_VERSION):
+            raise self._error(f"its version is {version}, and this release reads 1 and 2. Upgrade langgraph-compat")
+        self._version = version
 
     def _check_count(self, line: Line, key: str, count: int) -> None:
         if type(stated := line.get(key)) is not int or stated != count:

@@ -78,15 +78,16 @@ class ParentSends:
         return replace(record, checkpoint=Checkpoint(fields, checkpoint.channel_values))
 
 
-def read_thread(conn: Connection, thread_id: str, *, split: bool = True) -> Iterator[ThreadItem]:
+def read_thread(conn: Connection, thread_id: str, *, split: bool = True, expand: bool = True) -> Iterator[ThreadItem]:
     """Everything in a thread, by namespace and oldest first, then its transcripts. `conn` holds a snapshot.
 
-    Compact values are expanded. Without `split`, a checkpoint that SQLite holds in one piece stays so.
+    Without `expand`, compact values stay heads. Without `split`, a checkpoint that SQLite holds in one piece stays so.
     """
     conn.check_not_shared(thread_id)
     sends = ParentSends(conn, thread_id)
     try:
-        for item in _expanded(conn, _with_writes(conn, thread_id)):
+        stored = _with_writes(conn, thread_id)
+        for item in _expanded(conn, stored) if expand else stored:
             if isinstance(item, CheckpointRecord):
                 item = sends.gathered(item) if conn.dialect.keeps_sends_on_parent else opened(item) if split else item
             yield item
@@ -192,10 +193,10 @@ def _expanded(conn: Connection, items: Iterator[_Item]) -> Iterator[_Item]:
         for batch in paging.batches(chain([first], items), _expanded_size):
             values = [value for item in batch for value in _compact_values(item)]
             resolver = ThreadReader(conn, first.address.thread_id).resolver(values)
-            yield from (_with_resolved_values(item, resolver) for item in batch)
+            yield from (with_resolved_values(item, resolver) for item in batch)
 
 
-def _with_resolved_values(item: _Item, resolver: Callable[[Serialized], Serialized]) -> _Item:
+def with_resolved_values(item: _Item, resolver: Callable[[Serialized], Serialized]) -> _Item:
     if isinstance(item, CheckpointRecord):
         return with_values(item, lambda _, value: resolver(value))
     return LooseWrites(item.address, tuple(write._replace(value=resolver(write.value)) for write in item.writes))

@@ -127,7 +127,7 @@ BYTES = b'{"$bytes":"MQ=="}'
 @pytest.mark.parametrize(
     ("old", "new", "problem"),
     [
-        (b'"version":1', b'"version":2', "Line 1 .*version is 2.*Upgrade"),
+        (b'"version":1', b'"version":3', "Line 1 .*version is 3.*Upgrade"),
         (b'"type":"checkpoint"', b'"type":"novel"', "Line 2 .*no line of the type 'novel'"),
         (b'"writes":', b'"write":', 'Line 2 .*"writes" is missing'),
         (b'"index":0', b'"index":true', 'Line 2 .*"index" is not an integer'),

@@ -6,7 +6,7 @@ from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.formats.api import FileReport
 from langgraph_compat.inspection.threads import ThreadInfo
 from langgraph_compat.layouts.js.hints import GraphLike
-from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.sizes import ChannelSize, Stats, ThreadSize
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
@@ -25,6 +25,7 @@ __all__ = [
     "Finding",
     "GraphLike",
     "InterruptChange",
+    "Kept",
     "Layout",
     "Loss",
     "Progress",

@@ -42,6 +42,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "migrate": maintain.migrate,
         "prune": maintain.prune,
         "delete": maintain.delete,
+        "erase": maintain.erase,
         "stats": maintain.stats,
         "verify": maintain.verify,
     },

@@ -11,11 +11,20 @@ import typer
 from rich.filesize import decimal
 
 from langgraph_compat.cli import output
-from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, changing, database_of, reading
+from langgraph_compat.cli.options import (
+    DatabaseArgument,
+    Json,
+    Schema,
+    Threads,
+    changing,
+    database_of,
+    key_from_environment,
+    reading,
+)
 from langgraph_compat.cli.output import counted
 from langgraph_compat.db import schema as schemas
 from langgraph_compat.db.database import Database
-from langgraph_compat.maintenance import catalog, retention, sizes, verification
+from langgraph_compat.maintenance import batches, catalog, erasure, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.transfer.access import open_database
@@ -95,16 +104,37 @@ def _existing(db: Database, thread_ids: list[str]) -> list[str]:
     return list(dict.fromkeys(thread_ids))
 
 
-def _report(removed: Removed, dry_run: bool, reclaimed: int | None, as_json: bool) -> None:
+_REASONS = {
+    "snapshot": "for the snapshot that channel {channel!r} is read from",
+    "writes": "for the writes that channel {channel!r} is read from",
+    "fork": "where branches part that read channel {channel!r}",
+    "sends": "for the Sends of a checkpoint in an old format",
+    "subgraph": "of subgraphs",
+    "javascript": "for channel {channel!r}, which LangGraph.js wrote in the last hour and may be reading",
+    "unmovable": "whose part in channel {channel!r} cannot be moved",
+}
+
+
+def _report(removed: Removed, dry_run: bool, reclaimed: sizes.Reclaimed | None, as_json: bool, **more: Any) -> None:
     if as_json:
-        return output.print_json({**asdict(removed), "dry_run": dry_run, "reclaimed_bytes": reclaimed})
+        disk = {"reclaimed_bytes": reclaimed and reclaimed.bytes}
+        disk |= {"disk_bytes_before": reclaimed.before, "disk_bytes": reclaimed.after} if reclaimed else {}
+        return output.print_json({**asdict(removed), "dry_run": dry_run, **disk, **more})
     output.say(
         f"{'Would delete' if dry_run else 'Deleted'} {counted(removed.checkpoints, 'checkpoint')} and "
         f"{counted(removed.writes, 'write')}, {decimal(removed.bytes)}, "
         f"including {counted(removed.threads, 'whole thread')}."
     )
+    for kept in removed.kept:
+        why = _REASONS[kept.reason].format(channel=kept.channel)
+        output.say(f"{'Would keep' if dry_run else 'Kept'} {counted(kept.checkpoints, 'more checkpoint')} {why}.")
     if reclaimed is not None:
-        output.say(f"Gave {decimal(reclaimed)} back to the disk.")
+        output.say(
+            f"Gave {decimal(reclaimed.bytes)} back to the disk: the database took {decimal(reclaimed.before)} "
+            f"and takes {decimal(reclaimed.after)}."
+        )
+        if not reclaimed.is_log_empty:
+            output.say("A reader's open transaction keeps the WAL from shrinking. Reclaim again once it has ended.")
 
 
 def prune(
@@ -135,13 +165,13 @@ def prune(
     if not has_rule and (not reclaim or metadata or threads):
         raise typer.BadParameter("give --keep-last, --idle-for or both; or --reclaim alone.")
     policy = retention.Policy(keep_last, None if idle_for is None else _duration(idle_for), _metadata(metadata or []))
-    total = Removed()
+    total, key = Removed(), key_from_environment()
     with (reading if dry_run else changing)(database, schema) as db:
         policy = policy._replace(thread_ids=_existing(db, threads) if threads else None)
         if reclaim:
             db.read(db.dialect.require_owner)  # before anything is deleted
         with output.progress("Threads") as advance:
-            for removed in retention.apply(db, policy, dry_run=dry_run) if has_rule else ():
+            for removed in retention.apply(db, policy, dry_run=dry_run, serializer=key) if has_rule else ():
                 total += removed
                 advance(1)
         _report(total, dry_run, sizes.reclaim(db) if reclaim and not dry_run else None, as_json)
@@ -160,8 +190,36 @@ def delete(
     if not threads:
         raise typer.BadParameter("name each thread to delete with --thread.")
     with (reading if dry_run else changing)(database, schema) as db:
-        removed = (retention.delete_counting(db, name, dry_run=dry_run) for name in _existing(db, threads))
+        pacer = batches.Pacer(db)
+        removed = (retention.delete_counting(db, name, dry_run=dry_run, pacer=pacer) for name in _existing(db, threads))
         _report(sum(removed, Removed()), dry_run, None, as_json)
+
+
+def erase(
+    database: DatabaseArgument = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Erase threads in which any root checkpoint has this. May be repeated."),
+    ] = None,
+    dry_run: DryRun = False,
+    reclaim: Annotated[
+        bool, typer.Option("--reclaim", help="Then rewrite the tables. Writers wait meanwhile.")
+    ] = False,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Erase a person's threads, and overwrite them in a SQLite file."""
+    if not metadata:
+        raise typer.BadParameter("say whose threads to erase, as in --metadata user_id=42.")
+    wanted = catalog.parse_metadata(metadata)
+    with (reading if dry_run else changing)(database, schema) as db:
+        if reclaim:
+            db.read(db.dialect.require_owner)  # before anything is deleted
+        erased = erasure.erase_threads(db, wanted, dry_run=dry_run)
+        for thread_id in () if as_json else erased:
+            output.say(f"{'Would erase' if dry_run else 'Erased'} thread {thread_id!r}.")
+        reclaimed = sizes.reclaim(db) if reclaim and not dry_run else None
+        _report(sum(erased.values(), Removed()), dry_run, reclaimed, as_json, thread_ids=list(erased))
 
 
 def stats(
@@ -179,6 +237,8 @@ def stats(
         f"{counted(found.threads, 'thread')}, {counted(found.checkpoints, 'checkpoint')}, "
         f"{decimal(found.bytes)} of values, {decimal(found.disk_bytes)} on disk"
     )
+    if found.plaintext_threads < found.threads:
+        output.say(f"Values that are not encrypted remain in {counted(found.plaintext_threads, 'thread')}.")
     output.say()
     rows = ((size.thread_id, size.checkpoints, decimal(size.bytes)) for size in found.largest_threads)
     output.print_table(["THREAD", "CHECKPOINTS", "SIZE"], rows, right=["CHECKPOINTS", "SIZE"])
@@ -198,19 +258,26 @@ def _say(finding: Finding) -> None:
 def verify(
     database: DatabaseArgument = None, threads: Threads = None, schema: Schema = None, as_json: Json = False
 ) -> None:
-    """Check every stored value and connection. Exits with 1 if anything is damaged."""
+    """Check every stored value and link. Exits with 1 if anything is damaged."""
     findings: list[Finding] = []
-    checked = 0
+    checked, key = 0, key_from_environment()
     with reading(database, schema) as db, output.progress("Threads") as advance:
         for thread_id in _existing(db, threads) if threads else catalog.all_thread_ids(db):
-            findings += verification.verify_thread(db, thread_id)
+            findings += verification.verify_thread(db, thread_id, key)
             checked += 1
             advance(1)
     damaged = len({finding.thread_id for finding in findings if finding.is_damage})
+    unchecked = sum(finding.values for finding in findings)
     if as_json:
-        output.print_json({"threads": checked, "damaged_threads": damaged, "findings": list(map(asdict, findings))})
+        counts = {"threads": checked, "damaged_threads": damaged, "unchecked_values": unchecked}
+        output.print_json(counts | {"findings": list(map(asdict, findings))})
     else:
         for finding in findings:
-            _say(finding)
-        output.say(f"Checked {counted(checked, 'thread')}: {f'{damaged:,} damaged' if damaged else 'no damage'}.")
+            if finding.kind != "unchecked":
+                _say(finding)
+        found = f"{damaged:,} damaged" if damaged else "no damage in what could be read" if unchecked else "no damage"
+        output.say(f"Checked {counted(checked, 'thread')}: {found}.")
+        if unchecked:
+            advice = "" if key else " To check encrypted ones, set LANGGRAPH_AES_KEY."
+            output.say(f"Could not check {counted(unchecked, 'value')} that only your serializer reads.{advice}")
     raise typer.Exit(1 if damaged else 0)

@@ -30,7 +30,8 @@ class Pacer:
         def timed(conn: Connection) -> T:
             nonlocal started, keeps_locks
             started, keeps_locks = time.monotonic(), conn.in_callers_transaction
-            return batch(conn)
+            with conn.dialect.overwriting(conn):
+                return batch(conn)
 
         if (pause := self._resume_at - time.monotonic()) > 0:
             self._db.sleep(pause)

@@ -6,11 +6,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from langgraph_compat.db import piece_queries, transcript_queries
+from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
-from langgraph_compat.layouts.python.blobs import remove_blobs
 from langgraph_compat.maintenance import batches, carried_writes, removal, threads
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors
@@ -159,7 +159,7 @@ def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address
     removal.remove_rows(index, gone, orphans)
     blobs = {key: size for step in steps for key, size in step.blobs.items()}
     in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))
-    remove_blobs(index, blobs.keys() - in_use)
+    remove_blobs(index.conn, index.thread_id, blobs.keys() - in_use)
     size = sum(step.bytes for step in steps) - sum(blobs[key] for key in in_use)
     return Removed(0, len(steps), sum(step.writes for step in steps), size)
 

@@ -25,7 +25,7 @@ from langgraph_compat.wire.records import Metadata
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
 
-__all__ = ["Policy", "apply", "delete_counting", "delete_thread", "prune_thread"]
+__all__ = ["Policy", "apply", "delete_counting", "prune_thread"]
 
 
 class Policy(NamedTuple):
@@ -94,11 +94,6 @@ def delete_counting(
             )
         is_pruned = True
     return replace(pruned + held, kept=())
-
-
-def delete_thread(db: Database, thread_id: str, serializer: "Serializer | None" = None) -> None:
-    db.recheck_schema()
-    delete_counting(db, thread_id, serializer=serializer)
 
 
 def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serializer | None" = None) -> Iterator[Removed]:

@@ -1,10 +1,11 @@
 """What takes the space, and giving free space back to the disk."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import LargeBinary, Table, func, select, union_all
 
@@ -15,6 +16,8 @@ from langgraph_compat.db.dialects.base import Expression
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.layouts.base import layouts
+from langgraph_compat.maintenance import plaintext
+from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.wire import sqlite_document
@@ -48,6 +51,8 @@ class Stats:
     largest_threads: list[ThreadSize]
     # The largest channels of those threads, over all their history.
     largest_channels: list[ChannelSize]
+    # Threads with any value that is not encrypted.
+    plaintext_threads: int
 
 
 def _row_size(tables: Tables, table: Table) -> Expression:
@@ -108,18 +113,51 @@ def stats(db: Database, top: int) -> Stats:
         ]
         channels.sort(key=lambda channel: (-channel.bytes, channel.thread_id, channel.channel))
         threads, checkpoints, size = map(int, found[0][3:]) if found else (0, 0, 0)
-        return Stats(threads, checkpoints, size, conn.dialect.disk_bytes(conn), largest, channels[:top])
+        return Stats(
+            threads,
+            checkpoints,
+            size,
+            conn.dialect.disk_bytes(conn),
+            largest,
+            channels[:top],
+            plaintext.count_threads(conn),
+        )
 
     return db.snapshot(read)
 
 
-def reclaim(db: Database) -> int:
-    """Rewrite the tables without their free space, and return the bytes given back. Writers wait meanwhile."""
+def empty_log(db: Database, pacer: Pacer) -> bool:
+    """False if a reader held on to SQLite's WAL for all of `busy_timeout`."""
+    deadline = time.monotonic() + db.options.busy_timeout
+    while not (is_empty := pacer.write(db.dialect.empty_log, atomic=False)) and time.monotonic() < deadline:
+        db.sleep(0.02)
+    return is_empty
+
+
+class Reclaimed(NamedTuple):
+    """The bytes on the disk, SQLite's WAL included."""
+
+    before: int
+    after: int
+    is_log_empty: bool
+
+    @property
+    def bytes(self) -> int:
+        return max(0, self.before - self.after)
+
+
+def reclaim(db: Database) -> Reclaimed:
+    """Rewrite the tables without their free space. Writers wait meanwhile."""
+
+    def measure(conn: Connection) -> int:
+        return conn.dialect.disk_bytes(conn)
 
     def rewrite(conn: Connection) -> int:
         conn.dialect.require_owner(conn)
-        before = conn.dialect.disk_bytes(conn)
+        before = measure(conn)
         conn.dialect.reclaim(conn)
-        return max(0, before - conn.dialect.disk_bytes(conn))
+        return before
 
-    return db.write(rewrite, atomic=False)
+    before = db.write(rewrite, atomic=False)
+    is_log_empty = empty_log(db, Pacer(db))
+    return Reclaimed(before, db.read(measure), is_log_empty)

@@ -52,15 +52,6 @@ def erase(conn: Connection, thread_id: str) -> None:
         conn.run(_delete, table.name, thread=thread_id)
 
 
-def delete_thread(db: Database, thread_id: str) -> None:
-    def run(conn: Connection) -> None:
-        lock_for_update(db, conn, thread_id)
-        erase(conn, thread_id)
-
-    db.recheck_schema()
-    db.write(run)
-
-
 def copy_thread(db: Database, source: str, target: str) -> None:
     def run(conn: Connection) -> None:
         for thread_id in sorted({source, target}):

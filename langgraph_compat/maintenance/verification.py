@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sqlalchemy import select
 from xxhash import xxh3_128_digest
@@ -15,6 +15,7 @@ from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.maintenance import removal
+from langgraph_compat.maintenance.value_checks import BadValueError, ValueChecks
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.thread_index import (
     SCHEDULING,
@@ -24,26 +25,39 @@ from langgraph_compat.reader.thread_index import (
     ThreadIndex,
     summary_of,
 )
-from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, ids, sqlite_document
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, updates_in, values_in
 
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
 Kind: TypeAlias = Literal[
-    "missing-blob", "missing-piece", "undecodable", "lineage", "delta-chain", "transcript", "mixed-language", "orphan"
+    "missing-blob",
+    "missing-piece",
+    "undecodable",
+    "lineage",
+    "delta-chain",
+    "transcript",
+    "mixed-language",
+    "orphan",
+    "unchecked",
 ]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     kind: Kind
-    # False for what interrupted or overlapping work leaves behind, which changes no checkpoint's state.
+    # False for what interrupted or overlapping work leaves behind, which changes no checkpoint's state, and
+    # for values that could not be checked.
     is_damage: bool
     thread_id: str
     namespace: str | None
     checkpoint_id: str | None
     channel: str | None
     detail: str
+    # For "unchecked": how many.
+    values: int = 0
 
 
 def _addresses(tables: Tables) -> Any:
@@ -64,8 +78,9 @@ def _is_own_ancestor(index: ThreadIndex, address: Address) -> bool:
 
 
 class _Check:
-    def __init__(self, conn: Connection, thread_id: str) -> None:
+    def __init__(self, conn: Connection, thread_id: str, serializer: "Serializer | None") -> None:
         self._conn = conn
+        self._values = ValueChecks(conn, thread_id, serializer)
         self._thread_id = thread_id
         self.findings: list[Finding] = []
         self._shapes: dict[Address, ChannelSummary] = {}
@@ -87,12 +102,18 @@ class _Check:
             try:
                 for record in self._conn.checkpoints.load([address]):
                     self._record(pieces.with_open_container(record))
-            except DamagedDataError as error:
+            except (DamagedDataError, BadValueError) as error:
                 self._report("undecodable", address, str(error))
+        for place, channel, value in self._values.put_off():
+            try:
+                self._values.parsed(value)
+            except BadValueError as error:
+                self._report(error.kind, place, str(error), channel)
         if {"python", "js"} <= self._languages.keys():
             detail = f"Python wrote this checkpoint and LangGraph.js wrote {self._languages['js'].checkpoint_id!r}."
             self._report("mixed-language", self._languages["python"], detail)
         self._transcript_entries()
+        self._unchecked()
         try:
             index = ThreadIndex(self._conn, self._thread_id)
             self._blob_keys = set(index.blob_sizes())
@@ -105,7 +126,9 @@ class _Check:
     def _record(self, record: CheckpointRecord) -> None:
         address = record.address
         self._languages.setdefault(language_of(record), address)
-        record = replace(record, checkpoint=sqlite_document.split(record.checkpoint))
+        if isinstance(stored := sqlite_document.split(record.checkpoint), Serialized):
+            stored = sqlite_document.split(self._values.parsed(stored) or stored)
+        record = replace(record, checkpoint=stored)
         for channel, value in values_in(record):
             if (
                 isinstance(value, Serialized)
@@ -120,12 +143,9 @@ class _Check:
 
     def _value(self, address: Address, channel: str, value: Serialized) -> None:
         try:
-            value = ThreadReader(self._conn, self._thread_id).values([value])[0]
-        except DamagedDataError as error:
-            return self._report("missing-piece", address, str(error), channel)
-        try:
-            codec.check(value)
-            pointer = codec.transcript_ref(value)
+            pointer = codec.transcript_ref(self._values.check(address, channel, value))
+        except BadValueError as error:
+            return self._report(error.kind, address, str(error), channel)
         except DamagedDataError as error:
             return self._report("undecodable", address, str(error), channel)
         if pointer is not None:
@@ -144,11 +164,20 @@ class _Check:
                 self._report("transcript", None, f"Transcript {transcript.transcript_id!r} lacks some of its entries.")
             for entry in entries:
                 try:
-                    codec.check(entry.value)
-                except DamagedDataError as error:
+                    self._values.parsed(entry.value)
+                except BadValueError as error:
                     self._report(
                         "undecodable", None, f"Entry {entry.seq} of transcript {entry.transcript_id!r}: {error}"
                     )
+
+    def _unchecked(self) -> None:
+        for count, why in (
+            (self._values.encrypted, "encrypted. Verify with the key to check them"),
+            (self._values.opaque, "pickled, or written by another serializer"),
+        ):
+            if count:
+                detail = f"{count:,} of its values could not be checked: they are {why}."
+                self.findings.append(Finding("unchecked", False, self._thread_id, None, None, None, detail, count))
 
     def _links(self, index: ThreadIndex) -> None:
         entries = index.checkpoints
@@ -226,10 +255,10 @@ class _Check:
                 self._report("orphan", None, f"No checkpoint uses {len(found)} of its {name}.", is_damage=False)
 
 
-def verify_thread(db: Database, thread_id: str) -> list[Finding]:
+def verify_thread(db: Database, thread_id: str, serializer: "Serializer | None" = None) -> list[Finding]:
     def run(conn: Connection) -> list[Finding]:
         conn.check_not_shared(thread_id)
-        check = _Check(conn, thread_id)
+        check = _Check(conn, thread_id, serializer)
         check.run()
         return check.findings
 

@@ -6,9 +6,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import catalog, retention, sizes, verification
+from langgraph_compat.maintenance import catalog, erasure, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
@@ -47,9 +46,7 @@ class AdminMixin(QueriesMixin):
 
         `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
         """
-        return self._compat.db.call(
-            partial(_retain, self._compat.db, keep_last, idle_for, metadata, thread_ids, dry_run)
-        )
+        return self._compat.db.call(partial(_retain, self._compat, keep_last, idle_for, metadata, thread_ids, dry_run))
 
     async def aapply_retention(
         self,
@@ -61,15 +58,25 @@ class AdminMixin(QueriesMixin):
         dry_run: bool = False,
     ) -> Removed:
         return await self._compat.db.acall(
-            partial(_retain, self._compat.db, keep_last, idle_for, metadata, thread_ids, dry_run)
+            partial(_retain, self._compat, keep_last, idle_for, metadata, thread_ids, dry_run)
         )
+
+    def erase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False) -> list[str]:
+        """Delete each thread in which any root checkpoint has this metadata, and return their ids.
+
+        On SQLite it then overwrites what was deleted and empties the WAL. Repeat a call that was interrupted.
+        """
+        return self._compat.db.call(partial(_erase, self._compat, metadata, dry_run))
+
+    async def aerase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False) -> list[str]:
+        return await self._compat.db.acall(partial(_erase, self._compat, metadata, dry_run))
 
     def reclaim_space(self) -> int:
         """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
-        return self._compat.db.call(partial(sizes.reclaim, self._compat.db))
+        return self._compat.db.call(partial(sizes.reclaim, self._compat.db)).bytes
 
     async def areclaim_space(self) -> int:
-        return await self._compat.db.acall(partial(sizes.reclaim, self._compat.db))
+        return (await self._compat.db.acall(partial(sizes.reclaim, self._compat.db))).bytes
 
     def stats(self, *, top: int = 10) -> Stats:
         """Totals, with the `top` largest threads and channels. It scans every table."""
@@ -82,14 +89,14 @@ class AdminMixin(QueriesMixin):
 
     def verify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
         """Damage and leftovers in these threads, or in all. It changes nothing."""
-        return self._compat.db.call(partial(_verify, self._compat.db, thread_ids))
+        return self._compat.db.call(partial(_verify, self._compat, thread_ids))
 
     async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
-        return await self._compat.db.aread(partial(_verify, self._compat.db, thread_ids))
+        return await self._compat.db.aread(partial(_verify, self._compat, thread_ids))
 
 
 def _retain(
-    db: Database,
+    core: SaverCore,
     keep_last: int | None,
     idle_for: timedelta | None,
     metadata: Mapping[str, Any] | None,
@@ -102,10 +109,18 @@ def _retain(
         raise InvalidInputError(f"`idle_for` is {idle_for!r}. Give a timedelta that is not negative.")
     named = None if thread_ids is None else identifiers(thread_ids, "thread_id")
     policy = retention.Policy(keep_last, idle_for, as_json(metadata or {}), named)
-    return sum(retention.apply(db, policy, dry_run=dry_run), Removed())
+    return sum(retention.apply(core.db, policy, dry_run=dry_run, serializer=core.serializer), Removed())
 
 
-def _verify(db: Database, thread_ids: Sequence[str] | None) -> list[Finding]:
+def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool) -> list[str]:
+    if not isinstance(metadata, Mapping):
+        raise InvalidInputError(f'`metadata` is a {type(metadata).__name__}. Give a dict, such as {{"user_id": "42"}}.')
+    wanted = as_json(metadata)
+    return list(erasure.erase_threads(core.db, wanted, dry_run=dry_run, serializer=core.serializer, forget=core.forget))
+
+
+def _verify(core: SaverCore, thread_ids: Sequence[str] | None) -> list[Finding]:
+    db = core.db
     db.recheck_schema()
     wanted = catalog.all_thread_ids(db) if thread_ids is None else identifiers(thread_ids, "thread_id")
-    return [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id)]
+    return [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id, core.serializer)]

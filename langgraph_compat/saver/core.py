@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -31,7 +32,7 @@ from langgraph_compat.errors import DamagedDataError, InvalidInputError, Refused
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.python import lineage, transcripts
 from langgraph_compat.layouts.python.writer import CheckpointWriter, Put
-from langgraph_compat.maintenance import retention, runs, threads
+from langgraph_compat.maintenance import batches, retention, runs, threads
 from langgraph_compat.maintenance.automatic import RetentionWorker
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.language_guard import LanguageGuard
@@ -76,6 +77,7 @@ class SaverCore:
         self.db, self.layout, self.serde, self.excluded = db, layout, serde, excluded
         self.guard = LanguageGuard(layout.language)
         self._strict = strict
+        self._copies = WeakValueDictionary({id(self): self})
         # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
         self._awaiting_history = LRUCache[Address, bool](4096)
 
@@ -91,6 +93,7 @@ class SaverCore:
 
     def copied(self, db: Database, serde: SerializerProtocol) -> SaverCore:
         twin = copy.copy(self)
+        self._copies[id(twin)] = twin
         twin.db, twin.serde = db, serde
         for derived in ("serializer", "writer"):
             vars(twin).pop(derived, None)
@@ -327,11 +330,19 @@ class SaverCore:
         if strategy not in ("keep_latest", "delete"):
             raise InvalidInputError(f"There is no strategy {strategy!r}. Choose 'keep_latest' or 'delete'.")
         self.db.recheck_schema()
+        pacer = batches.Pacer(self.db)
         for thread_id in identifiers(thread_ids, "thread_id"):
             if strategy == "delete":
-                threads.delete_thread(self.db, thread_id)
+                retention.delete_counting(self.db, thread_id, serializer=self.serializer, pacer=pacer)
+                self.forget(thread_id)
             else:
-                retention.prune_thread(self.db, thread_id, 1)
+                retention.prune_thread(self.db, thread_id, 1, serializer=self.serializer, pacer=pacer)
+
+    def forget(self, thread_id: str) -> None:
+        """Drop a thread's values from memory, also in the copies that LangGraph makes of a saver."""
+        for core in [core for reference in self._copies.valuerefs() if (core := reference())]:
+            if "writer" in vars(core):
+                core.writer.forget(thread_id)
 
     def copy_thread(self, source: str, target: str) -> None:
         threads.copy_thread(self.db, identifier(source, "source thread_id"), identifier(target, "target thread_id"))

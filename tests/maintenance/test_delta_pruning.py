@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import HumanMessage
 from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import START, StateGraph
 from langgraph.types import Overwrite
@@ -14,32 +14,15 @@ from fixtures.python.scenarios import chain, encrypting, thread
 from langgraph_compat import SQLSaver, copy_threads
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.maintenance import batches, pruning, survivors
-from langgraph_compat.maintenance.removal import Kept
+from langgraph_compat.types import Kept
 from tests.js.scenarios import resume, start
 from tests.js.sides import JsSide, PythonSide, ask_node, needs_node
 from tests.support import official_saver, run_sql
-from tests.support.agents import ScriptedModel, converse, search
+from tests.support.agents import converse
 from tests.support.graphs import delta_graph, extend, states, talk
+from tests.support.writing_agent import writing_agent
 
 T = thread("t")
-
-
-class WritingModel(ScriptedModel):
-    """Writes a file when it is asked to."""
-
-    def _generate(self, messages, stop=None, run_manager=None, **options):
-        result = super()._generate(messages)
-        if messages[-1].text.startswith("write "):
-            arguments = {"file_path": messages[-1].text[6:], "content": "noted"}
-            call = {"name": "write_file", "args": arguments, "id": f"call{len(messages)}"}
-            result.generations[0].message = AIMessage("", id=f"m{len(messages)}", tool_calls=[call])
-        return result
-
-
-def writing_agent(saver):
-    from deepagents import create_deep_agent
-
-    return create_deep_agent(WritingModel(), [search], checkpointer=saver)
 
 
 def write_file(agent, path):

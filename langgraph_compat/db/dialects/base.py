@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import ColumnElement, Table, TableClause, engine
@@ -23,6 +24,8 @@ OnConflict: TypeAlias = Literal["keep"] | tuple[str, ...]
 # "follow" uses those, as an official saver does until its `setup()`; "setup" makes new ones, as that does; and
 # "first use" makes new ones only where that can hide nobody's threads.
 Intent: TypeAlias = Literal["follow", "first use", "setup"]
+# One batch of some work, given the bytes that it may write. It returns whether that work is done.
+Stage: TypeAlias = Callable[["Connection", int], bool]
 
 
 class Place(NamedTuple):
@@ -249,3 +252,15 @@ class Dialect(ABC):
     @abstractmethod
     def reclaim(self, conn: Connection) -> None:
         """Rewrite the tables without their free space."""
+
+    def overwriting(self, conn: Connection) -> AbstractContextManager[None]:
+        """Meanwhile, deleted bytes are overwritten in pages that stay in use, if the database can do that."""
+        return nullcontext()
+
+    def wiping(self, conn: Connection, budget: int) -> list[Stage]:
+        """What rids the database's file of deleted bytes. A server's files are its own business."""
+        return []
+
+    def empty_log(self, conn: Connection) -> bool:
+        """Try once to empty a write-ahead log that only clients can empty."""
+        return True

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,8 @@ from sqlalchemy.dialects import sqlite
 
 from langgraph_compat.db import driver_errors, piece_queries, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Dialect, Expression, Intent, OnConflict, Place, Row, ServerFeatures
+from langgraph_compat.db.dialects import sqlite_space
+from langgraph_compat.db.dialects.base import Dialect, Expression, Intent, OnConflict, Place, Row, ServerFeatures, Stage
 from langgraph_compat.db.queries import (
     Ancestor,
     ChannelHistory,
@@ -342,15 +344,22 @@ class Sqlite(Dialect):
         return placeholder
 
     def disk_bytes(self, conn: Connection) -> int:
-        return int(conn.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
+        return sqlite_space.disk_bytes(conn)
 
     def require_owner(self, conn: Connection) -> None:
         """It has no roles."""
 
     def reclaim(self, conn: Connection) -> None:
-        with conn.outside_transaction():
-            conn.execute("VACUUM")
-            conn.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        sqlite_space.rewrite(conn)
+
+    def overwriting(self, conn: Connection) -> AbstractContextManager[None]:
+        return sqlite_space.overwriting(conn)
+
+    def wiping(self, conn: Connection, budget: int) -> list[Stage]:
+        return sqlite_space.wiping(conn, budget)
+
+    def empty_log(self, conn: Connection) -> bool:
+        return sqlite_space.empty_log(conn)
 
 
 SQLITE = Sqlite()

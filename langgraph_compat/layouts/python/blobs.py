@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import count
 from typing import Any
 
-from sqlalchemy import delete
 from xxhash import xxh3_128_digest
 
 from langgraph_compat._util import LRUCache
-from langgraph_compat.db import sql
+from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, SerializationError
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
@@ -156,18 +154,6 @@ class Comparison:
         return False
 
 
-def _delete_blobs(tables: Tables) -> Any:
-    table = tables.blobs
-    versions = tables.dialect.one_of(table.c.version, "versions")
-    return delete(table).where(sql.in_namespace(table), table.c.channel == sql.text_param("channel"), versions)
-
-
-def remove_blobs(index: ThreadIndex, blobs: Collection[BlobKey]) -> None:
-    for (ns, channel), keys in groupby(sorted(blobs), lambda key: key[:2]):
-        versions = sql.json_text([key.version for key in keys])
-        index.conn.run(_delete_blobs, thread=index.thread_id, ns=ns, channel=channel, versions=versions)
-
-
 def release(index: ThreadIndex, replaced: CheckpointRecord) -> None:
     """Delete the blobs that only a checkpoint's earlier form used, so that a redacted value does not stay behind."""
     if isinstance(replaced.checkpoint, Serialized):
@@ -175,6 +161,6 @@ def release(index: ThreadIndex, replaced: CheckpointRecord) -> None:
     versions = replaced.checkpoint.channel_versions.items()
     held = {BlobKey(replaced.address.namespace, channel, version_key(version)) for channel, version in versions}
     if unused := held.difference(*(entry.blobs for entry in index.checkpoints.values())):
-        remove_blobs(index, unused)
+        remove_blobs(index.conn, index.thread_id, unused)
         for rows in leftovers(index):
             rows.delete()

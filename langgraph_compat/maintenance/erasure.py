@@ -1,0 +1,108 @@
+"""Erasing every thread of a person, so that the database's files no longer hold it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Double, bindparam, delete, select
+
+from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.database import Database
+from langgraph_compat.db.dialects.base import Stage
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
+from langgraph_compat.maintenance import batches, catalog, retention, sizes
+from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.wire.records import Metadata
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
+
+def _expired_lease(tables: Tables) -> Any:
+    row = tables.locks.c
+    return select(row.expires_at).where(sql.in_thread(tables.locks), row.expires_at < tables.dialect.now())
+
+
+def _delete_lease(tables: Tables) -> Any:
+    unrenewed = tables.locks.c.expires_at == bindparam("expires_at", type_=Double)
+    return delete(tables.locks).where(sql.in_thread(tables.locks), unrenewed)
+
+
+def _drop_expired_lease(conn: Connection, thread_id: str) -> None:
+    """A dead holder's row names the thread. A live one's goes when it is released."""
+    for (expires_at,) in conn.run(_expired_lease, thread=thread_id) if conn.has_extra_tables else ():
+        conn.run(_delete_lease, thread=thread_id, expires_at=expires_at)
+
+
+def _is_unspecific(wanted: object) -> bool:
+    """An empty object or list is contained in any other."""
+    if isinstance(wanted, dict | list):
+        return all(map(_is_unspecific, wanted.values() if isinstance(wanted, dict) else wanted))
+    return False
+
+
+def _check_outside_transaction(conn: Connection) -> None:
+    if conn.in_callers_transaction and not conn.dialect.is_server:
+        raise RefusedError(
+            "The connection is inside a transaction, where the file cannot be rid of erased text. Nothing was "
+            "erased. Commit or roll back first."
+        )
+
+
+def erase_threads(
+    db: Database,
+    wanted: Metadata,
+    *,
+    dry_run: bool,
+    serializer: "Serializer | None" = None,
+    forget: Callable[[str], None] = lambda _: None,
+) -> dict[str, Removed]:
+    """What each matching thread held. `forget` clears a thread from memory."""
+    if _is_unspecific(wanted):
+        raise InvalidInputError(
+            'An empty filter would erase every thread. Say whose threads to erase, as in {"user_id": "42"}.'
+        )
+
+    def matches(conn: Connection, thread_id: str) -> bool:
+        if (found := bool(catalog.threads_with_metadata(conn, wanted, [thread_id]))) and not dry_run:
+            _drop_expired_lease(conn, thread_id)
+        return found
+
+    db.recheck_schema()
+    if not dry_run:
+        db.read(_check_outside_transaction)
+    erased, pacer = {}, batches.Pacer(db)
+    for thread_id in sorted(db.read(partial(catalog.threads_with_metadata, wanted=wanted))):
+        held = retention.delete_counting(
+            db,
+            thread_id,
+            dry_run=dry_run,
+            serializer=serializer,
+            only_if=partial(matches, thread_id=thread_id),
+            keep_one=partial(catalog.has_metadata, wanted=wanted),
+            pacer=pacer,
+        )
+        if held.threads:
+            erased[thread_id] = held
+        if not dry_run:
+            forget(thread_id)
+    # Also when nothing matched, so that a second call finishes one that was interrupted.
+    if not dry_run and not _wipe(db, pacer):
+        raise DatabaseError(
+            f"The threads {sorted(erased)} are deleted, but a reader has had {db.connector.description} in one "
+            "transaction for too long, and its WAL may still hold their text. Erase again once that reader is done."
+        )
+    return erased
+
+
+def _run_stage(stage: Stage, pacer: batches.Pacer, conn: Connection) -> bool:
+    return stage(conn, pacer.budget)
+
+
+def _wipe(db: Database, pacer: batches.Pacer) -> bool:
+    for stage in db.read(lambda conn: conn.dialect.wiping(conn, batches.MOST_BYTES)):
+        while not pacer.write(partial(_run_stage, stage, pacer), atomic=False):
+            pass
+    return sizes.empty_log(db, pacer)

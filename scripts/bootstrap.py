@@ -32,7 +32,11 @@ def install(*requirements):
 def install_npm_packages():
     """Those of the LangGraph.js tests, if Node is there. Without them, those tests are skipped."""
     folder, node, npm = ROOT / "tests" / "js", shutil.which("node"), shutil.which("npm")
-    stamp = folder / "node_modules" / f".installed-{hashlib.sha256((folder / 'package.json').read_bytes()).hexdigest()[:16]}"
+    stamp = (
+        folder
+        / "node_modules"
+        / f".installed-{hashlib.sha256((folder / 'package.json').read_bytes()).hexdigest()[:16]}"
+    )
     if not (node and npm) or stamp.exists():
         return
     print(f"Installing into {stamp.parent}, which can take minutes ...", flush=True)

@@ -15,14 +15,16 @@ from langgraph_compat.archive.api import export_archive, import_with
 from langgraph_compat.archive.limits import ARCHIVE, DOCUMENT, Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, ArchiveReader
 from langgraph_compat.cli import output
+from langgraph_compat.cli.keys import NEW_KEY_VARIABLE, serializers_for
 from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads, key_from_environment, reading, shifted
 from langgraph_compat.cli.output import counted
 from langgraph_compat.db.database import Database
 from langgraph_compat.formats import api
+from langgraph_compat.inspection.stored import KEY_VARIABLE
 from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.maintenance.catalog import count_checkpoints
 from langgraph_compat.transfer.access import open_database
-from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.copy import Serializers, ThreadCopier, TransferReport, copy_with
 from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
 
@@ -165,11 +167,18 @@ def copy(
     allow_pickle: Annotated[
         bool, typer.Option("--allow-pickle", help="Load the pickles of LangGraph's first releases. They can run code.")
     ] = False,
+    rekey: Annotated[
+        bool, typer.Option("--rekey", help=f"Encrypt with ${NEW_KEY_VARIABLE}. Any old key is in ${KEY_VARIABLE}.")
+    ] = False,
+    decrypt: Annotated[
+        bool, typer.Option("--decrypt", help=f"Store plain values. The key is in ${KEY_VARIABLE}.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Copy threads from one database to another, and check what was written."""
+    serializers = serializers_for(rekey=rekey, decrypt=decrypt)
     with reading(source, source_schema) as origin, open_database(target, target_schema) as db:
-        copier = _copier(db, layout, replace, accept_loss, tasks, joins)
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins, serializers)
         with (
             _reporting(copier, "Copied", as_json),
             output.progress("Checkpoints", lambda: _total(origin, threads)) as copier.progress,
@@ -264,10 +273,16 @@ def _copier(
     accept_loss: bool,
     tasks: list[str] | None,
     joins: list[str] | None,
+    serializers: Serializers | None = None,
 ) -> ThreadCopier:
     chosen: LayoutName | None = None if layout is None else layout.value
     return ThreadCopier(
-        db, layout=chosen, replace=replace, accept_loss=accept_loss, hints=Hints(tasks or (), joins or ())
+        db,
+        layout=chosen,
+        replace=replace,
+        accept_loss=accept_loss,
+        hints=Hints(tasks or (), joins or ()),
+        serializers=serializers,
     )
 
 

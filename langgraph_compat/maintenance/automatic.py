@@ -1,6 +1,5 @@
 """Retention that runs by itself: one pass over what changed or expired, and the thread that starts passes."""
 
-from langgraph_compat.maintenance.batches import Pacer
 import logging
 import os
 import random
@@ -36,6 +35,7 @@ from langgraph_compat.errors import (
     SerializationError,
 )
 from langgraph_compat.maintenance import catalog, retention
+from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.wire import ids
@@ -262,7 +262,9 @@ class _Pass:
             if expires:
                 self._removed += retention.delete_counting(db, thread_id, idle_since=idle_since, **shared)
             elif policy.keep_last is not None:
-                self._removed += retention.prune_thread(db, thread_id, policy.keep_last, while_true=lambda _: not self._worker.is_stopped, **shared)
+                self._removed += retention.prune_thread(
+                    db, thread_id, policy.keep_last, while_true=lambda _: not self._worker.is_stopped, **shared
+                )
         except (DamagedDataError, RefusedError, SchemaError, SerializationError) as error:
             self._failed += 1
             if self._failed <= _FAILURES_LOGGED:

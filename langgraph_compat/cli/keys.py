@@ -1,0 +1,45 @@
+"""The serializers with which `copy` changes a database's key. An argument would show in the list of processes."""
+
+import os
+from typing import Any, NamedTuple
+
+import typer
+
+from langgraph_compat.cli.options import key_from_environment
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.inspection.stored import KEY_VARIABLE
+from langgraph_compat.transfer.copy import Serializers
+
+NEW_KEY_VARIABLE = "LANGGRAPH_COMPAT_NEW_AES_KEY"
+
+
+class _End(NamedTuple):
+    serde: Any
+
+
+def _encrypting() -> Any:
+    from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+
+    key = os.fsencode(os.environ.get(NEW_KEY_VARIABLE, ""))
+    if len(key) not in (16, 24, 32):
+        raise InvalidInputError(
+            f"--rekey needs the new key in {NEW_KEY_VARIABLE}. Give its 16, 24 or 32 bytes as text."
+        )
+    try:
+        return EncryptedSerializer.from_pycryptodome_aes(key=key)
+    except ImportError:
+        raise InvalidInputError("LangGraph's cipher is not installed. Run `pip install pycryptodome`.") from None
+
+
+def serializers_for(*, rekey: bool, decrypt: bool) -> Serializers | None:
+    """None if stored bytes are to travel as they are."""
+    if rekey and decrypt:
+        raise typer.BadParameter("give one of --rekey and --decrypt.")
+    if not (rekey or decrypt):
+        return None
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+    if (old := key_from_environment()) is None and decrypt:
+        raise InvalidInputError(f"--decrypt needs the key. Set {KEY_VARIABLE}.")
+    plain = JsonPlusSerializer()
+    return Serializers(_End(plain if old is None else old.serde), _End(_encrypting() if rekey else plain))

@@ -39,6 +39,7 @@ from langgraph_compat.saver.language_guard import LanguageGuard
 from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_run
 from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.serde.size_limits import SizeLimits
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import language_of
@@ -72,12 +73,14 @@ class SaverCore:
         graph: object,
         accept_loss: bool,
         worker: RetentionWorker | None,
+        requires_encryption: bool,
+        limits: SizeLimits,
     ) -> None:
         self.worker = worker
         self.db, self.layout, self.serde, self.excluded = db, layout, serde, excluded
         self.guard = LanguageGuard(layout.language)
-        self._strict = strict
         self._copies = WeakValueDictionary({id(self): self})
+        self._strict, self._requires_encryption, self.limits = strict, requires_encryption, limits
         # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
         self._awaiting_history = LRUCache[Address, bool](4096)
 
@@ -90,6 +93,10 @@ class SaverCore:
         self._js = js
         if graph is not None:
             js()  # a wrong one is refused now
+        if requires_encryption and layout.language == "js":
+            raise InvalidInputError('layout="js" cannot meet require_encryption. Choose another layout.')
+        if requires_encryption:
+            self.serializer = Serializer(serde, strict, True)  # it refuses a `serde` that does not encrypt
 
     def copied(self, db: Database, serde: SerializerProtocol) -> SaverCore:
         twin = copy.copy(self)
@@ -101,7 +108,7 @@ class SaverCore:
 
     @cached_property
     def serializer(self) -> Serializer:
-        return Serializer(self.serde, self._strict)
+        return Serializer(self.serde, self._strict, self._requires_encryption)
 
     @cached_property
     def writer(self) -> CheckpointWriter:
@@ -268,6 +275,9 @@ class SaverCore:
         # Stored again under its own config, a checkpoint keeps the parent that it has.
         parent_id = None if base_id == address.checkpoint_id else base_id
         arguments.check_order(address, parent_id)
+        values = checkpoint["channel_values"].items()
+        # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
+        self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not is_run(config)))
         writer, excluded = self.writer, self.excluded
         # Old releases list channel values under this key, and metadata is never encrypted.
         if self.db.dialect.drops_writes_metadata or not self.serializer.is_transparent:
@@ -287,6 +297,7 @@ class SaverCore:
     ) -> None:
         address = arguments.address_of(config)
         if named := [(identifier(channel, "channel's name"), value) for channel, value in writes]:
+            self.limits.check(self.serializer, address, named)
             self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, is_run(config))
             self.writer.put_writes(
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config

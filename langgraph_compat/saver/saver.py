@@ -26,6 +26,7 @@ from langgraph_compat.saver.admin import AdminMixin
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.tracing import traced
 from langgraph_compat.serde.arguments import at_least, identifiers
+from langgraph_compat.serde.size_limits import SizeLimits
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
 from langgraph_compat.wire.records import LayoutName, Version
 
@@ -45,6 +46,9 @@ class SaverOptions(TypedDict, total=False):
     graph: GraphLike | None
     accept_loss: bool
     retention: Retention | None
+    require_encryption: bool
+    warn_value_bytes: int | None
+    max_value_bytes: int | None
     pool_size: int
     busy_timeout: float
     retry_timeout: float
@@ -73,6 +77,9 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
             or `Hints`.
         accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
         retention: What to prune and delete in the background, from the first use until `close`.
+        require_encryption: Refuse to read or write a value that is not encrypted.
+        warn_value_bytes: Log a warning, once for a thread and channel, about a larger serialized value.
+        max_value_bytes: Refuse to store a larger serialized value.
         pool_size: The most Postgres connections, and worker threads for async calls.
         busy_timeout: Seconds that SQLite waits for another writer.
         retry_timeout: Seconds for which an operation is retried after a lost Postgres connection.
@@ -90,6 +97,9 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         graph: GraphLike | None = None,
         accept_loss: bool = False,
         retention: Retention | None = None,
+        require_encryption: bool = False,
+        warn_value_bytes: int | None = None,
+        max_value_bytes: int | None = None,
         pool_size: int = 16,
         busy_timeout: float = 30.0,
         retry_timeout: float = 30.0,
@@ -99,10 +109,13 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         at_least(1, pool_size, "pool_size", int)
         at_least(0, busy_timeout, "busy_timeout")
         at_least(0, retry_timeout, "retry_timeout")
+        limits = SizeLimits(warn_value_bytes, max_value_bytes)
         db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout, repair=repair))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         worker = None if retention is None else RetentionWorker(retention)
-        self._compat_core = SaverCore(db, chosen, self.serde, strict, excluded, graph, accept_loss, worker)
+        self._compat_core = SaverCore(
+            db, chosen, self.serde, strict, excluded, graph, accept_loss, worker, require_encryption, limits
+        )
 
     @property
     def _compat(self) -> SaverCore:

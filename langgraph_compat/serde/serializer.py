@@ -16,10 +16,10 @@ from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.queries import serialized_of
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, SerializationError
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.serde import message_codec, upstream
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
-from langgraph_compat.wire.compact import has_one_key
+from langgraph_compat.wire.compact import Decrypted, has_one_key
 from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
 from langgraph_compat.wire.values import Code, Ext
 
@@ -105,6 +105,15 @@ def _is_unmodified(serde: object, cls: type) -> bool:
     return type(serde) is cls and not {"dumps_typed", "loads_typed"} & vars(serde).keys()
 
 
+def _is_plaintext(value: Value) -> bool:
+    """None says nothing, and the official Postgres saver keeps it in the clear whatever its serializer."""
+    if not isinstance(value, Serialized):
+        return value is not None
+    if value.tag in compact.BUNDLE_TAGS:
+        return compact.unbundle(value.data)[0].cipher is None
+    return not ("+" in value.tag or type(value) is Decrypted or value.tag == "null")
+
+
 def _where(address: Address, channel: str | None) -> str:
     return str(address) if channel is None else f"channel {channel!r} of {address}"
 
@@ -129,7 +138,7 @@ def _unreadable(error: Exception, value: Serialized, address: Address, channel: 
 
 
 class Serializer:
-    def __init__(self, serde: SerializerProtocol, strict: bool) -> None:
+    def __init__(self, serde: SerializerProtocol, strict: bool, requires_encryption: bool = False) -> None:
         self.serde = serde
         self.cipher: Cipher | None = None
         inner: Any = maybe_add_typed_methods(serde)
@@ -153,16 +162,31 @@ class Serializer:
             raise InvalidInputError(
                 "strict=True works with JsonPlusSerializer, alone or in EncryptedSerializer. Leave it out."
             )
+        self._requires_encryption = requires_encryption
+        if requires_encryption and not (isinstance(serde, EncryptedSerializer) or "+" in inner.dumps_typed([])[0]):
+            raise InvalidInputError(
+                "require_encryption=True needs a `serde` that encrypts. Pass an EncryptedSerializer, or one whose "
+                "type tags name a cipher, as `msgpack+aes` does."
+            )
 
     def dumps_plain(self, value: Any, address: Address, channel: str) -> Serialized:
         """The bytes before encryption."""
         try:
-            return self._dumps(value)
+            plain = self._dumps(value)
         except Exception as error:
             raise SerializationError(
                 f"Could not serialize {_where(address, channel)}, a {type(value).__name__}: {error}. Keep such "
                 "objects out of the state, or pass a `serde` that handles them."
             ) from error
+        return self._to_store(plain, address, channel)
+
+    def _to_store(self, plain: Serialized, address: Address, channel: str | None) -> Serialized:
+        if self._requires_encryption and self.cipher is None and "+" not in plain.tag:
+            raise RefusedError(
+                f"The serializer left {_where(address, channel)} unencrypted, as {plain.tag!r}, and "
+                "require_encryption is set. Nothing was stored; use a `serde` that encrypts every value."
+            )
+        return plain
 
     def _dumps(self, value: Any, pack: Callable[[Any], bytes] = message_codec.pack) -> Serialized:
         if self._fast and type(value) in message_codec.PACKED_TYPES:
@@ -186,13 +210,18 @@ class Serializer:
 
     def dumps_checkpoint(self, checkpoint: dict[str, Any], address: Address) -> Serialized:
         try:
-            return self.encrypt(self._dumps(checkpoint, message_codec.pack_checkpoint))
+            return self.encrypt(self._to_store(self._dumps(checkpoint, message_codec.pack_checkpoint), address, None))
         except Exception:
             for channel, value in checkpoint["channel_values"].items():
                 self.dumps_plain(value, address, channel)
             return self.dumps(checkpoint, address, "(any)")
 
     def loads(self, value: Value, address: Address, channel: str | None) -> Any:
+        if self._requires_encryption and _is_plaintext(value):
+            raise RefusedError(
+                f"The value of {_where(address, channel)} is not encrypted, and require_encryption is set. Encrypt the "
+                "database in place with `copy_threads(SQLSaver(db), SQLSaver(db, serde=encrypting))`."
+            )
         if not isinstance(value, Serialized):
             return value
         try:
@@ -210,12 +239,18 @@ class Serializer:
                 plain = self.decrypt(opened)
             except Exception as error:
                 raise _unreadable(error, opened, address, None) from error
-            opened = self._split(plain)
+            was_encrypted, opened = plain is not opened, self._split(plain)
+            if was_encrypted and self._requires_encryption and isinstance(opened, Checkpoint):
+                held = opened.channel_values.items()
+                return Checkpoint(opened.fields, {name: Decrypted(*codec.as_serialized(v)) for name, v in held})
+            if was_encrypted and self._requires_encryption and isinstance(opened, Serialized):
+                opened = Decrypted(*opened)
         if isinstance(opened, Checkpoint):
             return opened
         fields = self.loads(opened, address, None)
         values = fields["channel_values"].items()
-        separate: dict[str, Value] = {name: self.dumps_plain(value, address, name) for name, value in values}
+        marked = Decrypted if self._requires_encryption else Serialized
+        separate: dict[str, Value] = {name: marked(*self.dumps_plain(value, address, name)) for name, value in values}
         return Checkpoint({**fields, "channel_values": None}, separate)
 
     def _split(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
@@ -259,7 +294,7 @@ class Serializer:
         places = [thread_id, None]
         while True:
             try:
-                return self.decrypt(value)
+                return Decrypted(*self.decrypt(value))
             except compact.PieceKeyError:
                 if not places:
                     return value

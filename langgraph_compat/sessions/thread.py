@@ -113,7 +113,7 @@ class SessionThread:
     def __init__(self, core: SaverCore, conn: Connection, session_id: str) -> None:
         self._writer = core.writer.on(OpenTransaction(core.db, conn))
         self._reader = ThreadReader(conn, session_id, core.serializer, core.writer.cache)
-        self._serializer = core.serializer
+        self._serializer, self._limits = core.serializer, core.limits
         self._conn = conn
         self._latest = latest = latest_of(conn, session_id)
         self._address = Address(session_id, "", latest.checkpoint_id if latest else UNSAVED_ID)
@@ -163,6 +163,7 @@ class SessionThread:
         values = {channel_of(spelling): value for spelling, value in spelled.items()}
         before = self._serializer.open(parent.checkpoint, parent.address) if parent else Checkpoint({}, {})
         changed = self._new_versions(before, values)
+        self._limits.check(self._serializer, address, ((name, values[name]) for name in changed))
         checkpoint = {
             "v": 4,
             "id": address.checkpoint_id,
@@ -213,6 +214,7 @@ class SessionThread:
         """Each result comes with its task id. Writes are read in the order of their task paths."""
         self._refuse_graph_thread()
         address = self._address
+        self._limits.check(self._serializer, address, ((PENDING, result) for _, result in results))
         places = pending_places(self._conn, address)
         writes = []
         for task_id, result in results:

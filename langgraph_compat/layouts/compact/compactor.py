@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from langgraph_compat.db.queries import Preconditions
 from langgraph_compat.layouts.compact import chunker
@@ -55,6 +56,16 @@ def is_worth_sharing(value: Serialized) -> bool:
     return len(value.data) > chunker.SMALLEST_MESSAGE and value.tag == "msgpack" and chunker.holds_messages(value.data)
 
 
+_sealed_nulls = WeakKeyDictionary[Cipher, Serialized]()
+
+
+def _sealed_null(cipher: Cipher) -> Serialized:
+    """Most steps store a None, and the stock cipher is slow to start. The tag already tells that it is None."""
+    if not compact.has_one_key(cipher):
+        return encrypted(codec.NULL, cipher)
+    return _sealed_nulls.get(cipher) or _sealed_nulls.setdefault(cipher, encrypted(codec.NULL, cipher))
+
+
 class Compactor:
     """Turns the values of one write into heads, and adds the pieces that they lack to `preconditions`."""
 
@@ -81,7 +92,7 @@ class Compactor:
     def whole(self, value: Serialized) -> Serialized:
         """A head with no pieces."""
         if self._cipher is not None:
-            tag, data = encrypted(value, self._cipher)
+            tag, data = _sealed_null(self._cipher) if value == codec.NULL else encrypted(value, self._cipher)
             return compact.write_head(Small(tag, frame(data, compress=False)))
         return value if value == codec.NULL else compact.write_head(Small(value.tag, frame(value.data)))
 

@@ -8,6 +8,7 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from fixtures.python.tables import load_cell
+from langgraph_compat.wire import compact_frames
 from tests.support.goldens import rows_of
 
 SECRETS = {
@@ -40,12 +41,12 @@ class ReversingSerializer(JsonPlusSerializer):
 
 def stored_bytes(database):
     """Every cell of every table, with any zstd frame in it also unpacked."""
-    found = []
+    found, dictionary = [], zstandard.ZstdCompressionDict(compact_frames.dictionary())
     for row in (row for rows in rows_of(database).values() for row in rows):
         for cell in map(load_cell, row.values()):
             found.append(data := cell if isinstance(cell, bytes) else str(cell).encode())
             if (at := data.find(zstandard.FRAME_HEADER)) >= 0:
-                found.append(zstandard.ZstdDecompressor().decompressobj().decompress(data[at:]))
+                found.append(zstandard.ZstdDecompressor(dictionary).decompressobj().decompress(data[at:]))
     return b"".join(found)
 
 

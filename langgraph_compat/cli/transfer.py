@@ -197,15 +197,20 @@ def export(
     ] = "-",
     threads: Threads = None,
     format_name: ExportFormat = FormatName.ARCHIVE,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Keep compact values' pieces shared: archive version 2.")
+    ] = False,
     schema: Schema = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --output, print the counts as JSON.")] = False,
 ) -> None:
     """Write threads to an archive in JSON Lines, or one thread as another runtime's file."""
+    if shared and format_name != FormatName.ARCHIVE:
+        raise typer.BadParameter("only an archive can share pieces.", param_hint="--shared")
     with reading(database, schema) as db:
         if format_name != FormatName.ARCHIVE:
             return export_other(db, file, format_name, threads, as_json)
         with output.progress("Checkpoints", lambda: count_checkpoints(db, threads), hide=file == "-") as advance:
-            report = export_archive(db, file, threads=threads, progress=advance)
+            report = export_archive(db, file, threads=threads, shared=shared, progress=advance)
         if as_json and file != "-":
             output.print_json(asdict(report))
         elif file != "-":

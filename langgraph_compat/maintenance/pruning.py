@@ -66,7 +66,7 @@ def _plan(
     survivors.choose(keep_last, marked[-1:])
     # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
     going = sorted((a for a in reversed(entries) if a not in survivors.staying), key=survivors.ancestors.__contains__)
-    if not going:
+    if not going or (keep_one and not marked):
         return _Plan([], {}, {}, {}, Removed(kept=survivors.report))
     blob_sizes, steps = index.blob_sizes(), []
     # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
@@ -175,9 +175,10 @@ def prune_thread(
     while_true: Callable[[Connection], bool] | None = None,
     pacer: batches.Pacer | None = None,
 ) -> Removed:
-    """`keep_one` also keeps the newest root checkpoint that it accepts. `while_true` is asked before each batch.
+    """`keep_one` also keeps the newest root checkpoint that it accepts, and spares a thread that has none.
 
-    Work on many threads shares a `pacer`, or many short transactions in a row would keep other writers out.
+    `while_true` is asked before each batch. Work on many threads shares a `pacer`, or many short transactions in a
+    row would keep other writers out.
     """
     pace = pacer or batches.Pacer(db)
 

@@ -75,22 +75,23 @@ def delete_counting(
     def run(conn: Connection) -> Removed | None:
         if not dry_run:
             threads.lock_for_update(db, conn, thread_id)
+        held = sizes.of_thread(conn, thread_id)
+        cost = held.bytes + batches.ROW_BYTES * (held.checkpoints + held.writes)
+        if cost > batches.MOST_BYTES and not (dry_run or is_pruned or conn.in_callers_transaction):
+            return None
         if not is_due(conn):
             return Removed()
-        held = sizes.of_thread(conn, thread_id)
-        if dry_run:
-            return held
-        cost = held.bytes + batches.ROW_BYTES * (held.checkpoints + held.writes)
-        if cost > batches.MOST_BYTES and not (is_pruned or conn.in_callers_transaction):
-            return None
-        threads.erase(conn, thread_id)
+        if not dry_run:
+            threads.erase(conn, thread_id)
         return held
 
+    # `keep_one` is checked in the plan. To read a large thread's metadata in each batch would hold up the writers.
+    while_true = None if keep_one else is_due
     is_pruned, pruned, pacer = False, Removed(), pacer or batches.Pacer(db)
     while (held := db.snapshot(run) if dry_run else pacer.write(run)) is None:
         with suppress(DamagedDataError):  # a damaged thread can still be deleted
             pruned = prune_thread(
-                db, thread_id, 1, serializer=serializer, keep_one=keep_one, while_true=is_due, pacer=pacer
+                db, thread_id, 1, serializer=serializer, keep_one=keep_one, while_true=while_true, pacer=pacer
             )
         is_pruned = True
     return replace(pruned + held, kept=())

@@ -22,6 +22,7 @@ from langgraph_compat.cli.options import (
     reading,
 )
 from langgraph_compat.cli.output import counted
+from langgraph_compat.db import indexes
 from langgraph_compat.db import schema as schemas
 from langgraph_compat.db.database import Database
 from langgraph_compat.maintenance import batches, catalog, erasure, retention, sizes, verification
@@ -37,6 +38,16 @@ def migrate(
     distribute: Annotated[
         bool, typer.Option("--distribute", help="Also spread the tables over a Citus cluster, by thread.")
     ] = False,
+    index_recent: Annotated[
+        bool, typer.Option("--index-recent", help="Also build the index that lists threads by their last activity.")
+    ] = False,
+    index_status: Annotated[
+        bool, typer.Option("--index-status", help="Also build the index that finds interrupted and failed threads.")
+    ] = False,
+    index_metadata: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Also build an index that finds threads by this key. May be repeated."),
+    ] = None,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -45,6 +56,7 @@ def migrate(
         raise typer.BadParameter("give --status or --sql, not both.")
     with reading(database, schema) if status or sql else open_database(database_of(database), schema) as db:
         run = db.run_without_schema_check
+        wanted = run(lambda conn: indexes.wanted(conn.tables, index_recent, index_status, index_metadata or ()))
         if distribute and not (status or sql):
             run(lambda conn: conn.dialect.distribution(conn, start=True))  # refuses before anything is changed
             db.migrate()
@@ -52,19 +64,27 @@ def migrate(
         found = run(schemas.inspect) if status or sql else db.migrate()
         pending = partial(schemas.pending_statements, found=found, qualified=bool(schema), distribute=distribute)
         statements = run(pending) if sql else []
+        if wanted and not (status or sql):
+            db.write(partial(indexes.build, indexes=wanted), atomic=False)
+        index_statements = run(lambda conn: list(indexes.statements(conn, wanted))) if sql else []
+        built = run(indexes.present)
         is_distributed = run(lambda conn: conn.dialect.is_distributed(conn))
     latest = schemas.REVISIONS[-1]
     if as_json:
-        state = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}
+        state: dict[str, object] = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}
         state |= {"distributed": is_distributed} if distribute or is_distributed else {}
+        state |= {"indexes": built} if built or wanted else {}
+        state |= {"index_statements": index_statements} if sql and wanted else {}
         output.print_json(state | ({"statements": statements} if sql else {}))
-    elif statements:
-        for statement in ("BEGIN", *statements, "COMMIT"):
+    elif statements or index_statements:
+        for statement in (*(["BEGIN", *statements, "COMMIT"] if statements else []), *index_statements):
             for line in f"{statement.strip().removesuffix(';')};".expandtabs(4).split("\n"):
                 output.say(line.rstrip())
     elif found.is_current:
         spread = ", and distributed" if is_distributed else ", but not distributed" if distribute else ""
         output.say(f"{'-- ' if sql else ''}The tables are current, at revision {latest}{spread}.")
+        if built or wanted:
+            output.say(f"{'-- ' if sql else ''}Indexes for finding threads: {', '.join(built) or 'none'}.")
     elif found.revision is not None:
         output.say(f"The tables are behind: at revision {found.revision}, and the latest is {latest}.")
     elif found.has_official_tables:

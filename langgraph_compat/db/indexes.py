@@ -4,15 +4,21 @@ They are on the official tables, so the database keeps them right whoever writes
 """
 
 import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from zlib import crc32
 
-from sqlalchemy import case, func
+from sqlalchemy import Table, case, column, func
 
+from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Dialect, Expression
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire.records import ERROR, INTERRUPT
 
+RECENCY, STOPS, METADATA = "compat_by_recency", "compat_by_stop", "compat_metadata_"
 # Postgres refuses a row whose index entry is over about 2,700 bytes, which would fail a put.
 INDEXED_LENGTH = 200
 # Stands for any value, in metadata that the database cannot look into.
@@ -21,7 +27,7 @@ UNPARSABLE = "(unparsable)"
 
 def can_index(key: str) -> bool:
     """A statement must spell the key as the index does, so it has to be safe inside SQL."""
-    return re.fullmatch(r"[A-Za-z0-9_-]{1,40}", key) is not None
+    return re.fullmatch(r"[A-Za-z0-9_-]{1,36}", key) is not None
 
 
 def metadata_text(dialect: Dialect, metadata: Expression, key: str) -> Expression:
@@ -36,5 +42,79 @@ def is_root_stop(tables: Tables) -> Expression:
     return (row.checkpoint_ns == constant("''")) & row.channel.in_([constant(f"'{c}'") for c in (INTERRUPT, ERROR)])
 
 
+class Index(NamedTuple):
+    name: str
+    table: Table
+    # What follows the table's name in `CREATE INDEX`.
+    definition: str
+
+
+def wanted(tables: Tables, recent: bool, status: bool, keys: Iterable[str]) -> list[Index]:
+    dialect, row = tables.dialect, tables.checkpoints.c
+
+    def text(expression: Expression) -> str:
+        return str(expression.compile(dialect=dialect.compiler, compile_kwargs={"include_table": False}))
+
+    found = []
+    if recent:
+        key = ", ".join(text(dialect.in_byte_order(part)) for part in (row.checkpoint_id, row.thread_id))
+        found.append(Index(RECENCY, tables.checkpoints, f"({key})"))
+    if status:
+        found.append(
+            Index(STOPS, tables.writes, f"(channel, thread_id, checkpoint_id) WHERE {text(is_root_stop(tables))}")
+        )
+    for key in dict.fromkeys(keys):
+        if not can_index(key):
+            raise InvalidInputError(
+                f"The metadata key {key!r} cannot be indexed. Give one of up to 36 ASCII letters, digits, - and _."
+            )
+        # Not partial, since Postgres plans by the statistics of an expression only if its index is whole.
+        value = text(metadata_text(dialect, column("metadata"), key))
+        found.append(Index(METADATA + key, tables.checkpoints, f"(({value}))"))
+    return found
+
+
+def built(conn: Connection, table: Table) -> dict[str, bool]:
+    """Each index of a table by name, and whether it is usable. A concurrent build that fails leaves one that is not."""
+    return {name: bool(is_valid) for name, is_valid in conn.dialect.catalog(conn, table, "indexes")}
+
+
 def has_recency(conn: Connection) -> bool:
-    return False
+    return built(conn, conn.tables.checkpoints).get(RECENCY, False)
+
+
+def present(conn: Connection) -> list[str]:
+    found = built(conn, conn.tables.checkpoints) | built(conn, conn.tables.writes)
+    return sorted(name for name in found if found[name] and name.startswith((RECENCY, STOPS, METADATA)))
+
+
+def statements(conn: Connection, indexes: Iterable[Index]) -> Iterator[str]:
+    """The SQL for those that are missing. Each statement runs outside a transaction."""
+    for name, table, definition in indexes:
+        if (is_usable := built(conn, table).get(name)) is True:
+            continue
+        if not conn.dialect.is_server:
+            yield f'CREATE INDEX IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}'
+            continue
+        # A partitioned table's index cannot be built concurrently, but it adopts its partitions' own.
+        partitions = [row[0] for row in conn.dialect.catalog(conn, table, "partitions")]
+        if is_usable is False:
+            yield f"DROP INDEX {'' if partitions else 'CONCURRENTLY '}IF EXISTS {_beside(table, name)}"
+        for partition in partitions:
+            own = f"{name}_{crc32(partition.encode()):08x}"
+            yield f'CREATE INDEX CONCURRENTLY IF NOT EXISTS "{own}" ON {partition} {definition}'
+        how = "" if partitions else "CONCURRENTLY "
+        yield f'CREATE INDEX {how}IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}'
+        yield f"ANALYZE {sql.quoted(table)}"
+
+
+def _beside(table: Table, name: str) -> str:
+    return f'{sql.quoted(table).removesuffix(table.name)}"{name}"'
+
+
+def build(conn: Connection, indexes: Iterable[Index]) -> None:
+    """On Postgres, writers go on meanwhile. On SQLite they wait."""
+    pending = list(statements(conn, indexes))
+    with conn.outside_transaction():
+        for statement in pending:
+            conn.execute(statement)

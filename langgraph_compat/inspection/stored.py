@@ -40,6 +40,10 @@ class SealedError(RefusedError):
 UNREADABLE = (SealedError, DamagedDataError)
 
 
+class _Opened(Serialized):
+    """In LangGraph's own encoding already. A custom serializer may use the same tags, and must not get it again."""
+
+
 def ignore(_: str) -> None:
     """What is only shown may lose its classes."""
 
@@ -83,7 +87,10 @@ class StoredThread:
         opened = sqlite_document.split(stored)
         if isinstance(opened, Serialized):
             raise self._sealed(opened)
-        return opened
+        if not isinstance(stored, _Opened):
+            return opened
+        values = opened.channel_values.items()
+        return Checkpoint(opened.fields, {name: _Opened(*codec.as_serialized(value)) for name, value in values})
 
     def resolved(self, values: Sequence[Value]) -> list[Value]:
         """Values that depend on no other row. Their pieces are fetched together."""
@@ -98,7 +105,7 @@ class StoredThread:
 
     def _decrypted(self, value: Serialized) -> Serialized:
         key, opened = self._key, value
-        if key is not None:
+        if key is not None and not isinstance(value, _Opened):
             try:
                 opened = key.decrypt(value)
             except DamagedDataError:
@@ -110,7 +117,7 @@ class StoredThread:
 
                 # Where that fails, an official saver may have written the row before the serializer came into use.
                 with suppress(SerializationError, DamagedDataError):
-                    opened = in_stock_bytes(key.loads(value, Address(self.thread_id, "", ""), None))
+                    opened = _Opened(*in_stock_bytes(key.loads(value, Address(self.thread_id, "", ""), None)))
         if not codec.is_readable(opened.tag):
             raise self._sealed(opened)
         return opened

@@ -255,6 +255,10 @@ def tasks_at(thread: StoredThread, record: CheckpointRecord, planned: Sequence[P
     if len(free) == len(nodes) == 1 and (not others[nodes[0]] or planned[free[0]].node == START):
         named[free[0]] = nodes[0]
         planned[free[0]] = others.pop(nodes[0]) or planned[free[0]]
+    elif len({planned[at].node for at in free}) == 1 and len(nodes) <= len(free) and not any(others.values()):
+        # Old releases hash ids in another way. Among Sends to one node, only which argument was whose is lost.
+        for at, task_id in zip(free, nodes, strict=False):
+            named[at], planned[at] = task_id, others.pop(task_id) or Planned(planned[at].node)
     tasks = [
         task_of(thread, named.get(at), task, writers.get(named.get(at, ""), [])) for at, task in enumerate(planned)
     ]

@@ -1,0 +1,78 @@
+"""The first page at 10,000 and 100,000 threads, and what indexes cost a put: `python -m benchmarks.finding`."""
+
+import argparse
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+from typing import Any
+
+from benchmarks.measuring import DATABASES, fresh_database, machine, table
+from langgraph_compat import SQLSaver
+from tests.support import PostgresServer
+from tests.support.cli import run
+from tests.support.crowds import INDEX_FLAGS, add_crowd
+from tests.support.savers import config, put
+
+PAGE = 20
+
+
+def operations(saver: SQLSaver) -> dict[str, Callable[[], Any]]:
+    recent = partial(saver.list_threads, order="recent", limit=PAGE)
+    return {
+        "everyone": recent,
+        "a user with 50 threads": partial(recent, metadata={"user_id": "7"}),
+        "a team with 1% of all threads": partial(recent, metadata={"team": "7"}),
+        "a region with half of them": partial(recent, metadata={"region": "1"}),
+        "put": partial(put, saver, {"n": [1]}, config("written"), {"user_id": "writer"}),
+    }
+
+
+def rows_for(kind: str, server: PostgresServer, sizes: list[int], indexed: bool, samples: int) -> list[list[str]]:
+    seconds = defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list))
+    with ExitStack() as stack:
+        savers = {}
+        for size in sizes:
+            target = stack.enter_context(fresh_database(kind, server))
+            assert run("migrate", target, *(INDEX_FLAGS if indexed else ())).status == 0
+            add_crowd(target, size)
+            savers[size] = stack.enter_context(SQLSaver(target))
+        for _ in range(samples):
+            for size, saver in savers.items():
+                for name, operation in operations(saver).items():
+                    started = time.perf_counter()
+                    found = operation()
+                    seconds[name][size].append(time.perf_counter() - started)
+                    assert name == "put" or len(found) == PAGE
+    medians = {name: [median(by_size[size]) for size in sizes] for name, by_size in seconds.items()}
+    return [
+        [kind, "yes" if indexed else "no", name, f"{few * 1000:.2f}", f"{many * 1000:.2f}", f"{many / few:.2f}x"]
+        for name, (few, many) in medians.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs=2, default=[10_000, 100_000])
+    parser.add_argument("--samples", type=int, default=21)
+    parser.add_argument("--only-indexed", action="store_true")
+    options = parser.parse_args()
+    with PostgresServer(fsync=True) as server:
+        print(machine(), end="\n\n")
+        rows = [
+            row
+            for kind in DATABASES
+            for indexed in ((True,) if options.only_indexed else (True, False))
+            for row in rows_for(kind, server, options.threads, indexed, options.samples)
+        ]
+    print(
+        table(
+            ["database", "indexes", "page of 20 for", *(f"{n:,} threads: ms" for n in options.threads), "ratio"], rows
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

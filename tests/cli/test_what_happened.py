@@ -1,0 +1,101 @@
+"""What the commands say of stock agents' threads."""
+
+import re
+from contextlib import ExitStack
+
+import pytest
+
+from fixtures.python.scenarios import AES_KEY, encrypting
+from langgraph_compat import SQLSaver
+from tests.support import official_saver
+from tests.support.cli import run
+from tests.support.savers import config, put
+from tests.support.situations import DELEGATED, SITUATIONS, agent, leave
+
+
+@pytest.fixture(scope="module", params=["sqlite official", "sqlite js", "postgres compact"])
+def written(request, tmp_path_factory):
+    kind, writer = request.param.split()
+    with ExitStack() as stack:
+        if kind == "postgres":
+            database = stack.enter_context(request.getfixturevalue("postgres_server").database())
+        else:
+            database = str(tmp_path_factory.mktemp("agents") / "agents.db")
+        serde = None if writer == "js" else encrypting()
+        opened = (
+            official_saver(database, serde) if writer == "official" else SQLSaver(database, layout=writer, serde=serde)
+        )
+        with opened as saver:
+            leave(agent(saver, deep=True), SITUATIONS | DELEGATED)
+        yield database
+
+
+@pytest.fixture(autouse=True)
+def _key(monkeypatch):
+    monkeypatch.delenv("LANGGRAPH_COMPAT_DB", raising=False)
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", AES_KEY.decode())
+
+
+def names(*arguments):
+    return [info["thread_id"] for info in run("threads", *arguments, "--json").json]
+
+
+def test_threads(written):
+    assert re.search(r"\nraised .* failed +Please: crash\n", run("threads", written).out)
+    assert names(written, "--status", "failed", "--order", "recent") == ["sub-raised", "edited-raised", "raised"]
+    assert names(written, "--metadata", "user_id=42", "--search", "ALL DONE") == ["edited", "rejected"]
+    [first] = run("threads", written, "--order", "recent", "--limit", 1, "--json").json
+    assert names(written, "--order", "recent", "--after", first["cursor"], "--limit", 1) == ["sub-approval"]
+    assert run("threads", written, "--metadata", "user_id").status == 2
+
+
+def test_history(written):
+    edited = run("history", written, "edited").out
+    assert re.search(r"step 2  model\w*  calls pay  [\d.]+ m?s\n", edited)
+    assert re.search(r'after_model had asked: \{"action.*\n.*step 4  tools  look \(success\)  ', edited)
+    delegated = run("history", written, "sub-raised").out
+    assert "subgraph clerk (tools:" in delegated
+    assert """  error in clerk > tools [gamble {"amount": 5}]: TimeoutError('the casino is down')\n""" in delegated
+    assert '["clerk"]' in run("history", written, "sub-raised", "--mermaid").out
+    [step] = [step for step in run("history", written, "finished", "--json").json if step["tool_results"]]
+    assert step["seconds"] > 0 and step["tasks"][0]["calls"] == [
+        {"id": "look-2", "name": "look", "args": {"amount": 5}}
+    ]
+
+
+def test_messages(written):
+    said = re.sub(r"  \S+ \S+Z", "", run("messages", written, "finished").out)
+    assert said == (
+        'user\n  Please: look\n\nassistant\n  I will try.\n  calls look {"amount": 5}\n\n'
+        "tool look (success)\n  in stock\n\nassistant\n  All done, Straße.\n"
+    )
+    inner = [step for step in run("history", written, "sub-approval", "--json").json if step["name"] == "clerk"][-1]
+    found = run("messages", written, "sub-approval", "-c", inner["checkpoint_id"][-8:], "--json").json
+    assert [message["text"] for message in found] == ["Please: pay", "I will try."]
+
+
+def test_show_summary_and_diff(written, monkeypatch):
+    shown = run("show", written, "raised").out
+    assert "Status     failed\nNext       tools\n" in shown and 'error in tools [crash {"amount": 5}]: Timeout' in shown
+    assert "tool pay (error): User rejected" in run("show", written, "rejected").out
+    assert "waits for a person's answer" in run("summary", written, "sub-approval").out
+    *_, before, last = (step["checkpoint_id"] for step in run("history", written, "approval", "--json").json)
+    expected = run("diff", written, "approval", before, last)
+    assert "(1 unchanged)\n  + write ai: I will try." in expected.out
+    assert run("diff", written, "approval") == run("diff", written, "approval", last[-9:]) == expected
+    assert "Give more of the id" in run("show", written, "approval", "-c", "-").err
+    monkeypatch.setenv("LANGGRAPH_COMPAT_DB", written)
+    assert (
+        run("diff", "approval") == run("diff", "approval", before, last) == run("diff", written, "approval") == expected
+    )
+
+
+def test_a_missing_or_wrong_key_is_named(sqlite_path, monkeypatch):
+    with SQLSaver(sqlite_path, serde=encrypting()) as saver:
+        put(saver, {"messages": ["secret"]}, config())
+    for key, advice in ("", "Set LANGGRAPH_AES_KEY"), ("another 16 bytes", "does not open it"), ("hunter2", "16, 24"):
+        monkeypatch.setenv("LANGGRAPH_AES_KEY", key)
+        status, out, err = run("messages", sqlite_path, "t")
+        assert (status, out) == (1, "") and advice in err and not (key and key in err)
+    monkeypatch.delenv("LANGGRAPH_AES_KEY")
+    assert "left out 1 thread that could not be read" in run("threads", sqlite_path, "--search", "secret").err

@@ -14,6 +14,10 @@ from tests.support.crowds import INDEX_FLAGS, add_crowd
 from tests.support.graphs import prose
 from tests.support.savers import config, put
 
+SCAN = re.compile(
+    r"Seq Scan on checkpoint(s|_writes|_blobs)|SCAN (checkpoints|writes)(?! USING COVERING INDEX compat_by_recency)"
+)
+
 
 def plans_of(saver, monkeypatch, kind, **query):
     """The threads of a first page, and the plan of each statement that it took."""
@@ -43,10 +47,7 @@ def test_a_first_page_scans_no_table_though_another_saver_wrote_the_rows(databas
         for query, threads, index in expected:
             found, plans = plans_of(saver, monkeypatch, kind, **query)
             assert found == threads and index in plans
-            assert not re.search(
-                r"Seq Scan on checkpoint(s|_writes|_blobs)|SCAN (checkpoints|writes)(?! USING COVERING INDEX compat_by_recency)",
-                plans,
-            )
+            assert not SCAN.search(plans)
         assert plans_of(saver, monkeypatch, kind, metadata={"region": "0"})[0] == [4998, 4996, 4994]
 
 

@@ -29,6 +29,7 @@ def work_on_one_thread(saver, layout, name="t"):
     assert len(list(saver.list(thread(name), filter={"source": "input"}))) == 4
     assert list(saver.list(config(name), before=history[2].config, limit=2))
     assert len(saver.get_messages(name)) == (0 if layout == "js" else 6)
+    saver.get_messages(name, channel="log", checkpoint_id=history[0].config["configurable"]["checkpoint_id"])
     latest = saver.get_tuple(thread(name))
     saver.put_writes(latest.config, [("log", [str(n)]) for n in range(40)], "task")
     latest.checkpoint["channel_values"]["log"] = ["edited"]

@@ -71,16 +71,19 @@ def stalls(server: PostgresServer, checkpoints: int) -> Iterator[list[str]]:
         "prune": lambda saver: saver.prune(["t"]),
         "delete": lambda saver: saver.delete_thread("t"),
         "erase": lambda saver: saver.erase_threads(metadata={"user_id": "42"}),
+        "erase, rewrite=False": lambda saver: saver.erase_threads(metadata={"user_id": "42"}, rewrite=False),
     }
     for name, action in actions.items():
         with fresh_database("sqlite", server) as target, SQLSaver(target) as saver:
             latest = config()
             for _ in range(checkpoints):
                 latest = put(saver, {"file": random.randbytes(10**6)}, latest, {"user_id": "42"})
-            put(saver, {"file": random.randbytes(2 * 10**7)}, config("stays"))  # too much to erase by a rewrite
+            put(saver, {"file": random.randbytes(2 * 10**7)}, config("stays"))
             saver.close()  # which empties the WAL
             ours, theirs = multiprocessing.Pipe()
-            writer = multiprocessing.get_context("spawn").Process(target=_write_until_told, args=(target, theirs))
+            writer = multiprocessing.get_context("spawn").Process(
+                target=_write_until_told, args=(target, theirs), daemon=True
+            )
             writer.start()
             ours.recv()
             started = time.monotonic()

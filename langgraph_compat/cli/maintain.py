@@ -222,20 +222,23 @@ def erase(
         typer.Option(metavar="KEY=VALUE", help="Erase threads in which any root checkpoint has this. May be repeated."),
     ] = None,
     dry_run: DryRun = False,
+    no_rewrite: Annotated[
+        bool, typer.Option("--no-rewrite", help="SQLite: only zero free pages. Writers go on, and fragments can stay.")
+    ] = False,
     reclaim: Annotated[
-        bool, typer.Option("--reclaim", help="Then rewrite the tables. Writers wait meanwhile.")
+        bool, typer.Option("--reclaim", help="Postgres: then rewrite the tables. Readers and writers wait meanwhile.")
     ] = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """Erase a person's threads, and overwrite them in a SQLite file."""
+    """Erase a person's threads, and rid a SQLite file of their text."""
     if not metadata:
         raise typer.BadParameter("say whose threads to erase, as in --metadata user_id=42.")
     wanted = catalog.parse_metadata(metadata)
     with (reading if dry_run else changing)(database, schema) as db:
         if reclaim:
             db.read(db.dialect.require_owner)  # before anything is deleted
-        erased = erasure.erase_threads(db, wanted, dry_run=dry_run)
+        erased = erasure.erase_threads(db, wanted, dry_run=dry_run, rewrite=not no_rewrite)
         for thread_id in () if as_json else erased:
             output.say(f"{'Would erase' if dry_run else 'Erased'} thread {thread_id!r}.")
         reclaimed = sizes.reclaim(db) if reclaim and not dry_run else None

@@ -1,5 +1,6 @@
 """Erasing every thread of a person, so that the database's files no longer hold it."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,7 @@ def erase_threads(
     wanted: Metadata,
     *,
     dry_run: bool,
+    rewrite: bool = True,
     serializer: "Serializer | None" = None,
     forget: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Removed]:
@@ -89,7 +91,7 @@ def erase_threads(
         if not dry_run:
             forget(thread_id)
     # Also when nothing matched, so that a second call finishes one that was interrupted.
-    if not dry_run and not _wipe(db, pacer):
+    if not dry_run and not _wipe(db, pacer, rewrite):
         raise DatabaseError(
             f"The threads {sorted(erased)} are deleted, but a reader has had {db.connector.description} in one "
             "transaction for too long, and its WAL may still hold their text. Erase again once that reader is done."
@@ -101,8 +103,9 @@ def _run_stage(stage: Stage, pacer: batches.Pacer, conn: Connection) -> bool:
     return stage(conn, pacer.budget)
 
 
-def _wipe(db: Database, pacer: batches.Pacer) -> bool:
-    for stage in db.read(lambda conn: conn.dialect.wiping(conn, batches.MOST_BYTES)):
+def _wipe(db: Database, pacer: batches.Pacer, rewrite: bool) -> bool:
+    budget = sys.maxsize if rewrite else batches.MOST_BYTES
+    for stage in db.read(lambda conn: conn.dialect.wiping(conn, budget)):
         while not pacer.write(partial(_run_stage, stage, pacer), atomic=False):
             pass
     return sizes.empty_log(db, pacer)

@@ -61,15 +61,18 @@ class AdminMixin(QueriesMixin):
             partial(_retain, self._compat, keep_last, idle_for, metadata, thread_ids, dry_run)
         )
 
-    def erase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False) -> list[str]:
+    def erase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True) -> list[str]:
         """Delete each thread in which any root checkpoint has this metadata, and return their ids.
 
-        On SQLite it then overwrites what was deleted and empties the WAL. Repeat a call that was interrupted.
+        On SQLite it then rewrites the file, while writers wait, and empties the WAL. Without `rewrite` it zeroes the
+        free pages in short batches instead, which can leave fragments. Repeat a call that was interrupted.
         """
-        return self._compat.db.call(partial(_erase, self._compat, metadata, dry_run))
+        return self._compat.db.call(partial(_erase, self._compat, metadata, dry_run, rewrite))
 
-    async def aerase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False) -> list[str]:
-        return await self._compat.db.acall(partial(_erase, self._compat, metadata, dry_run))
+    async def aerase_threads(
+        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
+    ) -> list[str]:
+        return await self._compat.db.acall(partial(_erase, self._compat, metadata, dry_run, rewrite))
 
     def reclaim_space(self) -> int:
         """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
@@ -112,11 +115,15 @@ def _retain(
     return sum(retention.apply(core.db, policy, dry_run=dry_run, serializer=core.serializer), Removed())
 
 
-def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool) -> list[str]:
+def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite: bool) -> list[str]:
     if not isinstance(metadata, Mapping):
         raise InvalidInputError(f'`metadata` is a {type(metadata).__name__}. Give a dict, such as {{"user_id": "42"}}.')
     wanted = as_json(metadata)
-    return list(erasure.erase_threads(core.db, wanted, dry_run=dry_run, serializer=core.serializer, forget=core.forget))
+    return list(
+        erasure.erase_threads(
+            core.db, wanted, dry_run=dry_run, rewrite=rewrite, serializer=core.serializer, forget=core.forget
+        )
+    )
 
 
 def _verify(core: SaverCore, thread_ids: Sequence[str] | None) -> list[Finding]:

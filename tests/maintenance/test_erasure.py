@@ -1,5 +1,6 @@
 """Erasing a person's threads leaves nothing of them, and everything of the others."""
 
+import random
 import sqlite3
 import subprocess
 import sys
@@ -58,6 +59,7 @@ async def test_it_works_on_every_kind_of_connection(kind, form, database, monkey
         for name, user in ("hers", "42"), ("hers", "42"), ("his", "43"):
             await log_graph(saver).ainvoke({"log": [f"secret of {user}"]}, as_user(name, user))
         assert await saver.aerase_threads(metadata=HERS) == ["hers"]
+        assert await saver.aerase_threads(metadata=HERS, rewrite=False) == []
         assert [info.thread_id for info in await saver.alist_threads()] == ["his"]
         if kind == "sqlite":
             assert occurrences(database, "secret of 42") == 0 < occurrences(database, "secret of 43")
@@ -72,10 +74,9 @@ def test_a_filter_that_names_nobody_is_refused(metadata):
         assert saver.erase_threads(metadata={"user": {"id": 1}}) == ["t"]
 
 
-@pytest.mark.parametrize("size", ["small", "large"])
-def test_the_text_is_in_neither_file_while_the_application_has_them_open(sqlite_path, size, monkeypatch):
-    if size == "large":
-        monkeypatch.setattr(batches, "MOST_BYTES", 100_000)
+@pytest.mark.parametrize("rewrite", [True, False])
+def test_the_text_is_in_neither_file_while_the_application_has_them_open(sqlite_path, rewrite, monkeypatch):
+    monkeypatch.setattr(batches, "MOST_BYTES", 100_000)
     with official_saver(sqlite_path) as application, SQLSaver(sqlite_path) as saver:
         application.conn.execute("PRAGMA secure_delete = OFF")  # as most builds of SQLite have it
         graph = log_graph(application)
@@ -83,14 +84,32 @@ def test_the_text_is_in_neither_file_while_the_application_has_them_open(sqlite_
             for user in "42", "43":
                 graph.invoke({"log": [f"secret of {user} " * 10 * turn]}, as_user(f"thread {user}", user))
         # Its text is only in pages that are freed whole.
-        put(application, {"log": [" " * 5000 + "secret of 42" * 30_000]}, config("deleted earlier"))
+        put(application, {"log": [" " * 5000 + "earlier secret" * 30_000]}, config("deleted earlier"))
         application.delete_thread("deleted earlier")
         before = states(graph, thread("thread 43"))
-        assert saver.erase_threads(metadata=HERS) == ["thread 42"]
-        assert occurrences(sqlite_path, "secret of 42") == 0 < occurrences(sqlite_path, "secret of 43")
+        assert saver.erase_threads(metadata=HERS, rewrite=rewrite) == ["thread 42"]
+        assert occurrences(sqlite_path, "earlier secret") == 0 < occurrences(sqlite_path, "secret of 43")
+        assert not rewrite or occurrences(sqlite_path, "secret of 42") == 0
         assert states(graph, thread("thread 43")) == before
     assert run_sql(sqlite_path, "SELECT name FROM sqlite_master WHERE name = 'compat_filler'") == []
     assert run_sql(sqlite_path, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_no_copy_stays_of_rows_that_sqlite_moved_between_pages(sqlite_path, monkeypatch):
+    monkeypatch.setattr(batches, "MOST_BYTES", 2**20)
+    rng = random.Random(2)
+    with SQLSaver(sqlite_path) as saver, closing(sqlite3.connect(sqlite_path)) as application:
+        saver.setup()
+        for number in range(4000):
+            user = rng.randrange(5)
+            value = f"secret {user}".encode() * rng.randrange(3, rng.choice([30, 200, 900]))
+            row = f"t{user}", f"{number:08}", value, b'{"user": %d, "source": "loop"}' % user
+            application.execute("INSERT INTO checkpoints VALUES (?, '', ?, NULL, 'mine', ?, ?)", row)
+        application.commit()
+        for user in range(3):
+            saver.erase_threads(metadata={"user": user}, rewrite=False)
+        saver.erase_threads(metadata={"user": 3})
+        assert [occurrences(sqlite_path, f"secret {user}") > 0 for user in range(5)] == [False] * 4 + [True]
 
 
 def test_a_reader_that_holds_the_wal_is_reported_and_a_second_call_finishes(sqlite_path):

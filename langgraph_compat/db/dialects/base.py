@@ -258,7 +258,7 @@ class Dialect(ABC):
         return nullcontext()
 
     def wiping(self, conn: Connection, budget: int) -> list[Stage]:
-        """What rids the database's file of deleted bytes. A server's files are its own business."""
+        """What rids the database's file of deleted bytes, rewriting at most `budget` at once. A server has no way."""
         return []
 
     def empty_log(self, conn: Connection) -> bool:

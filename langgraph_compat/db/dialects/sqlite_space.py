@@ -90,9 +90,6 @@ def _drop_filler(conn: Connection, budget: int) -> bool:
 
 
 def wiping(conn: Connection, budget: int) -> list[Stage]:
-    """A rewrite leaves nothing at all, but keeps writers out, so it is for a file that holds little."""
+    """Only a rewrite reaches the copies that SQLite leaves in pages in use when it moves rows between them."""
     in_use = (_setting(conn, "page_count") - _setting(conn, "freelist_count")) * _setting(conn, "page_size")
-    names = {name for (name,) in conn.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-    # VACUUM may renumber the rows of an application's own table.
-    is_ours = all(name in ("checkpoints", "writes") or name.startswith(("compat_", "sqlite_")) for name in names)
-    return [_drop_filler, rewrite] if is_ours and in_use <= budget else [_fill_free_pages, _drop_filler]
+    return [_drop_filler, rewrite] if in_use <= budget else [_fill_free_pages, _drop_filler]

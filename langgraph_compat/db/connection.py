@@ -47,6 +47,32 @@ class ExtraTablesError(SchemaError):
     """Our own tables are needed, and were not usable when the schema was last inspected."""
 
 
+class _Transaction:
+    """Marks its connection for as long as it lasts. A generator would cost each write several more calls."""
+
+    __slots__ = ("_atomic", "_conn")
+
+    def __init__(self, conn: "Connection", atomic: AbstractContextManager[None]) -> None:
+        self._conn, self._atomic = conn, atomic
+
+    def __enter__(self) -> None:
+        self._conn.in_transaction = True
+        try:
+            self._atomic.__enter__()
+        except BaseException:
+            self._conn.in_transaction = False
+            raise
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            self._atomic.__exit__(*error)
+        finally:
+            self._conn.in_transaction = False
+
+
+_JOINED = nullcontext()
+
+
 class Connection(ABC):
     """Outside `transaction`, each statement commits by itself."""
 
@@ -64,8 +90,6 @@ class Connection(ABC):
     # True if that transaction is the application's, which goes on after this call.
     in_callers_transaction = False
     in_transaction = False
-    # True if a lone write commits. A borrowed sqlite3 connection may open a transaction for it instead.
-    autocommits = False
     # True if the writes of other callers may be stored through it, in its transaction.
     shares_commits = False
 
@@ -109,14 +133,6 @@ class Connection(ABC):
             if usage is not None:  # whether or not the dialect went through `run`
                 usage.bytes_written = before + telemetry.size_of(rows)
 
-    def insert_atomically(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
-        """`insert` as a transaction of its own, which one row is already."""
-        if self.in_transaction or (self.autocommits and len(rows) == 1):
-            self.insert(table, rows, conflict)
-        else:
-            with self.transaction():
-                self.insert(table, rows, conflict)
-
     @property
     def has_extra_tables(self) -> bool:
         if self.locate:
@@ -144,18 +160,9 @@ class Connection(ABC):
         """For statements that no transaction may hold, such as VACUUM."""
         return nullcontext()
 
-    @contextmanager
-    def transaction(self, *, write: bool = True) -> Iterator[None]:
+    def transaction(self, *, write: bool = True) -> AbstractContextManager[None]:
         """All or nothing. Without `write`, one snapshot. A nested use joins the outer one."""
-        if self.in_transaction:
-            yield
-            return
-        self.in_transaction = True
-        try:
-            with self._atomic(write):
-                yield
-        finally:
-            self.in_transaction = False
+        return _JOINED if self.in_transaction else _Transaction(self, self._atomic(write))
 
     @contextmanager
     def _atomic(self, write: bool) -> Iterator[None]:

@@ -22,6 +22,9 @@ from langgraph_compat.errors import RefusedError
 
 # How long a write waits for another request to end its transaction on a shared connection.
 _PATIENCE = 1.0
+_RAW_CURSORS = psycopg.RawCursor, psycopg.AsyncRawCursor
+_CLIENT_CURSORS = psycopg.ClientCursor, psycopg.AsyncClientCursor
+_AS_IT_IS = nullcontext()
 
 _borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
 
@@ -99,7 +102,7 @@ class BorrowedPsycopgConnection(Connection):
     def claim(self) -> None:
         """A streamed transaction makes each of its calls in a new context."""
         if self not in (borrowed := _borrowed.get()):
-            _borrowed.set((*(conn for conn in borrowed if conn.is_open), self))
+            _borrowed.set((*(conn for conn in borrowed if conn.is_open), self) if borrowed else (self,))
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         self.claim()
@@ -107,15 +110,16 @@ class BorrowedPsycopgConnection(Connection):
             self._cursor = self.connection.cursor(row_factory=tuple_row)
         cursor = self._cursor
         params: Any = args or None
-        if args and not isinstance(cursor, psycopg.RawCursor | psycopg.AsyncRawCursor):
+        if args and not isinstance(cursor, _RAW_CURSORS):
             text, params = sql.in_format_style(text), sql.by_number(args)
-        binary = not isinstance(cursor, psycopg.ClientCursor | psycopg.AsyncClientCursor)
-        with self._as_tuples() if self._is_given else nullcontext():
+        binary = not isinstance(cursor, _CLIENT_CURSORS)
+        with self._as_tuples() if self._is_given else _AS_IT_IS:
             with self.synced():
                 self.wait(cursor.execute(text, params, prepare=None if args else False, binary=binary))
             rows: list[Any] = self.wait(cursor.fetchall()) if cursor.pgresult.nfields else []
         # A wrapper around the cursor need not pass the row factory on.
-        return [tuple(row.values()) for row in rows] if rows and isinstance(rows[0], Mapping) else rows
+        is_mapped = rows and type(rows[0]) is not tuple and isinstance(rows[0], Mapping)
+        return [tuple(row.values()) for row in rows] if is_mapped else rows
 
     @contextmanager
     def _as_tuples(self) -> Iterator[None]:
@@ -127,7 +131,7 @@ class BorrowedPsycopgConnection(Connection):
 
     def synced(self) -> AbstractContextManager[Any]:
         """Leaving a nested pipeline syncs it, and only a sync commits."""
-        return self.enter(self.connection.pipeline()) if self.connection.pgconn.pipeline_status else nullcontext()
+        return self.enter(self.connection.pipeline()) if self.connection.pgconn.pipeline_status else _AS_IT_IS
 
     def sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds)) if self._is_async else time.sleep(seconds)

@@ -58,8 +58,7 @@ class PsycopgConnection(Connection):
 class SqliteConnection(Connection):
     shares_commits = True
 
-    def __init__(self, connection: sqlite3.Connection, autocommits: bool = False) -> None:
-        self.autocommits = autocommits
+    def __init__(self, connection: sqlite3.Connection) -> None:
         self._cursor = connection.cursor()
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The pool of our own Postgres connections. It grows only once waiting has cost more than a login.
+"""The pool of our own Postgres connections. It grows only once waiting has cost more than a new session.
 
 LangGraph sends two or three writes of a run at once, each shorter than a login. A pool that grew for them would make
 a short-lived saver log in three times, and every idle process hold three sessions.
@@ -17,7 +17,9 @@ from langgraph_compat.db.connect.drivers import PsycopgConnection
 
 TIMEOUT = 60.0
 # However slow the last login was, callers wait no longer than this in all before one opens another connection.
-_MOST_PATIENCE = 0.05
+_MOST_PATIENCE = 0.1
+# What a new session costs, in logins: it also has to fill its catalog cache and plan each statement.
+_SESSION_COST = 8
 
 
 class _Waiter:
@@ -36,7 +38,7 @@ class Pool:
         self._idle: list[PsycopgConnection] = []
         self._waiters: deque[_Waiter] = deque()
         self._size = self._room = size
-        # How many more seconds of waiting are cheaper than a login.
+        # How many more seconds of waiting are cheaper than a new session.
         self._patience = _MOST_PATIENCE
         self._is_closed = False
 
@@ -78,8 +80,7 @@ class Pool:
         except BaseException:
             self._pass_on(None)
             raise
-        # A new session also has to plan each statement, which takes about as long again.
-        self._patience = min(2 * (time.monotonic() - started), _MOST_PATIENCE)
+        self._patience = min(_SESSION_COST * (time.monotonic() - started), _MOST_PATIENCE)
         return conn
 
     def give_back(self, conn: PsycopgConnection, error: BaseException | None = None) -> None:

@@ -179,7 +179,7 @@ class SqliteConnector(Connector):
             if slot.connection is None:
                 if isinstance(self._path, Path) and is_unwritable(self._path):
                     with one_read(self._path) as uri, closing(self._open(uri)) as connection:
-                        yield SqliteConnection(connection, autocommits=True)
+                        yield SqliteConnection(connection)
                     return
                 slot.connection = self._open(self._uri())
             slot.users += 1
@@ -187,8 +187,8 @@ class SqliteConnector(Connector):
                 if waited > _NOTICEABLE_WAIT:
                     # Otherwise each call in a queue would add its own full wait to that of the others.
                     _set_busy_timeout(slot.connection, self._options.busy_timeout - waited)
-                conn = SqliteConnection(slot.connection, autocommits=not slot.connection.in_transaction)
-                conn.inherited = not conn.autocommits
+                conn = SqliteConnection(slot.connection)
+                conn.inherited = slot.connection.in_transaction
                 yield conn
             finally:
                 slot.users -= 1
@@ -203,7 +203,7 @@ class SqliteConnector(Connector):
                 if slot.connection is not None and not (slot.users or slot.connection.in_transaction):
                     slot.users += 1
                     try:
-                        return operation(SqliteConnection(slot.connection, autocommits=True))
+                        return operation(SqliteConnection(slot.connection))
                     finally:
                         slot.users -= 1
             finally:

@@ -139,17 +139,15 @@ class SqliteQueries(CheckpointQueries):
         parent_id: str | None = None,
     ) -> None:
         conn, (thread_id, namespace, _) = self.conn, address
-        if not (preconditions.holder or preconditions.parent or preconditions.old_pieces or preconditions.new_pieces):
-            return conn.insert_atomically(table, rows, conflict)
         with conn.transaction():
-            self.check_holder(thread_id, preconditions.holder)
+            if preconditions.holder is not None:
+                self.check_holder(thread_id, preconditions.holder)
             if preconditions.parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
                 raise StaleError
-            if len(piece_queries.fetch(conn, thread_id, list(preconditions.old_pieces))) < len(
-                preconditions.old_pieces
-            ):
+            if preconditions.old_pieces and not piece_queries.all_stored(conn, thread_id, preconditions.old_pieces):
                 raise StaleError
-            conn.insert("pieces", piece_queries.rows_of(thread_id, preconditions.new_pieces))
+            if preconditions.new_pieces:
+                conn.insert("pieces", piece_queries.rows_of(thread_id, preconditions.new_pieces))
             conn.insert(table, rows, conflict)
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:

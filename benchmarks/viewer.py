@@ -77,22 +77,26 @@ def fill(database, threads, checkpoints, megabytes):
         chat.invoke({"messages": [("user", text(0, megabytes * 200_000)[: megabytes * 10**6])]}, config("large"))
 
 
+def _timed(client, url, sign=""):
+    """The seconds and CPU seconds until the page has `sign`, and its size."""
+    started, used = time.perf_counter(), time.process_time()
+    while (page := client.get(url)).status_code == 200 and sign not in page.text:
+        time.sleep(2)
+    assert page.status_code == 200, page.text
+    return time.perf_counter() - started, time.process_time() - used, len(page.data)
+
+
 def measure(database):
-    """Each page with its median seconds and its size."""
     client = client_for(database)
-    # The scans are timed by themselves, and do not run beside the pages.
-    for name, url, sign in ("storage", "/storage", "Largest threads"), ("status counts", "/", 'class="count'):
-        started = time.perf_counter()
-        while sign not in (page := client.get(url)).text:
-            assert page.status_code == 200, page.text
-            time.sleep(0.5)
-        yield f"until the first {name}, in the background", time.perf_counter() - started, len(page.data)
+    # The scans come first, so that they do not run beside the pages.
+    yield "storage, until it is first measured", _timed(client, "/storage", "Largest threads")
+    yield "first page, until it has its counts", _timed(client, "/", 'class="count')
     pages = {
         "first page": "/",
         "second page": html.unescape(re.search(r'rel="next" href="(.*?)"', client.get("/").text)[1]),
         "failed threads": "/?status=failed",
         "one user's threads": "/?meta=user_id%3Dlong",
-        "a search that finds nothing": "/?q=absent",
+        "one page of a search that finds nothing": "/?q=absent",
         "storage": "/storage",
         **{
             f"{thread} thread, {view or 'conversation'}": f"/thread{view and '/'}{view}?id={thread}"
@@ -101,13 +105,7 @@ def measure(database):
         },
     }
     for name, url in pages.items():
-        times = []
-        for _ in range(3):
-            started = time.perf_counter()
-            page = client.get(url)
-            assert page.status_code == 200, page.text
-            times.append(time.perf_counter() - started)
-        yield name, median(times), len(page.data)
+        yield name, tuple(map(median, zip(*(_timed(client, url) for _ in range(3)), strict=True)))
 
 
 def main():
@@ -122,8 +120,8 @@ def main():
             server = stack.enter_context(PostgresServer(fsync=False)) if kind == "postgres" else None
             database = stack.enter_context(fresh_database(kind, server))
             fill(database, options.threads, options.checkpoints, options.megabytes)
-            for name, seconds, size in measure(database):
-                rows.setdefault(name, [name, f"{size / 1000:,.0f} kB"]).append(f"{seconds:.2f} s")
+            for name, (seconds, cpu, size) in measure(database):
+                rows.setdefault(name, [name, f"{size / 1000:,.0f} kB"]).append(f"{seconds:.2f} s ({cpu:.2f} CPU)")
     print(machine(), table(["page", "size", *options.databases], list(rows.values())), sep="\n\n")
 
 

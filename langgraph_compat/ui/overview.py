@@ -1,12 +1,14 @@
 """The pages about the whole database: its threads, and its storage."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
 from flask import render_template, request
 
 from langgraph_compat.db.database import Database
+from langgraph_compat.errors import DatabaseError
 from langgraph_compat.inspection import threads
 from langgraph_compat.inspection.stored import Key
 from langgraph_compat.inspection.tasks import Status
@@ -17,8 +19,8 @@ from langgraph_compat.ui.text import link
 Opener = Callable[[], Database]
 
 THREADS_PER_PAGE = 40
-MOST_COUNTED = 1000
-# A filter that has to read each thread stops after this long, and offers to go on.
+MOST_COUNTED = 10_000
+# A filter that has to read each thread stops after this long, and the next page goes on from there.
 SEARCH_SECONDS = 1.5
 _LARGEST = 15
 
@@ -49,12 +51,15 @@ class Overview:
         with self._open() as db:
             page = threads.page(db, query, self._key, after=after, limit=THREADS_PER_PAGE + 1, seconds=SEARCH_SECONDS)
         shown = page.threads[:THREADS_PER_PAGE]
+        counts = None
+        with suppress(DatabaseError):  # a scan can pass a statement timeout that a page does not
+            counts = self._counts.get(patience=0.3)
         return render_template(
             "threads.html",
             page=page,
             threads=shown,
             older=shown[-1].cursor if len(page.threads) > len(shown) else page.stopped_at,
-            counts=self._counts.get(patience=0.3),
+            counts=counts,
             most_counted=MOST_COUNTED,
             search=search,
             status=status,

@@ -38,9 +38,10 @@ class Picture:
     paths: list[tuple[str, str]]
     width: int
     height: int
-    # The first rows of the pages before and after this one.
+    # The first rows of the pages before and after this one, and of the last page.
     earlier: int | None
     later: int | None
+    last: int
 
 
 def tip(node: Node) -> Node:
@@ -95,6 +96,7 @@ def draw(rows: list[Row], around: Node | None, start: int | None = None) -> Pict
         height=len(dots) * ROW_HEIGHT,
         earlier=max(0, start - ROWS_PER_PAGE) if start else None,
         later=end if end < len(rows) else None,
+        last=last_start,
     )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from html import escape
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,19 @@ def test_pages_of_threads_reach_each_one_once(client, monkeypatch):
     while older := pages[-1].urls("Older"):
         pages.append(visit(client, older[0]))
     assert [listed(page) for page in pages] == [everything[:3], everything[3:6], everything[6:]]
+
+
+def test_a_search_that_runs_out_of_time_goes_on_from_there(sqlite_path, monkeypatch):
+    monkeypatch.setattr(overview, "SEARCH_SECONDS", 0)
+    with SQLSaver(sqlite_path) as saver:
+        for number in range(70):
+            put(saver, {"messages": [HumanMessage("hay" if number else "needle")]}, config(str(number)))
+    client = client_for(sqlite_path)
+    first = visit(client, "/?q=needle")
+    assert "No match so far" in first.text
+    [further] = first.urls("Keep looking")
+    assert f'content="0; url={escape(further)}"' in client.get("/?q=needle").text
+    assert listed(visit(client, further)) == ["0"]
 
 
 def test_what_a_run_waits_for_or_failed_with(client):
@@ -177,7 +191,13 @@ def test_any_text_stays_text_and_every_link_leads_back_to_it(database):
             saver.put_writes(root, [("__interrupt__", [{"value": name}])], MARKUP)
             put(saver, {"messages": said}, config(name, name or "x"), {"lc_agent_name": MARKUP})
     client = client_for(database)
-    pages = crawl(client, follow=lambda url: "status=" not in url and url.count("meta=") < 2 and "before=" not in url)
+
+    def follow(url):
+        if "text=" in url or ("checkpoint=" in url and url.startswith("/thread/")):
+            return "id=%3Cscript" in url
+        return "status=" not in url and url.count("meta=") < 2 and "before=" not in url
+
+    pages = crawl(client, follow=follow)
     for url, page in pages.items():
         if "text=" in url:
             assert (page.status_code, page.mimetype) == (200, "text/plain")

@@ -104,7 +104,8 @@ class Compactor:
             key = None if base is None else base.key_for(base.head, cipher)
             if key is None:
                 base, key = None, DataKey(os.urandom(KEY_SIZE))
-        tree = build(value, key, base if base is not None and base.key is key else None)
+        saves_time = base is not None and base.key is key and len(value.data) >= SMALLEST_TREE
+        tree = build(value, key, base if saves_time else None)
         if cipher is not None and key is not None:
             if base is not None and compact.has_one_key(cipher):
                 name, sealed_key = base.head.cipher, base.head.sealed_key

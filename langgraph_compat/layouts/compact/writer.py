@@ -19,16 +19,19 @@ class _CompactAttempt(WriteAttempt):
         self._database, self._cache = writer.db, writer.cache
         self._unread_base = base_id
         self._has_writes = False
+        # A piece adds a statement to a write in a local file, which costs more than a compressed second copy. It adds
+        # none on a server. With a cipher it saves a call, and the second copy would not be compressed.
+        self._shares = writer.db.dialect.is_server or self.serializer.cipher is not None
         self._encode = self._compactor = Compactor(self.preconditions, self._base, self.serializer.cipher)
 
     def written(self, channel: str, value: Any) -> Serialized:
         self._has_writes = True
         plain = self.serializer.dumps_plain(value, self.address, channel)
-        if len(plain.data) < SMALLEST_TREE and not (is_worth_sharing(plain) and self._lists_messages(channel)):
+        if len(plain.data) < SMALLEST_TREE and not (self._shares and is_worth_sharing(plain) and self._lists(channel)):
             return self._compactor.whole(plain)
         return self._compactor(channel, plain)
 
-    def _lists_messages(self, channel: str) -> bool:
+    def _lists(self, channel: str) -> bool:
         """Whether the next checkpoint will repeat a written message. That of a DeltaChannel will not."""
         known = self._cache.get(self.address.thread_id, channel)
         if known is None or known.is_write or known.leaves is None:

@@ -227,17 +227,17 @@ def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among
     for at, (key, spellings, choices) in enumerate(keys):
         if key:
             texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
-            statement = statement.where(indexes.metadata_text(dialect, row.metadata, key).in_(texts))
+            text = indexes.metadata_text(dialect, row.metadata, key)
+            # Given threads are found by their ids. Spelled so, the test cannot draw the planner to the key's index.
+            statement = statement.where((text.op("||")(constant("''")) if among else text).self_group().in_(texts))
         if dialect.filters_metadata:
             documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
             statement = statement.where(or_(*(dialect.json_contains(row.metadata, one) for one in documents)))
     if among:
         statement = statement.where(dialect.one_of(row.thread_id, "threads"))
-    if not dialect.filters_metadata:
-        statement = statement.add_columns(row.metadata)
-    elif not limited:
-        statement = statement.distinct()
-    return statement.limit(sql.int_param("limit")) if limited else statement
+    if limited:
+        return statement.limit(sql.int_param("limit"))
+    return statement.distinct() if dialect.filters_metadata else statement.add_columns(row.metadata)
 
 
 def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:
@@ -263,7 +263,7 @@ def threads_with_metadata(conn: Connection, wanted: Metadata, among: Sequence[st
     return _matching(_metadata_rows(conn, wanted, among, None), wanted)
 
 
-def few_threads_with_metadata(conn: Connection, wanted: Metadata, most_rows: int) -> set[str] | None:
-    """`threads_with_metadata`, or None if that takes more rows."""
+def candidates_for(conn: Connection, wanted: Metadata, most_rows: int) -> set[str] | None:
+    """`threads_with_metadata` and perhaps some others, or None if that takes more rows."""
     rows = _metadata_rows(conn, wanted, None, most_rows + 1)
-    return _matching(rows, wanted) if len(rows) <= most_rows else None
+    return {row[0] for row in rows} if len(rows) <= most_rows else None

@@ -29,7 +29,7 @@ Position: TypeAlias = tuple[str, str]
 _MOST_IDS = 1000
 _LONGEST_WALK = 2**16
 # The rows of a filter that are read before a walk in order is tried instead.
-_FIRST_TRY = 2000
+_FIRST_TRY = 4000
 
 
 class Outline(NamedTuple):
@@ -72,27 +72,22 @@ def _outlines(tables: Tables) -> Any:
     return _grouped(tables).where(tables.dialect.one_of(tables.checkpoints.c.thread_id, "threads"))
 
 
-def _next_by_id(tables: Tables, resumes: bool) -> Any:
+def _by_id(tables: Tables, resumes: bool, among: bool) -> Any:
     thread_id = tables.checkpoints.c.thread_id
-    statement = select(thread_id).distinct().order_by(thread_id).limit(sql.int_param("limit"))
+    statement = select(constant("''"), thread_id).group_by(thread_id).order_by(thread_id).limit(sql.int_param("limit"))
+    statement = statement.where(tables.dialect.one_of(thread_id, "threads")) if among else statement
     return statement.where(thread_id > sql.text_param("thread")) if resumes else statement
 
 
-def _in_id_order(tables: Tables, resumes: bool) -> Any:
-    """Only the database knows its collation."""
-    thread_id = tables.checkpoints.c.thread_id
-    statement = select(thread_id).distinct().where(tables.dialect.one_of(thread_id, "threads")).order_by(thread_id)
-    return statement.where(thread_id > sql.text_param("thread")) if resumes else statement
-
-
-def _by_recency(tables: Tables, resumes: bool, is_indexed: bool) -> Any:
-    """With the index, checkpoints in its order. Without, one scan that finds each thread's newest."""
+def _by_recency(tables: Tables, resumes: bool, among: bool, by_index: bool) -> Any:
+    """By the index, checkpoints in its order. Otherwise one pass that finds each thread's newest."""
     row = tables.checkpoints.c
     key, thread_id = map(tables.dialect.in_byte_order, (row.checkpoint_id, row.thread_id))
-    newest = key if is_indexed else func.max(key)
+    newest = key if by_index else func.max(key)
     statement = select(newest, row.thread_id).order_by(newest.desc(), thread_id.desc()).limit(sql.int_param("limit"))
+    statement = statement.where(tables.dialect.one_of(row.thread_id, "threads")) if among else statement
     follows = [tuple_(newest, thread_id) < tuple_(sql.text_param("id"), sql.text_param("thread"))] if resumes else []
-    return statement.where(*follows) if is_indexed else statement.group_by(row.thread_id).having(*follows)
+    return statement.where(*follows) if by_index else statement.group_by(row.thread_id).having(*follows)
 
 
 def _marked(tables: Tables, channel: str) -> Any:
@@ -133,58 +128,47 @@ class _Listing:
         self._size = min(max(size, 16), _MOST_IDS)
         self._is_indexed: bool | None = None
         self._allowance = _FIRST_TRY
+        self._candidates: str | None = None
 
     def batches(self, db: Database) -> Iterator[list[Outline]]:
         has_more = True
         while has_more:
-            if (matches := db.read(self._all_matches)) is not None:
-                yield from self._sorted(db, matches)
-                return
             positions, has_more = db.read(self._walk)
-            # A walk meets a thread at each of its checkpoints. It belongs where its newest one is.
+            # The index has a thread at each of its checkpoints. It belongs where its newest one is.
             first = {thread_id: (key, thread_id) for key, thread_id in reversed(positions)}
-            thread_ids = list(dict.fromkeys(thread_id for _, thread_id in positions))
-            for chunk in _chunks(thread_ids):
-                found = db.read(partial(self._passing, chunk, tested=False))
+            for chunk in _chunks(list(dict.fromkeys(thread_id for _, thread_id in positions))):
+                found = db.read(partial(self._passing, chunk))
                 yield [one for one in found if self._order == "id" or one.position == first[one.thread_id]]
             self._position = positions[-1] if positions else self._position
             self._size, self._allowance = min(self._size * 4, _LONGEST_WALK), self._allowance * 4
 
     def _walk(self, conn: Connection) -> tuple[list[Position], bool]:
-        resumes, (key, thread_id) = self._position is not None, self._position or (None, None)
-        size = self._size * (8 if self._is_indexed else 1)
-        if self._order == "id":
-            rows = [("", row[0]) for row in conn.run(_next_by_id, resumes, thread=thread_id, limit=size)]
-        else:
-            rows = conn.run(_by_recency, resumes, self._is_indexed, id=key, thread=thread_id, limit=size)
-        return rows, len(rows) == size
-
-    def _all_matches(self, conn: Connection) -> list[str] | None:
-        """The threads that may pass, if there are few, or if a walk would scan the table anyway."""
         if self._order == "recent" and self._is_indexed is None:
             self._is_indexed = indexes.has_recency(conn)
+        if self._candidates is None and (found := self._find_candidates(conn)) is not None:
+            self._candidates = sql.json_text(sorted(found))
+        among, (key, thread_id) = self._candidates is not None, self._position or (None, None)
+        by_index = bool(self._is_indexed) and not among
+        size = self._size * (8 if by_index else 1)
+        params = {"id": key, "thread": thread_id, "threads": self._candidates, "limit": size}
+        if self._order == "id":
+            rows = conn.run(_by_id, thread_id is not None, among, **params)
+        else:
+            rows = conn.run(_by_recency, thread_id is not None, among, by_index, **params)
+        return rows, len(rows) == size
+
+    def _find_candidates(self, conn: Connection) -> set[str] | None:
+        """The threads that may pass, if there are few, or if a walk would scan the table anyway."""
         if self._metadata:
             if self._is_indexed is False:
-                return list(catalog.threads_with_metadata(conn, self._metadata))
-            found = catalog.few_threads_with_metadata(conn, self._metadata, self._allowance)
-            return None if found is None else list(found)
+                return catalog.threads_with_metadata(conn, self._metadata)
+            return catalog.candidates_for(conn, self._metadata, self._allowance)
         if self._mark and len(rows := conn.run(_first_marked, self._mark, limit=self._allowance)) < self._allowance:
-            return list({row[0] for row in rows})
+            return {row[0] for row in rows}
         return None
 
-    def _sorted(self, db: Database, matches: list[str]) -> Iterator[list[Outline]]:
-        if self._order == "recent":
-            found = (one for chunk in _chunks(matches) for one in db.read(partial(self._passing, chunk, tested=True)))
-            following = [one for one in found if self._position is None or one.position < self._position]
-            yield sorted(following, key=lambda one: one.position, reverse=True)
-            return
-        params = {"threads": sql.json_text(matches), "thread": self._position and self._position[1]}
-        rows = db.read(lambda conn: conn.run(_in_id_order, self._position is not None, **params))
-        for chunk in _chunks([row[0] for row in rows]):
-            yield db.read(partial(self._passing, chunk, tested=True))
-
-    def _passing(self, thread_ids: Sequence[str], conn: Connection, *, tested: bool) -> list[Outline]:
-        if self._metadata and not tested:
+    def _passing(self, thread_ids: Sequence[str], conn: Connection) -> list[Outline]:
+        if self._metadata:
             matching = catalog.threads_with_metadata(conn, self._metadata, thread_ids)
             thread_ids = [thread_id for thread_id in thread_ids if thread_id in matching]
         if not self._mark:

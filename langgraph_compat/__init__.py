@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from langgraph_compat.sessions.api import Sessions
     from langgraph_compat.transfer.asynchronous import acopy_threads
     from langgraph_compat.transfer.copy import copy_threads
+    from langgraph_compat.transfer.renames import Renames
 
 __all__ = [
     "CompatError",
     "Hints",
     "Limits",
+    "Renames",
     "Retention",
     "SQLSaver",
     "Sessions",
@@ -38,6 +40,7 @@ _HOMES = {
     "Retention": "maintenance.automatic",
     "Sessions": "sessions.api",
     "Hints": "layouts.js.hints",
+    "Renames": "transfer.renames",
     "Limits": "archive.limits",
     "acopy_threads": "transfer.asynchronous",
     "copy_threads": "transfer.copy",

@@ -1,30 +1,27 @@
-// The graph of refund.py, with the same node and channel names, on the stock saver.
-import { Annotation, Command, START, StateGraph, interrupt } from "@langchain/langgraph";
+// The agent of refund.py, from the stock packages and on the stock saver.
+import { FakeListChatModel } from "@langchain/core/utils/testing";
+import { Command } from "@langchain/langgraph";
 import { SqliteSaver } from "@langchain/langgraph-checkpoint-sqlite";
+import { createAgent, humanInTheLoopMiddleware, tool } from "langchain";
+import { z } from "zod";
 
-const Refund = Annotation.Root({
-  prices: Annotation(),
-  total: Annotation(),
-  approver: Annotation(),
-  outcome: Annotation(),
+const refund = tool(
+  ({ amount }) => {
+    console.log(`[js] refunding ${amount} EUR`);
+    return `${amount} EUR refunded`;
+  },
+  { name: "refund", description: "Refund an amount in EUR.", schema: z.object({ amount: z.number() }) },
+);
+
+const agent = createAgent({
+  model: new FakeListChatModel({ responses: ["It is on its way."] }),
+  tools: [refund],
+  middleware: [humanInTheLoopMiddleware({ interruptOn: { refund: true } })],
+  checkpointer: SqliteSaver.fromConnString(process.argv[2]),
 });
 
-const graph = new StateGraph(Refund)
-  .addSequence({
-    add_up({ prices }) {
-      console.log("[js] adding up the order");
-      return { total: prices.reduce((sum, price) => sum + price, 0) };
-    },
-    review: ({ total }) => ({ approver: interrupt(`Who approves ${total} EUR?`) }),
-    pay: ({ total, approver }) => ({
-      outcome: `${total} EUR to ${interrupt("Which account?")}, approved by ${approver}`,
-    }),
-  })
-  .addEdge(START, "add_up")
-  .compile({ checkpointer: SqliteSaver.fromConnString(process.argv[2]) });
-
 const thread = { configurable: { thread_id: "order-1042" } };
-const { tasks } = await graph.getState(thread);
-console.log("[js] answering:", tasks[0].interrupts[0].value);
-const paused = await graph.invoke(new Command({ resume: "the support desk" }), thread);
-console.log("[js] paused:", paused.__interrupt__[0].value);
+const { tasks } = await agent.graph.getState(thread);
+console.log("[js] reviewing:", JSON.stringify(tasks[0].interrupts[0].value.actionRequests[0].args));
+const edit = { type: "edit", editedAction: { name: "refund", args: { amount: 30 } } };
+await agent.invoke(new Command({ resume: { decisions: [edit] } }), thread);

@@ -1,16 +1,18 @@
-"""Python starts a refund, stock LangGraph.js approves it, and Python pays it, all in one SQLite file.
+"""Python's stock agent asks to pay a refund, JS's stock agent pays the corrected amount, and Python goes on.
 
-Run `npm install` in this folder once, then `python refund.py`.
+Run `npm install` in this folder and `pip install langchain` once, then `python refund.py`. The models are
+scripted, so it needs no key.
 """
 
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import TypedDict
 
-from langgraph.graph import START, StateGraph
-from langgraph.types import Command, interrupt
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
 
 from langgraph_compat import SQLSaver
 
@@ -18,42 +20,35 @@ FOLDER = Path(__file__).parent
 THREAD = {"configurable": {"thread_id": "order-1042"}}
 
 
-class Refund(TypedDict, total=False):
-    prices: list[int]
-    total: int
-    approver: str
-    outcome: str
+class Model(GenericFakeChatModel):
+    def bind_tools(self, tools, **options):
+        return self
 
 
-def add_up(state):
-    print("[python] adding up the order")
-    return {"total": sum(state["prices"])}
-
-
-def review(state):
-    return {"approver": interrupt(f"Who approves {state['total']} EUR?")}
-
-
-def pay(state):
-    account = interrupt("Which account?")
-    return {"outcome": f"{state['total']} EUR to {account}, approved by {state['approver']}"}
+def refund(amount: int) -> str:
+    """Refund an amount in EUR."""
+    print(f"[python] refunding {amount} EUR")
+    return f"{amount} EUR refunded"
 
 
 def main():
     if not (FOLDER / "node_modules").exists():
         sys.exit(f"Run `npm install` in {FOLDER} first.")
-    builder = StateGraph(Refund).add_sequence([add_up, review, pay]).add_edge(START, "add_up")
+    call = {"id": "call-1", "name": "refund", "args": {"amount": 42}}
+    model = Model(messages=iter([AIMessage("", tool_calls=[call]), "You are welcome."]))
     with tempfile.TemporaryDirectory() as scratch:
         database = Path(scratch, "refunds.db")
         with SQLSaver(database, layout="js") as saver:
-            graph = builder.compile(checkpointer=saver)
-            paused = graph.invoke({"prices": [30, 12]}, THREAD)
-            print("[python] paused:", paused["__interrupt__"][0].value, flush=True)
+            review = HumanInTheLoopMiddleware({"refund": True})
+            agent = create_agent(model, [refund], middleware=[review], checkpointer=saver)
+            paused = agent.invoke({"messages": ["Refund my order."]}, THREAD)
+            print("[python] paused for review:", paused["__interrupt__"][0].value["action_requests"][0]["args"])
+            sys.stdout.flush()
 
             subprocess.run(["node", FOLDER / "refund.mjs", database], check=True)
 
-            print("[python] answering:", graph.get_state(THREAD).interrupts[0].value)
-            print("[python] finished:", graph.invoke(Command(resume="the card"), THREAD)["outcome"])
+            messages = agent.invoke({"messages": ["Thanks!"]}, THREAD)["messages"]
+            print("[python] finished:", " / ".join(message.text for message in messages if message.text))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.maintenance.catalog import count_checkpoints
 from langgraph_compat.transfer.access import open_database
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.renames import Renames
 from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
 
@@ -145,12 +146,31 @@ Replace = Annotated[bool, typer.Option("--replace", help="Overwrite a different 
 AcceptLoss = Annotated[bool, typer.Option("--accept-loss", help="Go on where something cannot cross unchanged.")]
 Tasks = Annotated[
     list[str] | None,
-    typer.Option("--task", metavar="NAME", help="For --layout: a @task or @entrypoint function. May be repeated."),
+    typer.Option(
+        "--task", metavar="NAME", help="For --layout or renames: a @task or @entrypoint function. May be repeated."
+    ),
 ]
 Joins = Annotated[
     list[str] | None,
-    typer.Option("--join", metavar="A+B:NODE", help="For --layout: an edge from several nodes. May be repeated."),
+    typer.Option("--join", metavar="A+B:NODE", help="For --layout or renames: a joining edge. May be repeated."),
 ]
+
+
+NodeRenames = Annotated[
+    list[str] | None, typer.Option("--rename-node", metavar="OLD=NEW", help="A node's new name. May be repeated.")
+]
+KeyRenames = Annotated[
+    list[str] | None, typer.Option("--rename-key", metavar="OLD=NEW", help="A state key's new name. May be repeated.")
+]
+
+
+def _names(pairs: list[str] | None, option: str) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for pair in pairs or ():
+        old, equals, new = pair.partition("=")
+        if not equals or names.setdefault(old, new) != new:
+            raise typer.BadParameter(f"give each old name once, as OLD=NEW, and not {pair!r}.", param_hint=option)
+    return names
 
 
 def copy(
@@ -162,6 +182,9 @@ def copy(
     accept_loss: AcceptLoss = False,
     tasks: Tasks = None,
     joins: Joins = None,
+    nodes: NodeRenames = None,
+    keys: KeyRenames = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report what would happen, and leave DST alone.")] = False,
     source_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in SRC.")] = None,
     target_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in DST.")] = None,
     allow_pickle: Annotated[
@@ -176,11 +199,12 @@ def copy(
     as_json: Json = False,
 ) -> None:
     """Copy threads from one database to another, and check what was written."""
+    renames = Renames(_names(nodes, "--rename-node"), _names(keys, "--rename-key")) if nodes or keys else None
     serializers = serializers_for(rekey=rekey, decrypt=decrypt)
     with reading(source, source_schema) as origin, open_database(target, target_schema) as db:
-        copier = _copier(db, layout, replace, accept_loss, tasks, joins, serializers)
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins, serializers, renames, dry_run)
         with (
-            _reporting(copier, "Copied", as_json),
+            _reporting(copier, "Would copy" if dry_run else "Copied", as_json),
             output.progress("Checkpoints", lambda: _total(origin, threads)) as copier.progress,
         ):
             copy_with(copier, origin, threads, allow_pickle)
@@ -279,6 +303,8 @@ def _copier(
     tasks: list[str] | None,
     joins: list[str] | None,
     serializers: Serializers | None = None,
+    renames: Renames | None = None,
+    dry_run: bool = False,
 ) -> ThreadCopier:
     chosen: LayoutName | None = None if layout is None else layout.value
     return ThreadCopier(
@@ -288,6 +314,8 @@ def _copier(
         accept_loss=accept_loss,
         hints=Hints(tasks or (), joins or ()),
         serializers=serializers,
+        renames=renames,
+        dry_run=dry_run,
     )
 
 
@@ -316,6 +344,8 @@ def _print_report(report: TransferReport, verb: str) -> None:
     sentences = [f"{verb} {threads}: {_contents(report.checkpoints, report.writes)}."]
     if report.replaced:
         sentences.append(f"{report.replaced:,} replaced.")
+    if report.renamed:
+        sentences.append(f"{len(report.renamed):,} renamed.")
     if report.unchanged:
         sentences.append(f"{counted(report.unchanged, 'thread')} already there.")
     output.say(" ".join(sentences))

@@ -173,7 +173,7 @@ class SaverCore:
             self.guard.note_thread(thread_id, language)
         if running:
             self.guard.check(thread_id, language)
-        return self._js().to_continue(self.db, record, names, running) if record and language == "js" else record
+        return self._js().to_continue(self.db, record, names, config) if record and language == "js" else record
 
     def _may_be_renamed(self, namespace: str | None, running: bool) -> bool:
         """Whether it is a subgraph's, which JS names otherwise. A run in the wrong language was refused at its root."""
@@ -247,18 +247,21 @@ class SaverCore:
         limit: int | None,
     ) -> Pages:
         limit = arguments.limit_of(limit)
-        return Pages(
-            self.db, self._as_stored(arguments.query_of(config, filter, before), config), limit, self._resolved
-        )
+        query = self._as_stored(arguments.query_of(config, filter, before), config)
+        return Pages(self.db, query, limit, partial(self._resolved, config))
 
-    def _resolved(self, conn: Connection, records: list[CheckpointRecord]) -> list[CheckpointRecord]:
+    def _resolved(
+        self, config: RunnableConfig | None, conn: Connection, records: list[CheckpointRecord]
+    ) -> list[CheckpointRecord]:
         """A page of a listing, in which each thread may be in either language."""
         page = []
         for record in resolved_page(conn, records, self.serializer):
             language = language_of(record)
             self.guard.note(record.address, language or self.guard.own)
             page.append(
-                self._js().translated(conn, record) if language == "js" else self._with_pending_sends(conn, record)
+                self._js().translated(conn, record, config)
+                if language == "js"
+                else self._with_pending_sends(conn, record)
             )
         return page
 

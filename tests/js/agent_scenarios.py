@@ -6,10 +6,9 @@ from functools import cache
 
 from langgraph.checkpoint.memory import InMemorySaver
 
-from langgraph_compat.wire.language import other
 from tests.js.agents import js_act, python_act
-from tests.js.crossing import LANGUAGES
 
+LANGUAGES = ("python", "js")
 MODEL = {"python": "model", "js": "model_request"}
 APPROVE, REJECT = {"type": "approve"}, {"type": "reject", "message": "too much"}
 EDIT = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount_eur": 5}}}
@@ -158,7 +157,7 @@ def check_turn(name, number, language, turn):
         assert got[part] == wanted[part], f"{place}: {part}"
     assert list(map(len, got["seen"])) == list(map(len, wanted["seen"])), place
     # After a blocked call, only Python asks the model again.
-    others = uncrossed(name, other(language))[number]["seen"]
+    others = uncrossed(name, "js" if language == "python" else "python")[number]["seen"]
     for view, own, theirs in zip(got["seen"], wanted["seen"], [*others, *wanted["seen"][len(others) :]], strict=False):
         for message, *choices in zip(view, own, theirs, strict=True):
             assert message in choices, place

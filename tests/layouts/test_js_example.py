@@ -16,4 +16,4 @@ def test_the_example_prints_what_the_docs_show(tmp_path):
     printed = subprocess.run([sys.executable, example / "refund.py"], stdout=subprocess.PIPE, text=True, check=True)
     page = (ROOT / "docs" / "langgraph-js.md").read_text(encoding="utf-8")
     assert printed.stdout.splitlines() == [line for line in page.splitlines() if line.startswith(("[python]", "[js]"))]
-    assert "approved by the support desk" in printed.stdout
+    assert "[js] refunding 30 EUR" in printed.stdout

@@ -179,15 +179,11 @@ class JsReader:
         return translated
 
     def to_continue(
-        self,
-        db: Database,
-        record: CheckpointRecord,
-        names: PerLanguage[str] | None,
-        running: bool,
-        config: RunnableConfig | None = None,
+        self, db: Database, record: CheckpointRecord, names: PerLanguage[str] | None, config: RunnableConfig
     ) -> CheckpointRecord:
         """`translated`, for a checkpoint that a write may build on."""
         thread_id, namespace, checkpoint_id = record.address
+        running = is_run(config)
         if running and not namespace:
             self.refusals.pop((thread_id, checkpoint_id))
         self._lossy.set((thread_id, checkpoint_id), losses := Losses(thread_id))

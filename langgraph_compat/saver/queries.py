@@ -114,7 +114,7 @@ def _as_python_resumes_it(
     """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
     if stored.status == "finished" or language_of(record) != "js":
         return stored
-    [translated] = core._resolved(thread.conn, [record])
+    [translated] = core._resolved(None, thread.conn, [record])
     seen = tasks.progress(thread, thread.opened(translated))
     return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
 

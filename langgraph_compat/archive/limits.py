@@ -1,19 +1,13 @@
 """How much an input file may ask of the machine. A few kilobytes of gzip can stand for gigabytes of objects."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Self
 
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire import codec, msgpack_codec, sqlite_document
-from langgraph_compat.wire.tagged_json import bytes_of
-from langgraph_compat.wire.values import MAX_DEPTH, Code
 
 CHUNK = 2**20
-_ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
-_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
-_CODES = frozenset(map(int, Code))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,52 +71,20 @@ def _marks(text: str) -> int:
 
 
 def has_more_values(text: str, limit: int) -> bool:
-    """Counted before parsing, as the commas and opening brackets outside strings."""
-    if len(text) <= limit or _marks(text) <= limit:
-        return False
+    return len(text) > limit and _marks(text) > limit and json_values(text, limit) > limit
+
+
+def json_values(text: str, limit: int) -> int:
+    """Counted before parsing, as the commas and opening brackets outside strings. It stops once past `limit`."""
     count, in_string, carried = 0, 0, ""
     for start in range(0, len(text), CHUNK):
         chunk = (carried + text[start : start + CHUNK]).replace("\\\\", "").replace('\\"', "")
         carried = "\\" if chunk.endswith("\\") else ""
         parts = chunk.split('"')
         if (count := count + _marks("".join(parts[in_string::2]))) > limit:
-            return True
+            break
         in_string ^= (len(parts) - 1) % 2
-    return False
-
-
-def _packed_values(data: bytes, limit: int, depth: int = 0) -> int:
-    """The values in msgpack, without building them. It stops counting once past `limit`."""
-    reader, count, unread = msgpack_codec.cursor(data), 0, 1
-    with suppress(*msgpack_codec.PARSE_ERRORS, IndexError):  # a user's serializer may put anything under this tag
-        while unread and count <= limit:
-            first, unread = data[start := reader.tell()], unread - 1
-            if first in _ARRAYS or first in _MAPS:
-                size = reader.read_array_header() if first in _ARRAYS else reader.read_map_header()
-                count, unread = count + size, unread + size * (1 if first in _ARRAYS else 2)
-                continue
-            reader.skip()
-            if (offset := codec.EXT_CODE_OFFSET.get(first)) and data[start + offset] in _CODES and depth < MAX_DEPTH:
-                count += _packed_values(data[start + offset + 1 : reader.tell()], limit - count, depth + 1)
     return count
-
-
-def hides_more_values(line: dict[str, Any], limit: int) -> bool:
-    """Whether the values that an archive's line gives as base64 pass the limit, which the text does not show."""
-    checkpoint, writes = line.get("checkpoint"), line.get("writes")
-    channels = checkpoint.get("channel_values") if type(checkpoint) is dict else None
-    stored = [line, line.get("sealed"), *(writes if type(writes) is list else ())]
-    for value in [*stored, *(channels.values() if type(channels) is dict else ())]:
-        if type(value) is not dict or type(text := value.get("base64")) is not str:
-            continue
-        with suppress(InvalidInputError):  # the line's reader names bad base64
-            if value.get("encoding") in ("msgpack", sqlite_document.CONTAINER_TAG):
-                limit -= _packed_values(bytes_of(text), limit)
-            elif value.get("encoding") == "json" and has_more_values(bytes_of(text).decode("latin-1"), limit):
-                return True
-        if limit < 0:
-            return True
-    return False
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 from langgraph_compat.archive import files
-from langgraph_compat.archive.limits import ARCHIVE, Limits, has_more_values, hides_more_values
+from langgraph_compat.archive.allowance import Allowance
+from langgraph_compat.archive.limits import ARCHIVE, Limits, has_more_values
 from langgraph_compat.archive.shared import PieceFile
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.wire import codec, compact, sqlite_document
@@ -90,8 +91,6 @@ def _value(line: Any) -> Serialized:
     stored = Serialized(tag, bytes_of(line["base64"]))
     if "value" in line and value_json(stored).get("value", ...) != to_json(from_json(line["value"])):
         raise InvalidInputError('"value" and "base64" disagree. If you edited "value", delete "base64"')
-    if tag in compact.BUNDLE_TAGS:
-        compact.unbundle(stored.data)
     return stored
 
 
@@ -184,7 +183,8 @@ class ArchiveReader:
     def __init__(self, file: files.File, lines: Iterable[tuple[int, str]], limits: Limits | None = None) -> None:
         self._bounds = ARCHIVE.but(limits)
         self._file, self._lines = file, iter(lines)
-        self._number, self._version = 0, VERSION
+        self._allowance = Allowance(self._bounds)
+        self._number, self._length, self._version = 0, 0, VERSION
         # Whether the thread that was last given has compact values.
         self.is_compact = False
 
@@ -235,12 +235,14 @@ class ArchiveReader:
         if line["type"] == "pieces":
             pieces.add(field_of(line, "pieces", dict))
             return None
+        self._allowance.start(line, self._length)
         item = item_of(line, self.is_compact)
-        if not self.is_compact or not isinstance(item, CheckpointRecord | LooseWrites):
-            return item
-        if (whole := pieces.expanded(item, self._bounds.record_size)) is None:
-            raise InvalidInputError(self._bounds.passed("record_size"))
-        return whole
+        self._allowance.count_values(item)
+        self._allowance.add_bundles(item)
+        if self.is_compact and isinstance(item, CheckpointRecord | LooseWrites):
+            item = pieces.expanded(item, self._allowance)
+            self._allowance.count_values(item)
+        return item
 
     def _thread_id(self, line: Line) -> str:
         if line["type"] == "header":
@@ -280,7 +282,8 @@ class ArchiveReader:
         if (found := next(self._lines, None)) is None:
             return None
         self._number, text = found
-        if has_more_values(text, most := self._bounds.record_values):
+        self._length = len(text)
+        if has_more_values(text, self._bounds.record_values):
             raise self._error(self._bounds.passed("record_values"))
         try:
             line = json.loads(text)
@@ -295,8 +298,6 @@ class ArchiveReader:
             raise self._error("a number has more than 4,300 digits. Correct the line") from None
         if type(line) is not dict:
             raise self._error("it is not a JSON object. Give a file that `export` wrote")
-        if len(text) > most and hides_more_values(line, most):
-            raise self._error(self._bounds.passed("record_values"))
         return line
 
     def _too_deep(self) -> InvalidInputError:

@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from langgraph_compat.archive.allowance import Allowance
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
 from langgraph_compat.layouts.compact.layout import holds_compact_values
@@ -95,20 +96,24 @@ class PieceFile(Mapping[PieceId, bytes]):
                 raise InvalidInputError(f"the piece {name[:40]} is given twice, with other bytes. Export again")
             self._places[piece_id] = self._file.seek(0, 2), self._file.write(data)
 
-    def expanded(self, item: CheckpointRecord | LooseWrites, room: int) -> ThreadItem | None:
-        """The item as version 1 would have it, or None if its values would take more than `room` bytes."""
+    def expanded(self, item: CheckpointRecord | LooseWrites, allowance: Allowance) -> ThreadItem:
+        """The item as version 1 would have it."""
 
         def whole(value: Serialized) -> Serialized:
             head = compact.read_head(value.data) if compact.is_compact(value) else None
+            if head is None:
+                return value
+            if head.tag in (*compact.TAGS, *compact.BUNDLE_TAGS):
+                raise InvalidInputError("a compact value holds another. Export again")
             if not isinstance(head, Head):
-                return value if head is None else Serialized(head.tag, unframe(head.framed))
+                allowance.add_bytes(len(content := unframe(head.framed)))
+                return Serialized(head.tag, content)
+            allowance.add_tree(head, self)
             if head.cipher is not None:
                 return compact.bundle(head, self)
             self._check_size(head)
             return compact.assemble(head, self, self._opened)
 
-        if sum(head.size for head in pieces.heads_of(value for _, value in values_in(item))) > room:
-            return None
         return with_resolved_values(item, whole)
 
     def _check_size(self, head: Head) -> None:

@@ -302,14 +302,20 @@ def bundle(head: Head, pieces: Mapping[PieceId, bytes]) -> Serialized:
     return Serialized(BUNDLE_TAGS[head.version - 1], msgpack.packb([write_head(head).data, contents]))
 
 
-def unbundle(data: bytes) -> tuple[Head, dict[PieceId, bytes]]:
+def bundle_parts(data: bytes) -> tuple[bytes, dict[PieceId, bytes]]:
+    """A bundle's head and pieces, unchecked."""
     match msgpack_codec.unpack(data):
-        case [bytes(head_data), list(contents)] if isinstance(head := read_head(head_data), Head) and all(
+        case [bytes(head_data), list(contents)] if all(
             type(pair) is list and list(map(type, pair)) == [bytes, bytes] for pair in contents
         ):
-            pieces = dict(contents)
-            if bundle(head, pieces).data == data:
-                return head, pieces
+            return head_data, dict(contents)
+    raise _damaged("A bundled compact value does not parse")
+
+
+def unbundle(data: bytes) -> tuple[Head, dict[PieceId, bytes]]:
+    head_data, pieces = bundle_parts(data)
+    if isinstance(head := read_head(head_data), Head) and bundle(head, pieces).data == data:
+        return head, pieces
     raise _damaged("A bundled compact value does not parse")
 
 

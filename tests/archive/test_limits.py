@@ -15,6 +15,9 @@ from hypothesis import strategies as st
 from langgraph_compat import Limits, SQLSaver, import_archive, import_file
 from langgraph_compat.archive import limits
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.wire import compact
+from langgraph_compat.wire.compact_frames import frame
+from langgraph_compat.wire.records import Serialized
 from tests.support import ROOT
 from tests.support.cli import run
 from tests.support.formats import SAMPLES, sample
@@ -121,6 +124,101 @@ def test_each_limit_holds_for_the_whole_of_another_runtimes_file(sqlite_path, na
             import_file(saver, io.BytesIO(data), thread_id="t", limits=Limits(**{limit: low}))
         assert saver.list_threads() == []
         assert import_file(saver, io.BytesIO(data), thread_id="t", limits=Limits(**{limit: 9999})).outcome == "written"
+
+
+def packed_lists(count):
+    return msgpack.packb([[]] * count)
+
+
+def stored(value):
+    return {"encoding": value.tag, "base64": base64.b64encode(value.data).decode()}
+
+
+def shared(*values, pieces=None, fields=None, sealed=None):
+    """An archive of version 2 with one checkpoint, which has these values or is the `sealed` one."""
+    _, record, _, end = map(json.loads, archive(b"0").splitlines())
+    channels = {f"x{number}": value for number, value in enumerate(values)}
+    record["checkpoint"] |= {"channel_values": channels, "channel_versions": dict.fromkeys(channels, "1")}
+    record["checkpoint"] |= fields or {}
+    if sealed:
+        del record["checkpoint"]
+        record["sealed"] = stored(sealed)
+    listed = {piece_id.hex(): base64.b64encode(data).decode() for piece_id, data in (pieces or {}).items()}
+    lines = [
+        json.loads(HEADER) | {"version": 2},
+        {"type": "pieces", "thread_id": "t", "pieces": listed},
+        record,
+        {"type": "thread_end", "thread_id": "t", "lines": 2},
+        end,
+    ]
+    return "\n".join(map(json.dumps, lines)).encode()
+
+
+def repeated(leaf, fan, height, tag="bytes", prefix=b"", cipher=None):
+    """The head and pieces of a value that has `leaf` `fan ** height` times."""
+    pieces = {(top := compact.leaf_id(leaf)): frame(leaf)}
+    for _ in range(height):
+        children = top * fan
+        pieces[top := compact.node_id(children)] = children
+    size = len(prefix) + len(leaf) * fan**height
+    return compact.Head(tag, size, prefix, height, top, cipher, b"key" if cipher else b""), pieces
+
+
+def as_pieces(head, pieces):
+    return shared(stored(compact.write_head(head)), pieces=pieces)
+
+
+def as_bundle(head, pieces):
+    contents = [compact.write_head(head).data, sorted(map(list, pieces.items()))]
+    return shared(stored(Serialized("compact-bundle-2", msgpack.packb(contents))))
+
+
+def small(tag, data):
+    return stored(compact.write_head(compact.Small(tag, frame(data))))
+
+
+EXT = {"$ext": {"code": 7, "base64": base64.b64encode(packed_lists(3000)).decode()}}
+FIELDS = {"v": 4, "id": "c", "channel_versions": {"x": "1"}, "channel_values": None}
+HIDDEN = {
+    "frames": ("record_size", shared(*[small("bytes", bytes(3000))] * 4)),
+    "the size of a bundle": ("record_size", as_bundle(*repeated(bytes(200), 60, 1, cipher="aes"))),
+    "values in frames": ("record_values", shared(*[small("msgpack", packed_lists(900))] * 3)),
+    "values in JSON frames": ("record_values", shared(*[small("json", lists(450))] * 3)),
+    "values in pieces": ("record_values", as_pieces(*repeated(b"\x90" * 300, 10, 1, "msgpack", b"\xdc\x0b\xb8"))),
+    "uses of a piece": ("record_values", as_pieces(*repeated(b"x", 15, 3))),
+    "uses of an encrypted piece": ("record_values", as_pieces(*repeated(b"x", 15, 3, cipher="aes"))),
+    "uses of a bundled piece": ("record_values", as_bundle(*repeated(b"x", 15, 3, cipher="aes"))),
+    "an extension": ("record_values", shared({"encoding": "msgpack", "value": EXT})),
+    "a container": (
+        "record_values",
+        shared(sealed=Serialized("compat-apart-1", msgpack.packb([FIELDS, {"x": ["msgpack", packed_lists(3000)]}]))),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HIDDEN)
+def test_what_a_line_does_not_show_is_counted(sqlite_path, case):
+    name, data = HIDDEN[case]
+    with pytest.raises(InvalidInputError, match=f"Line 3 .*{name}"):
+        import_archive(sqlite_path, io.BytesIO(data), limits=Limits(record_size=10_000, record_values=2000))
+    assert import_archive(sqlite_path, io.BytesIO(data)).written == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (as_base64("compact-bundle-2", packed_lists(3000)), "record_values"),
+        (shared(stored(Serialized("compact-2", packed_lists(3000)))), "record_values"),
+        (as_base64("compact-bundle-2", msgpack.packb([packed_lists(3000), []])), "record_values"),
+        (shared(fields={"more": EXT}), "record_values"),
+        (as_bundle(*repeated(b"x", 2, 1)), "not encrypted"),
+        (shared(small("compact-bundle-2", b"x")), "holds another"),
+    ],
+    ids=["bundle", "head", "bundled head", "field", "plain bundle", "nested"],
+)
+def test_a_value_that_no_export_writes_is_not_unpacked(data, message):
+    with pytest.raises(InvalidInputError, match=message):
+        import_archive(":memory:", io.BytesIO(data), limits=Limits(record_values=2000))
 
 
 def test_a_double_spaced_archive_needs_no_allowance(sqlite_path):

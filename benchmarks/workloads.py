@@ -1,6 +1,7 @@
 """Bare graphs at `durability="sync"`. Each workload takes a saver and a size, and returns the seconds that it took."""
 
 import asyncio
+import gc
 import operator
 import random
 import string
@@ -28,6 +29,7 @@ def texts(count: int, words: int) -> list[str]:
 
 def timed(run: Callable[[], bool]) -> float:
     """`run` says whether it ended in the right state."""
+    gc.collect()  # or the first saver to allocate a little more would pay for the garbage of the imports
     started = time.perf_counter()
     if not run():
         raise AssertionError("the workload ended in the wrong state")

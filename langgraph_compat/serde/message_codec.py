@@ -5,7 +5,7 @@ else goes to LangGraph's own code. If the installed releases disagree with it on
 """
 
 import logging
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import combinations, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -110,8 +110,7 @@ class _Packer:
     def __init__(self) -> None:
         self._fallback, self._option = upstream.packing()
         # With no `default`, a nested object, a subclass or a key that is not text raises: pydantic has its own ways.
-        strict = self._option & ~ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
-        self._pack_plain = partial(ormsgpack.packb, option=strict)
+        self._strict = self._option & ~ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
 
     def pack(self, value: Any) -> bytes:
         return ormsgpack.packb(self.prepared(value), default=self._default, option=self._option)
@@ -125,7 +124,8 @@ class _Packer:
             fields = list(map(_fields_of, value))
             if tuple(map(tuple, fields)) != declared or any(map(upstream.extra_fields, value)):
                 return value
-            payloads = map(self._pack_plain, zip(modules, names, fields, repeat(_METHOD)))
+            calls = zip(modules, names, fields, repeat(_METHOD))
+            payloads = map(ormsgpack.packb, calls, repeat(None), repeat(self._strict))
             return list(map(ormsgpack.Ext, repeat(_PYDANTIC), payloads))
         except (KeyError, ormsgpack.MsgpackEncodeError):
             return value
@@ -134,7 +134,8 @@ class _Packer:
         if (kind := _BY_CLASS.get(type(obj))) is not None:
             if tuple(fields := obj.__dict__) == kind.fields and not upstream.extra_fields(obj):
                 try:
-                    return ormsgpack.Ext(_PYDANTIC, self._pack_plain((kind.module, kind.name, fields, _METHOD)))
+                    call = kind.module, kind.name, fields, _METHOD
+                    return ormsgpack.Ext(_PYDANTIC, ormsgpack.packb(call, None, self._strict))
                 except ormsgpack.MsgpackEncodeError:
                     pass
         elif type(obj) is DeltaSnapshot:

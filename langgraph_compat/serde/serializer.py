@@ -17,7 +17,7 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.queries import serialized_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
-from langgraph_compat.serde import message_codec, upstream
+from langgraph_compat.serde import collector, message_codec, upstream
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
 from langgraph_compat.wire.compact import Decrypted, has_one_key
 from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
@@ -313,7 +313,10 @@ class Serializer:
         if self._strict and plain.tag == "msgpack":
             self._check_classes(plain, address, channel)
         if self._hook is not None and plain.tag == "msgpack":
-            return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
+            if len(plain.data) < collector.SMALLEST_VALUE:
+                return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
+            with collector.deferred():
+                return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
         return self._inner.loads_typed(plain)
 
     def _check_classes(self, plain: Serialized, address: Address, channel: str | None) -> None:

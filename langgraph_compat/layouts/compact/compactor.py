@@ -80,6 +80,8 @@ class Compactor:
         self._base = base
         self._cipher = cipher
         self.trees: dict[str, KnownTree] = {}
+        # False for values that are about to be compressed together.
+        self.compresses = True
 
     def __call__(self, channel: str, value: Serialized) -> Serialized:
         """`value` is plain; it is encrypted here if there is a cipher."""
@@ -94,7 +96,9 @@ class Compactor:
         if self._cipher is not None:
             tag, data = _sealed_null(self._cipher) if value == codec.NULL else encrypted(value, self._cipher)
             return compact.write_head(Small(tag, frame(data, compress=False)))
-        return value if value == codec.NULL else compact.write_head(Small(value.tag, frame(value.data)))
+        if value == codec.NULL:
+            return value
+        return compact.write_head(Small(value.tag, frame(value.data, self.compresses)))
 
     def _cut(self, channel: str, value: Serialized, base: KnownTree | None) -> Serialized:
         cipher, key = self._cipher, None
@@ -104,8 +108,11 @@ class Compactor:
             key = None if base is None else base.key_for(base.head, cipher)
             if key is None:
                 base, key = None, DataKey(os.urandom(KEY_SIZE))
-        saves_time = base is not None and base.key is key and len(value.data) >= SMALLEST_TREE
-        tree = build(value, key, base if saves_time else None)
+        earlier = base if base is not None and base.key is key else None
+        if earlier and earlier.leaves and key is None and (earlier.head.tag, earlier.leaves.data) == value:
+            tree = earlier  # SQLite stores every channel at each step, changed or not
+        else:
+            tree = build(value, key, earlier if len(value.data) >= SMALLEST_TREE else None)
         if cipher is not None and key is not None:
             if base is not None and compact.has_one_key(cipher):
                 name, sealed_key = base.head.cipher, base.head.sealed_key

@@ -31,6 +31,10 @@ class _CompactAttempt(WriteAttempt):
             return self._compactor.whole(plain)
         return self._compactor(channel, plain)
 
+    def document(self, checkpoint: dict[str, Any]) -> Serialized:
+        self._compactor.compresses = False
+        return super().document(checkpoint)
+
     def _lists(self, channel: str) -> bool:
         """Whether the next checkpoint will repeat a written message. That of a DeltaChannel will not."""
         known = self._cache.get(self.address.thread_id, channel)

@@ -17,6 +17,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.mysql.aio import AIOMySQLSaver
 from langgraph.checkpoint.mysql.pymysql import PyMySQLSaver
+from langgraph.checkpoint.postgres import ShallowPostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
@@ -30,6 +31,7 @@ from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedErr
 from tests.support import official_saver, run_sql
 from tests.support.agents import aconverse, converse, deep_agent, question, stock_agent, without_ids
 from tests.support.goldens import CURRENT, goldens, restore, rows_of
+from tests.support.graphs import delta_graph, talk
 from tests.support.mariadb import find_server, mariadb_server
 
 PLAIN = {name: scenario for name, scenario in SCENARIOS.items() if name not in ("types", "pickle", "encrypted")}
@@ -208,6 +210,34 @@ def test_a_delta_channel_that_the_source_keeps_elsewhere_is_refused(sqlite_path)
     parallel(source := Compacting()).invoke({"log": []}, thread("t"))
     with pytest.raises(RefusedError, match=r"channel 'log': a DeltaChannel"):
         copy_threads(source, sqlite_path)
+
+
+@pytest.mark.parametrize("kept", [1, 4])
+def test_a_delta_channel_whose_first_writes_the_source_deleted_goes_on_as_there(database, kept):
+    talk(delta_graph(source := InMemorySaver(), 1000), 3)
+    checkpoints = source.storage["t"][""]
+    for checkpoint_id in sorted(checkpoints)[:-kept]:
+        del checkpoints[checkpoint_id]
+    assert any("deleted the writes of a DeltaChannel, 'log'" in note for note in copy_threads(source, database).notes)
+    assert copy_threads(source, database).unchanged == 1
+    with SQLSaver(database) as target:
+        graphs = [delta_graph(saver, 1000) for saver in (source, target)]
+        there, here = (graph.invoke({"log": ["more"]}, thread("t"))["log"] for graph in graphs)
+        assert here == there and len(here) < 8
+        assert not any(finding.is_damage for finding in target.verify())
+
+
+@pytest.mark.filterwarnings("ignore:ShallowPostgresSaver is deprecated")
+@pytest.mark.parametrize("by_address", [True, False])
+def test_a_delta_channel_from_a_shallow_saver_goes_on_as_there(postgres_url, sqlite_path, by_address):
+    with ShallowPostgresSaver.from_conn_string(postgres_url) as source, SQLSaver(sqlite_path) as target:
+        source.setup()
+        delta_graph(source, 1000).invoke({"log": ["first"]}, thread("t"), durability="sync")
+        copy_threads(postgres_url if by_address else source, target)
+        graphs = [delta_graph(saver, 1000) for saver in (source, target)]
+        there, here = (graph.invoke({"log": ["more"]}, thread("t"))["log"] for graph in graphs)
+        assert here == there and here[0] == "more"
+        assert target.verify() == []
 
 
 def test_transcripts_arrive_with_their_forks(database):

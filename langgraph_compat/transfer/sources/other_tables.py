@@ -16,6 +16,7 @@ from langgraph_compat.db.queries import in_order, metadata_of, serialized_of, wr
 from langgraph_compat.db.schema import OtherTablesError
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
+from langgraph_compat.transfer.sources import lost_writes
 from langgraph_compat.transfer.sources.base import Source, SourceThread
 from langgraph_compat.wire import codec, ids, postgres_document, sqlite_document
 from langgraph_compat.wire.losses import Losses
@@ -28,7 +29,6 @@ from langgraph_compat.wire.records import (
     Serialized,
     Version,
     Write,
-    updates_in,
 )
 
 T = TypeVar("T")
@@ -112,14 +112,11 @@ class _Shallow(_OtherTables):
             record = CheckpointRecord(
                 address, None, _with_sends(checkpoint, applied, thread), metadata_of(metadata), own
             )
-            if any(
-                name not in checkpoint.channel_values and updates_in(record.metadata, name) for name in blobs[namespace]
-            ):
-                thread.notes.append("it had deleted the writes of a DeltaChannel, which is empty there as in the copy")
             later = (
                 LooseWrites(Address(*address[:2], at), in_order(group)) for at, group in groups if at > checkpoint.id
             )
             thread.items += [record, *later]
+        lost_writes.uncount(thread)
         return thread
 
 

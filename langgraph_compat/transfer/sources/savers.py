@@ -18,7 +18,7 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import as_json
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.transfer.sources import known_savers, pending_writes
+from langgraph_compat.transfer.sources import known_savers, lost_writes, pending_writes
 from langgraph_compat.transfer.sources.base import Source, SourceThread
 from langgraph_compat.transfer.sources.calling import Caller
 from langgraph_compat.wire import codec
@@ -239,6 +239,7 @@ class SaverSource(Source):
             for channel in self._other_histories(records, latest, deltas):
                 thread.losses.add(channel, "a DeltaChannel that the source rebuilds from other writes than it lists")
         thread.items += [*records.values(), *self._transcripts(records.values())]
+        lost_writes.uncount(thread)
         return thread
 
     def _other_histories(self, records: _Records, latest: Address, deltas: list[str]) -> Iterator[str]:

@@ -291,13 +291,13 @@ def verify(
             advance(1)
     damaged = len({finding.thread_id for finding in findings if finding.is_damage})
     unchecked = sum(finding.values for finding in findings)
+    findings = [finding for finding in findings if finding.kind != "unchecked"]
     if as_json:
         counts = {"threads": checked, "damaged_threads": damaged, "unchecked_values": unchecked}
         output.print_json(counts | {"findings": list(map(asdict, findings))})
     else:
         for finding in findings:
-            if finding.kind != "unchecked":
-                _say(finding)
+            _say(finding)
         found = f"{damaged:,} damaged" if damaged else "no damage in what could be read" if unchecked else "no damage"
         output.say(f"Checked {counted(checked, 'thread')}: {found}.")
         if unchecked:

@@ -1,5 +1,6 @@
 """What `SQLSaver` offers beyond LangGraph's contract: thread locks, retention and checks."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -15,6 +16,8 @@ from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
 from langgraph_compat.saver.queries import QueriesMixin
 from langgraph_compat.serde.arguments import as_json, at_least, identifiers
+
+logger = logging.getLogger("langgraph_compat")
 
 
 class AdminMixin(QueriesMixin):
@@ -90,12 +93,15 @@ class AdminMixin(QueriesMixin):
         at_least(1, top, "top", int)
         return await self._compat.db.aread(partial(sizes.stats, self._compat.db, top))
 
-    def verify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
-        """Damage and leftovers in these threads, or in all. It changes nothing."""
-        return self._compat.db.call(partial(_verify, self._compat, thread_ids))
+    def verify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = False) -> list[Finding]:
+        """Damage and leftovers in these threads, or in all. It changes nothing.
 
-    async def averify(self, thread_ids: Sequence[str] | None = None) -> list[Finding]:
-        return await self._compat.db.aread(partial(_verify, self._compat, thread_ids))
+        Values that this saver cannot read are counted in a warning or, with `list_unchecked`, in findings.
+        """
+        return self._compat.db.call(partial(_verify, self._compat, thread_ids, list_unchecked))
+
+    async def averify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = False) -> list[Finding]:
+        return await self._compat.db.aread(partial(_verify, self._compat, thread_ids, list_unchecked))
 
 
 def _retain(
@@ -126,8 +132,13 @@ def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite:
     )
 
 
-def _verify(core: SaverCore, thread_ids: Sequence[str] | None) -> list[Finding]:
+def _verify(core: SaverCore, thread_ids: Sequence[str] | None, list_unchecked: bool) -> list[Finding]:
     db = core.db
     db.recheck_schema()
     wanted = catalog.all_thread_ids(db) if thread_ids is None else identifiers(thread_ids, "thread_id")
-    return [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id, core.serializer)]
+    found = [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id, core.serializer)]
+    if list_unchecked:
+        return found
+    if unchecked := sum(finding.values for finding in found):
+        logger.warning("Values that verify could not check: %d. Pass the `serde` that wrote them.", unchecked)
+    return [finding for finding in found if finding.kind != "unchecked"]

@@ -122,7 +122,7 @@ def test_forks_edits_and_repeated_prunes_change_no_state(database, layout, kind,
             pruner = keyless if key == "no key" else saver
             removed += pruner.apply_retention(keep_last=keep_last).checkpoints
             assert_as_before(graph, before)
-            assert [finding for finding in saver.verify() if finding.kind != "unchecked"] == []
+            assert saver.verify() == []
         assert removed > 10
         if layout == "python":
             with official_saver(database, serde) as official:

@@ -23,14 +23,17 @@ ZEROS = {"sqlite": "zeroblob(length({0}))", "postgres": "decode(repeat('00', len
         ("postgres", "compact", "compat_pieces", "data"),
     ],
 )
-def test_encrypted_values_that_were_zeroed_are_damage_with_the_key(kind, database, layout, table, column):
+def test_encrypted_values_that_were_zeroed_are_damage_with_the_key(kind, database, layout, table, column, caplog):
     with SQLSaver(database, layout=layout, serde=encrypting()) as saver, SQLSaver(database) as keyless:
         log_graph(saver).invoke({"log": [prose(0, 500)]}, config("log"))
         talk(transcript_graph(saver), 1)
         assert saver.verify() == []
         run_sql(database, f"UPDATE {table} SET {column} = {ZEROS[kind].format(column)}")
         assert any(finding.is_damage for finding in saver.verify())
-        assert {(finding.kind, finding.values > 0) for finding in keyless.verify()} == {("unchecked", True)}
+        listed = keyless.verify(list_unchecked=True)
+        assert {(finding.kind, finding.values > 0) for finding in listed} == {("unchecked", True)}
+        assert keyless.verify() == []
+        assert f"could not check: {sum(finding.values for finding in listed)}." in caplog.text
 
 
 def test_the_command_counts_what_it_cannot_check_and_takes_the_key(sqlite_path, monkeypatch):

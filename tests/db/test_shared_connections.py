@@ -295,3 +295,17 @@ async def test_space_is_reclaimed_on_every_kind_of_target(kind, form, database):
         await saver.aput(*put_arguments({"noise": [uuid.uuid4().bytes for _ in range(20_000)]}))
         await saver.adelete_thread("t")
         assert await saver.areclaim_space() > 200_000
+
+
+def test_a_pipeline_that_has_answered_without_a_sync_is_not_taken_for_idle(postgres_url):
+    with PostgresSaver.from_conn_string(postgres_url, pipeline=True) as saver:
+        put(saver, {"n": 1}, put(saver, {"n": 0}))
+        assert saver.conn.execute("SELECT 1").fetchall()
+        saver.prune(["t"])
+        assert count(postgres_url, "checkpoints") == 1
+
+        saver.conn.execute("BEGIN")
+        assert saver.conn.execute("DELETE FROM checkpoints RETURNING 1").fetchall()
+        saver.get_tuple(config())
+        saver.conn.rollback()
+    assert count(postgres_url, "checkpoints") == 1

@@ -205,9 +205,9 @@ class BorrowedPsycopgConnection(Connection):
         """Bring the connection's transaction status up to date."""
         if self.connection.closed:
             self.execute("SELECT 1")  # raises the driver's own error
-        if not self.is_idle:
-            with self.synced():
-                pass
+        # A pipeline that has given results without a sync looks idle, while the server is inside a transaction.
+        with self.synced():
+            pass
 
 
 def _nobody_would_commit() -> RefusedError:

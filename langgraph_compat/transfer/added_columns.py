@@ -64,13 +64,17 @@ class _Added:
 
     def check_deletion(self) -> None:
         table, conn = self._table.name, self._conn
-        has_rows = f"SELECT 1 FROM {self._name} ours WHERE ours.thread_id = {self._param(1)}"
+
+        def has_rows(join: str = "") -> bool:
+            text = f"SELECT 1 FROM {self._name} ours {join} WHERE ours.thread_id = {self._param(1)} LIMIT 1"
+            return bool(conn.execute(text, [self._thread_id]))
+
         for column in self.columns:
             if column.is_required and not column.has_default:
                 reason = f"the column {table}.{column.name} allows no NULL and has no default"
                 raise _refusal(self._thread_id, reason, "Give it a default")
         for (name,) in self._catalog("delete triggers"):
-            if conn.execute(f"{has_rows} LIMIT 1", [self._thread_id]):
+            if has_rows():
                 raise _refusal(
                     self._thread_id, f"that would fire the trigger {name} on {table}", "Turn it off meanwhile"
                 )
@@ -78,8 +82,8 @@ class _Added:
             pairs = list(group)
             _, other, _, _, is_visible = pairs[0]
             joined = " AND ".join(f"theirs.{_quoted(own)} = ours.{_quoted(ours)}" for _, _, own, ours, _ in pairs)
-            is_referred_to = f"EXISTS (SELECT 1 FROM {other} theirs WHERE {joined})" if is_visible else "TRUE"
-            if conn.execute(f"{has_rows} AND {is_referred_to} LIMIT 1", [self._thread_id]):
+            # Citus takes a join with a table that is not distributed, but no subquery on one.
+            if has_rows(f"JOIN {other} theirs ON {joined}" if is_visible else ""):
                 reason = f"rows of {other} {'refer' if is_visible else 'may refer'} to them by a foreign key"
                 raise _refusal(self._thread_id, reason, "Drop that key meanwhile")
 

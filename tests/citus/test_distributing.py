@@ -4,14 +4,23 @@ import pytest
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
-from langgraph_compat.errors import SchemaError
+from langgraph_compat.errors import RefusedError, SchemaError
 from tests.citus.test_faults import wait_for_writes
 from tests.faults.test_restarts import run_through
 from tests.support import cli, official_saver, run_sql
 from tests.support.exercise import aexercise, exercise
 from tests.support.savers import put, values_at
 from tests.support.targets import POSTGRES_FORMS, saver_on
-from tests.support.workload import ENTRIES_PER_TURN, JournalingSaver, Plain, WithTranscript, build, take_turn
+from tests.support.workload import (
+    ENTRIES_PER_TURN,
+    JournalingSaver,
+    Plain,
+    WithTranscript,
+    build,
+    stored_length,
+    take_turn,
+)
+from tests.transfer.test_copy_additions import A_NOTE, NOTES, compacted, encrypted, prepare
 
 GROUPS = """
 SELECT count(*), count(DISTINCT colocationid) FROM pg_dist_partition JOIN pg_class ON oid = logicalrelid
@@ -86,6 +95,36 @@ def test_the_printed_sql_distributes_a_tenants_schema(cluster, database):
     with SQLSaver(cluster.through(cluster.workers[0], database), schema=schema) as tenant, SQLSaver(database) as other:
         put(tenant, {"n": 1})
         assert values_at(tenant) == {"n": 1} and other.get_tuple(thread("t")) is None
+
+
+@pytest.mark.parametrize("order", [("public", "a"), ("a", "public")])
+def test_schemas_with_threads_are_distributed_one_by_one(cluster, plain, order):
+    """Tenant a's pieces and transcript are in public, as release 0.1.0 left them, and each migration looks there."""
+    for schema in order:
+        with SQLSaver(plain, layout="compact", schema=schema) as saver:
+            take_turn(build(saver, WithTranscript), f"of {schema}")
+    extra = ("compat_pieces", "compat_transcripts", "compat_transcript_entries")
+    for table in extra:
+        run_sql(plain, f"INSERT INTO public.{table} SELECT * FROM a.{table}")
+    cluster.install(plain)
+    for schema in order:
+        distribute(plain, "--schema", schema)
+        run_sql(plain, ";".join(f"DELETE FROM a.{table}" for table in extra))
+        assert cli.run("migrate", plain, "--schema", "a").status == 0
+        for name in order:
+            with SQLSaver(plain, schema=name) as saver:
+                assert stored_length(build(saver, WithTranscript), f"of {name}") == ENTRIES_PER_TURN
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_an_applications_rows_that_refer_to_a_thread_keep_it_from_being_rewritten(database, is_spread):
+    prepare(database, NOTES.format("CASCADE"))
+    if is_spread:
+        run_sql(database, "SELECT create_distributed_table('notes', 'thread_id', colocate_with => 'checkpoints')")
+    assert compacted(database).replaced == 1
+    run_sql(database, A_NOTE)
+    with pytest.raises(RefusedError, match="rows of notes refer"):
+        encrypted(database)
 
 
 def test_tables_that_would_not_work_are_refused(cluster, database):

@@ -5,6 +5,7 @@ copied, not moved: another tenant's thread of the same id may use the same rows.
 """
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from langgraph_compat.db import piece_queries, sql
@@ -17,6 +18,7 @@ from langgraph_compat.wire.records import Serialized
 logger = logging.getLogger("langgraph_compat")
 
 _LONGEST_POINTER = 4096
+_PAGE = 5000
 
 
 def bring_home(conn: Connection) -> None:
@@ -31,13 +33,16 @@ def bring_home(conn: Connection) -> None:
             _copy_transcripts(conn, other, thread_id)
 
 
-def _shared_ids(conn: Connection, table: Any) -> list[str]:
-    ours = sql.quoted(conn.tables.checkpoints)
-    found = conn.execute(
-        f"SELECT thread_id FROM (SELECT DISTINCT thread_id FROM {sql.quoted(table)}) AS theirs "
-        f"WHERE EXISTS (SELECT FROM {ours} AS ours WHERE ours.thread_id = theirs.thread_id)"
+def _shared_ids(conn: Connection, table: Any) -> Iterator[str]:
+    """Without a join, which Citus refuses between tables that are not distributed together."""
+    theirs, ours = (
+        f"SELECT DISTINCT thread_id FROM {sql.quoted(source)}" for source in (table, conn.tables.checkpoints)
     )
-    return [thread_id for (thread_id,) in found]
+    in_order = f"ORDER BY thread_id LIMIT {_PAGE}"
+    page = conn.execute(f"{theirs} {in_order}")
+    while ids := [thread_id for (thread_id,) in page]:
+        yield from (row[0] for row in conn.execute(f"{ours} WHERE thread_id = ANY ($1::text[])", (ids,)))
+        page = conn.execute(f"{theirs} WHERE thread_id > $1::text {in_order}", (ids[-1],))
 
 
 def _values(conn: Connection, thread_id: str, table: Any, condition: str) -> list[Serialized]:
@@ -57,17 +62,18 @@ def _copy(conn: Connection, source: Any, target: Any, condition: str, *args: Any
 def _copy_pieces(conn: Connection, other: Tables, thread_id: str) -> None:
     home, by_height = conn.tables, [set[bytes]() for _ in range(compact.MAX_HEIGHT + 1)]
     for table in (home.blobs, home.writes):
-        for value in _values(conn, thread_id, table, f"type = '{compact.TAG}'"):
+        for value in _values(conn, thread_id, table, f"type IN {compact.TAGS}"):
             try:
                 if isinstance(head := compact.read_head(value.data), compact.Head):
-                    by_height[head.height].update(compact.ids_in(head.top))
+                    for height, top in enumerate(head.tops):
+                        by_height[height].update(top)
             except DamagedDataError:
                 logger.warning("Thread %r has a damaged value; `langgraph-compat verify` lists it", thread_id)
     for height in range(compact.MAX_HEIGHT, -1, -1):
         if ids := list(by_height[height]):
             _copy(conn, other.pieces, home.pieces, "piece_id = ANY ($2::bytea[])", thread_id, ids)
-            for children in piece_queries.fetch(conn, thread_id, ids).values() if height else ():
-                by_height[height - 1].update(compact.ids_in(children))
+            for node, children in piece_queries.fetch(conn, thread_id, ids).items() if height else ():
+                by_height[height - 1].update(compact.ids_in(children, len(node)))
 
 
 def _is_another_tenants(conn: Connection, other: Tables, thread_id: str) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import LockTimeoutError
+from langgraph_compat.maintenance.threads import lock_for_update
 from tests.support import connect, run_sql
 from tests.support.processes import wait_until
 from tests.support.savers import config, put, values_at
@@ -23,9 +24,10 @@ def entrances(cluster, database):
 
 @contextmanager
 def pruning(url):
-    """A prune that has kept the writers out, and whose transaction has not ended. It has nothing to delete."""
+    """A prune that has kept the writers out and deleted nothing yet, so that only its lock can hold anyone up."""
     with connect(url) as connection, connection.transaction():
-        SQLSaver(connection).prune(["t"])
+        db = SQLSaver(connection)._compat.db
+        db.write(lambda conn: lock_for_update(db, conn, "t"))
         yield
 
 
@@ -53,7 +55,8 @@ def test_a_transaction_past_its_limit_of_locks_still_keeps_writers_out(cluster, 
     owner = cluster.through(cluster.node_of(database, "t")[1], database)
     with SQLSaver(owner) as writer, ThreadPoolExecutor(1) as pool, connect(database) as connection:
         with connection.transaction():
-            SQLSaver(connection).prune([*"abcdefg", "t"])
+            for name in "abcdefgt":
+                SQLSaver(connection).delete_thread(name)
             write = pool.submit(put, writer, {"n": 1})
             wait_for_a_waiter(owner)
         write.result()

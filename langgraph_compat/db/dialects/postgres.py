@@ -56,7 +56,7 @@ FROM json_array_elements_text($1::text::json) AS name
 LEFT JOIN pg_partition_tree(name::regclass) AS part ON true
 JOIN pg_class AS relation ON relation.oid = coalesce(part.relid, name::regclass)
 WHERE NOT pg_has_role(relowner, 'USAGE')
-    AND NOT (SELECT pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database())
+    AND NOT (SELECT $2::boolean AND pg_has_role(datdba, 'USAGE') FROM pg_database WHERE datname = current_database())
     AND CASE WHEN current_setting('server_version_num')::int < 170000 THEN true
         ELSE NOT has_table_privilege(relation.oid, 'MAINTAIN') END"""
 _CATALOG = {
@@ -111,6 +111,7 @@ class Postgres(Dialect):
     js_saver_stores_task_paths = has_migration_ledger = True
     stores_any_text = False
     filters_metadata = has_schemas = is_server = True
+    database_owner_may_vacuum = True
 
     def insert(self, table: Table | TableClause) -> Any:
         return postgresql.insert(table)
@@ -234,7 +235,8 @@ class Postgres(Dialect):
 
     def _require_owner(self, conn: Connection, tables: list[Table]) -> None:
         # Postgres skips, with a mere warning, each table or partition that the role may not vacuum.
-        for table, owner in conn.execute(_NOT_OWNED, (sql.json_text([*map(sql.quoted, tables)]),)):
+        names = sql.json_text([*map(sql.quoted, tables)])
+        for table, owner in conn.execute(_NOT_OWNED, (names, self.database_owner_may_vacuum)):
             raise RefusedError(
                 f"This role does not own the table {table}, so it cannot give its space back. "
                 f"Reclaim space as its owner, {owner!r}."
@@ -250,6 +252,9 @@ class Postgres(Dialect):
 
 class Citus(Postgres):
     """A database that has the extension, whether or not these tables are distributed yet."""
+
+    # Each node's database is made separately, and can have another owner.
+    database_owner_may_vacuum = False
 
     def now(self) -> Expression:
         # Citus takes no volatile function in an UPDATE.

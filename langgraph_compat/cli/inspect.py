@@ -159,6 +159,7 @@ def _as_json(node: Node, step: Step) -> dict[str, Any]:
         "seconds": step.seconds,
         "metadata": to_json(node.metadata),
         "tasks": list(map(task_json, step.tasks)),
+        "stopped": list(map(task_json, step.stopped)),
         "tool_calls": step.calls,
         "tool_results": step.results,
         "written": node.written,
@@ -178,6 +179,10 @@ def _tally(names: Iterable[object]) -> str:
 
 def _ran(step: Step) -> str:
     return _tally(task.node for task in step.tasks if task.node)
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    return "rejected" if result["rejected"] else str(result["status"])
 
 
 def _duration(seconds: float | None) -> str:
@@ -203,7 +208,7 @@ def _stop_lines(stops: dict[str, Any], *, brief: bool) -> Iterator[tuple[str, st
 
 def _notes(step: Step) -> Iterator[tuple[str, str]]:
     """What the step went through, and what holds up the next."""
-    for task in step.tasks:
+    for task in step.stopped:
         place = shortened(place_of({"inside": [], "node": task.node, "calls": task.calls}), _LONGEST_LINE) or "a task"
         for interrupt in task.interrupts:
             yield f"{place} had asked: {shortened(json_text(interrupt['value']), _LONGEST_LINE)}", "dim"
@@ -229,7 +234,7 @@ def _print_tree(nodes: list[Node], steps: dict[Node, Step]) -> None:
             named = call if call.partition(":")[0] == node.name else f"{node.name} ({call})"
             title = f"subgraph {named}" if branch == "subgraph" else branch
             output.say(output.styled((f"{indent[:-2]}├─╮ ", "dim"), (title, "magenta")))
-        results = _tally(f"{result['name'] or 'a tool'} ({result['status']})" for result in step.results)
+        results = _tally(f"{result['name'] or 'a tool'} ({_outcome(result)})" for result in step.results)
         calls = _tally(call["name"] for call in step.calls)
         facts = [
             _clock(node.time),
@@ -302,7 +307,7 @@ def messages(
     for message in found:
         if message is not found[0]:
             output.say()
-        who = " ".join(filter(None, [message["role"], message["name"], message["status"] and f"({message['status']})"]))
+        who = " ".join(filter(None, [message["role"], message["name"], message["status"] and f"({_outcome(message)})"]))
         time = _clock(message["created_at"] and datetime.fromisoformat(message["created_at"]))
         output.say(
             output.styled((who, "bold red" if message["status"] == "error" else "bold"), (f"  {time}".rstrip(), "dim"))

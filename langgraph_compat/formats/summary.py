@@ -101,12 +101,20 @@ def _asked_about(stop: dict[str, Any], call: messages.ToolCall) -> bool:
     return False
 
 
+def _is_unsettled(error: dict[str, Any]) -> bool:
+    """Whether a node raised after it had asked a person. A tool that did so has had its answer."""
+    return bool(error["had_asked"] and not error["calls"])
+
+
 def _open_outcome(call: messages.ToolCall, progress: Progress, is_only: bool) -> str:
     """For a call of the last step that has no result."""
     own = {task.id for task in progress.tasks if any(sent["id"] == call.id for sent in task.calls)}
     # A node that runs all of a message's calls stores no Send that names them.
     own |= {task.id for task in progress.tasks if is_only and task.node == "tools" and not task.calls}
-    if any(_asked_about(stop, call) for stop in progress.interrupts if not stop["inside"]):
+    # A review that raised, as over an answer in the wrong form, has approved nothing.
+    broken = {stop["task_id"] for stop in progress.errors if _is_unsettled(stop) and not stop["inside"]} - own
+    asked = [stop for task in progress.tasks if task.id in broken for stop in task.interrupts]
+    if any(_asked_about(stop, call) for stop in [*asked, *progress.interrupts] if not stop.get("inside")):
         return "awaiting approval"
     if any(stop["task_id"] in own for stop in progress.interrupts):
         return "waiting"
@@ -200,6 +208,11 @@ _FRAMES = {
         f"{_GO_ON} One that failed may have run in part.",
     ),
 }
+_UNSETTLED = (
+    "An earlier run failed with an error, in a step that had asked a person. This is where it stood.",
+    "The answer may not have been taken, so get it again before you go on. Do not answer for the person, and do not "
+    "run a call that awaits approval. Do not repeat a call that succeeded.",
+)
 _STOPPED = "An earlier run stopped before it finished. This is where it stood.", _GO_ON
 _AT_A_NODE = (
     "An earlier run stopped before it finished, or is still running. This is where it stood.",
@@ -216,6 +229,8 @@ def _located(stop: dict[str, Any], text: str) -> str:
 def _prompt(summary: dict[str, Any], progress: Progress) -> str:
     request, status = summary["latest_request"], summary["status"]
     opening, closing = _FRAMES.get(status, _AT_A_NODE if progress.next else _STOPPED)
+    if status == "failed" and any(map(_is_unsettled, progress.errors)):
+        opening, closing = _UNSETTLED
     if any(action["outcome"] == "rejected" for action in summary["actions"]):
         closing += " A reviewer refused each call that is rejected: do not make it again."
     sections = {

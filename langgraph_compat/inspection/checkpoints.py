@@ -47,8 +47,13 @@ def find(thread: StoredThread, namespace: str | None, checkpoint_id: str | None)
     return record
 
 
+def interrupt_json(stop: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stop.items() if name != "tagged"} | {"value": stop["tagged"]}
+
+
 def task_json(task: tasks.Task) -> dict[str, Any]:
-    return {name: value for name, value in vars(task).items() if name != "writes"}
+    fields = {name: value for name, value in vars(task).items() if name != "writes"}
+    return fields | {"interrupts": list(map(interrupt_json, task.interrupts))}
 
 
 def describe(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
@@ -72,7 +77,8 @@ def describe(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
 
 
 def stops_json(progress: tasks.Progress | None) -> dict[str, Any]:
-    return {"interrupts": progress.interrupts if progress else [], "errors": progress.errors if progress else []}
+    progress = progress or tasks.Progress(None)
+    return {"interrupts": list(map(interrupt_json, progress.interrupts)), "errors": progress.errors}
 
 
 def channel_values(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:

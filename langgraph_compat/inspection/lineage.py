@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from langgraph_compat.inspection import messages, tasks
+from langgraph_compat.inspection.brief import as_json
 from langgraph_compat.inspection.messages import MESSAGES, skips_steps
 from langgraph_compat.inspection.stored import UNREADABLE, StoredThread
-from langgraph_compat.inspection.tasks import EDITS, Progress, Task, subgraph_name
+from langgraph_compat.inspection.tasks import EDITS, START, Progress, Task, subgraph_name
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write
@@ -66,7 +67,9 @@ def lineage(thread: StoredThread) -> list[Node]:
             newest[parent] = max(newest[parent], newest[node])
     for address, node in nodes.items():
         is_first = address._replace(checkpoint_id=node.parent_id or "") not in nodes
-        if is_first and (starter := nodes.get(_starter(address, node.metadata.get("parents")))):
+        # With durability="exit", a delta channel's writes hang on a first checkpoint that names no parents.
+        told = node.children[0] if node.children and "parents" not in node.metadata else node
+        if is_first and (starter := nodes.get(_starter(address, told.metadata.get("parents")))):
             node.started_by = starter
             starter.subgraphs.append(node)
         if address.namespace:
@@ -112,9 +115,13 @@ class Step:
     # The tool calls that its messages ask for, and the tool results among them.
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
-    # Since the checkpoint before, so with any wait for an answer or a retry.
+    # Since the checkpoint before, so with any wait for an answer or a retry. None if that spans the wait for an input.
     seconds: float | None = None
     pending: Progress | None = None
+    # The tasks that had asked or raised at the checkpoint before, whether they then went on or were left behind.
+    stopped: list[Task] = field(default_factory=list)
+    # The calls that its messages hold, each with its message's id.
+    held: set[str] = field(default_factory=set, repr=False)
 
 
 def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
@@ -122,7 +129,7 @@ def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
     found = {node: Step() for node in nodes}
     by_namespace = defaultdict[str, list[Node]](list)
     for node in sorted(nodes, key=lambda node: node.address):
-        if node.parent and node.metadata.get("source") == "loop":
+        if node.metadata.get("source") == "loop":
             by_namespace[node.address.namespace].append(node)
         if not node.children:
             with suppress(*UNREADABLE):
@@ -135,50 +142,106 @@ def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
             earlier = [other for node in page for other in (node.parent, node.parent and node.parent.parent) if other]
             writes = dict(thread.writes(namespace, (other.address.checkpoint_id for other in earlier)))
             for node in page:
-                _fill(thread, node, found[node], writes)
+                _add_tools(node, found, _fill(thread, node, found[node], writes))
+    for node, step in found.items():
+        step.stopped = _stopped_before(thread, node, step)
+    name_subagents(thread, nodes)
     return found
+
+
+def _stopped_before(thread: StoredThread, node: Node, step: Step) -> list[Task]:
+    if (parent := node.parent) is None or not parent.has_stopped:
+        return []
+    ran = step.tasks
+    # A new input, an update, or steps that stored no writes. The stop belongs to the first branch that followed it.
+    if not any(task.id for task in ran) and all(node.address <= other.address for other in parent.children):
+        with suppress(*UNREADABLE):
+            ran = _from_plan(thread, parent)
+    return [task for task in ran if task.interrupts or task.error]
+
+
+def name_subagents(thread: StoredThread, nodes: Iterable[Node]) -> None:
+    """LangGraph.js stores a subagent's name only in the call that started it, so this reads the caller's state."""
+    seen: set[Node] = set()
+    started: dict[Node, list[Task]] = {}
+    for node in nodes:
+        while node.name == "tools" and node not in seen:
+            seen.add(first := node)
+            node = node.parent or node
+            if first.parent or not (starter := first.started_by):
+                continue
+            if starter not in started:
+                started[starter] = []
+                with suppress(*UNREADABLE):
+                    started[starter] = _from_plan(thread, starter)
+            task_id = first.address.namespace.rpartition(":")[2]
+            if name := next((tasks.subagent_type(task) for task in started[starter] if task.id == task_id), None):
+                following = [first]
+                for inside in following:
+                    inside.name = name
+                    following += inside.children
 
 
 _AT_ONCE = 60
 
 
-def _fill(thread: StoredThread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> None:
+def _fill(thread: StoredThread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> list[dict[str, Any]]:
+    """Gives the messages that the step wrote."""
     parent = node.parent
-    assert parent is not None
-    if node.time and parent.time:
+    if parent and node.time and parent.time:
         step.seconds = (node.time - parent.time).total_seconds()
-    own = writes[parent.address.checkpoint_id]
     with suppress(*UNREADABLE):
-        # A replayed task keeps the writes of its first run, so those are not a later branch's.
-        is_replay = any(
-            other.address < node.address and other.metadata.get("source") == "loop" for other in parent.children
-        )
-        if skips_steps(parent.metadata, node.metadata) or not own:
-            return _from_states(thread, parent, node, step, with_nodes=True)
+        if parent is None:
+            # Only a first run with durability="exit", or a prune, leaves this. It stands for every step so far.
+            return _from_states(thread, None, node, step, with_nodes=True)
+        own = writes[parent.address.checkpoint_id]
+        if (skips := skips_steps(parent.metadata, node.metadata)) or not own:
+            said = _from_states(thread, parent, node, step, with_nodes=True)
+            if skips and "source" in parent.metadata and any(task.node == START for task in step.tasks):
+                step.seconds = None
+            return said
         step.tasks = _from_paths(thread, parent, writes) or _from_plan(thread, parent)
-        if is_replay:
+        # A replayed task keeps the writes of its first run, so those are not a later branch's.
+        if any(other.address < node.address and other.metadata.get("source") == "loop" for other in parent.children):
             return _from_states(thread, parent, node, step, with_nodes=False)
         updates = [messages.update_of(thread, MESSAGES, write.value) for write in own if write.channel == MESSAGES]
         entries = [entry for update in updates for entry in update.entries]
         said = list(messages.flattened(entries[:2] if len(entries) > _MOST_NEW else entries))
         # A subgraph, or a node that rewrites the list, writes the old messages again.
         repeats = any(entry.is_removal for entry in entries) or any(m["role"] == "user" for m in said[:-1])
-        if len(entries) > _MOST_NEW or (repeats and parent.metadata.get("source") != "input"):
+        repeats |= any(update.overwrites for update in updates)
+        if parent.metadata.get("source") == "input":
+            return []
+        if len(entries) > _MOST_NEW or repeats:
             return _from_states(thread, parent, node, step, with_nodes=False)
-        _add_tools(step, said if parent.metadata.get("source") != "input" else ())
+        return said
+    return []
 
 
 _MOST_NEW = 200
 
 
-def _add_tools(step: Step, said: Iterable[dict[str, Any]]) -> None:
+def _held_before(node: Node, found: dict[Node, Step]) -> set[str]:
+    """The calls of the nearest earlier step that has any."""
+    while node.parent in found and node.parent.address < node.address and not found[node.parent].held:
+        node = node.parent
+    return found[node.parent].held if node.parent in found else set()
+
+
+def _add_tools(node: Node, found: dict[Node, Step], said: list[dict[str, Any]]) -> None:
+    step = found[node]
     names = {call["id"]: call["name"] for task in step.tasks for call in task.calls}
+    # A reviewer's node writes the model's message again, and so asks for nothing itself.
+    known = _held_before(node, found) if any(message["tool_calls"] for message in said) else set()
     for message in said:
-        step.calls += message["tool_calls"]
-        names |= {call["id"]: call["name"] for call in message["tool_calls"]}
+        for call in message["tool_calls"]:
+            names[call["id"]] = call["name"]
+            step.held.add(key := as_json([message["id"], call]))
+            if message["id"] is None or key not in known:
+                step.calls.append(call)
         if message["role"] == "tool":
             name = message["name"] or names.get(message["tool_call_id"])
-            step.results.append({"name": name, "status": message["status"], "tool_call_id": message["tool_call_id"]})
+            step.results.append({"name": name} | {key: message[key] for key in ("status", "rejected", "tool_call_id")})
 
 
 def _from_paths(thread: StoredThread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
@@ -208,14 +271,17 @@ def _from_plan(thread: StoredThread, parent: Node) -> list[Task]:
     return tasks.tasks_at(thread, record, planned)
 
 
-def _from_states(thread: StoredThread, parent: Node, node: Node, step: Step, *, with_nodes: bool) -> None:
-    before, after = (thread.record(*end.address[1:]) for end in (parent, node))
-    if before is None or after is None:
-        return
+def _from_states(
+    thread: StoredThread, parent: Node | None, node: Node, step: Step, *, with_nodes: bool
+) -> list[dict[str, Any]]:
+    before, after = parent and thread.record(*parent.address[1:]), thread.record(*node.address[1:])
+    if after is None or (parent and before is None):
+        return []
     if with_nodes:
-        seen_before, seen = (thread.checkpoint(end.checkpoint).versions_seen for end in (before, after))
+        seen_before = thread.checkpoint(before.checkpoint).versions_seen if before else {}
+        seen = thread.checkpoint(after.checkpoint).versions_seen
         ran = [name for name in seen if name not in (INTERRUPT, "__input__") and seen[name] != seen_before.get(name)]
         step.tasks = [Task(None, name, finished=True) for name in ran]
-    old, new = (messages.entries_at(thread, end, pending=False) for end in (before, after))
-    known = {entry.data for entry in old}
-    _add_tools(step, messages.flattened(entry for entry in new if entry.data not in known))
+    known = {entry.data for entry in messages.entries_at(thread, before, pending=False)} if before else set()
+    new = messages.entries_at(thread, after, pending=False)
+    return list(messages.flattened(entry for entry in new if entry.data not in known))

@@ -65,6 +65,21 @@ class Entry:
     def is_removal(self) -> bool:
         return self._outline.get("type") == "remove"
 
+    @property
+    def is_summary(self) -> bool:
+        """Whether LangChain's summarization put it in the place of earlier messages."""
+        match self._fields:
+            case {"additional_kwargs": {"lc_source": "summarization"}}:
+                return True
+        return False
+
+    def _is_rejection(self, message: shapes.Message) -> bool:
+        """LangGraph.js marks a reviewer's refusal, and Python only words it."""
+        match self._fields:
+            case {"additional_kwargs": {"lc_data": {"decision": "reject"}}}:
+                return True
+        return message.role == "tool" and message.text.startswith(REJECTION)
+
     @cached_property
     def likeness(self) -> Hashable:
         """What is the same in an input such as `("user", "hi")` and in the message that the reducer makes of it."""
@@ -87,6 +102,7 @@ class Entry:
                 "tool_calls": [call._asdict() for call in message.calls],
                 "tool_call_id": message.call_id,
                 "status": None if message.role != "tool" else "error" if message.failed else "success",
+                "rejected": self._is_rejection(message),
                 "created_at": None,
             }
             for message in found

@@ -34,14 +34,14 @@ class NotFoundError(InvalidInputError):
 
 
 class SealedError(RefusedError):
-    """A value is encrypted or in a custom format, and the key, if any, does not open it."""
+    """A value is encrypted or in a custom format and the key, if any, does not open it, or it should be encrypted."""
 
 
 UNREADABLE = (SealedError, DamagedDataError)
 
 
 class _Opened(Serialized):
-    """In LangGraph's own encoding already. A custom serializer may use the same tags, and must not get it again."""
+    """Opened by the key already. A custom serializer must not get it again, and it is no stored plaintext."""
 
 
 def ignore(_: str) -> None:
@@ -100,12 +100,14 @@ class StoredThread:
     def decrypted(self, value: Value) -> Value:
         """The value in one of LangGraph's own encodings."""
         if not isinstance(value, Serialized):
+            self._check_encrypted(value)
             return value
         return self._decrypted(self._reader.values([value])[0] if compact.is_compact(value) else value)
 
     def _decrypted(self, value: Serialized) -> Serialized:
         key, opened = self._key, value
         if key is not None and not isinstance(value, _Opened):
+            self._check_encrypted(value)
             try:
                 opened = key.decrypt(value)
             except DamagedDataError:
@@ -118,9 +120,18 @@ class StoredThread:
                 # Where that fails, an official saver may have written the row before the serializer came into use.
                 with suppress(SerializationError, DamagedDataError):
                     opened = _Opened(*in_stock_bytes(key.loads(value, Address(self.thread_id, "", ""), None)))
+            elif opened is not value or isinstance(value, compact.Decrypted):
+                opened = _Opened(*opened)
         if not codec.is_readable(opened.tag):
             raise self._sealed(opened)
         return opened
+
+    def _check_encrypted(self, value: Value) -> None:
+        if self._key is not None and self._key.refuses(value):
+            raise SealedError(
+                f"Thread {self.thread_id!r} has a value that is not encrypted, and require_encryption is set. Encrypt "
+                "the database in place with `copy_threads(SQLSaver(db), SQLSaver(db, serde=encrypting))`."
+            )
 
     def _sealed(self, value: Serialized) -> SealedError:
         if "+" in value.tag or value.tag in compact.BUNDLE_TAGS:

@@ -14,6 +14,7 @@ from xxhash import xxh3_128_hexdigest
 from langgraph_compat.db import sql
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.inspection.stored import UNREADABLE, SealedError, StoredThread, as_plain
+from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import PerLanguage
 from langgraph_compat.wire.records import (
     ERROR,
@@ -27,7 +28,8 @@ from langgraph_compat.wire.records import (
     Write,
     parents_of,
 )
-from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier
+from langgraph_compat.wire.tagged_json import to_json
+from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier, is_undefined
 
 Status: TypeAlias = Literal["finished", "interrupted", "failed", "unfinished"]
 
@@ -37,7 +39,10 @@ EDITS = "hitl_edited_tool_calls"
 _NO_TASK = str(uuid.UUID(int=0))
 _TRIGGERS = ("branch:", JOIN_PREFIX, "start:")
 _PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
+_HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
+_STEP_ID = re.compile(r"000\d{5}-[0-9a-f-]{27}")
+_INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 _CANCELLED = ("CancelledError(", "AbortError(")
 _UNREAD = "(encrypted, or in a custom format)"
 
@@ -76,6 +81,8 @@ def _is_ready(thread: StoredThread, channel: str, stored: Value) -> bool:
         if channel.startswith(JOIN_PREFIX):
             raise
         return True
+    if value is None and is_undefined(codec.load(thread.decrypted(stored))):
+        return False  # how LangGraph.js stores a deferred node's trigger once the node has run
     if is_deferred_barrier(value):
         value, has_waited = value
         if not has_waited:
@@ -180,14 +187,22 @@ def _hashed_ids(record: CheckpointRecord, planned: Sequence[Planned]) -> dict[st
 def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     found = defaultdict[str, list[Write]](list)
     for write in writes:
-        # Our note of a JS task's Python id is no task.
-        if write.task_id != _NO_TASK and not write.task_id.startswith("note-"):
+        # Our note of a JS task's Python id is no task, and neither is an answer under its interrupt's id.
+        is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
+        if write.task_id != _NO_TASK and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
+    # With durability="exit", a task's writes to a delta channel are under its id with a step in place of its start.
+    by_ending = {task_id[8:]: task_id for task_id in found if not _STEP_ID.fullmatch(task_id)}
+    for task_id in [task_id for task_id in found if _STEP_ID.fullmatch(task_id) and task_id[8:] in by_ending]:
+        found[by_ending[task_id[8:]]] += found.pop(task_id)
     return found
 
 
 def at_path(path: str, sends: Sequence[Planned]) -> Planned | None:
     """The task that a stored task path names."""
+    if handler := _HANDLER_PATH.fullmatch(path):
+        failed = at_path(handler[1], sends)
+        return failed and Planned(f"__error_handler__{failed.node}")
     if pulled := _PULL_PATH.fullmatch(path):
         return Planned(pulled[1])
     index = int(pushed[1]) if (pushed := _SEND_PATH.fullmatch(path)) else -1
@@ -207,18 +222,24 @@ def _calls_in(argument: Any) -> list[dict[str, Any]]:
 
 
 def _interrupts(thread: StoredThread, write: Write) -> list[dict[str, Any]]:
+    """Each with its `id`, its `value` in plain JSON, and that value as it is stored, in `tagged` JSON."""
     try:
-        raised = thread.raw(INTERRUPT, write.value)
+        raised, stored = thread.raw(INTERRUPT, write.value), codec.load(thread.decrypted(write.value))
     except UNREADABLE:
-        return [{"id": None, "value": None}]
-    found = []
+        return [{"id": None, "value": None, "tagged": thread.shown(write.value)}]
+    return [
+        {"id": as_plain(name), "value": as_plain(value), "tagged": to_json(exact)}
+        for (name, value), (_, exact) in zip(_questions(raised), _questions(stored), strict=False)
+    ]
+
+
+def _questions(raised: Any) -> Iterator[tuple[Any, Any]]:
     for item in raised if isinstance(raised, list) else [raised]:
         match item:
             case Ext(payload=[_, _, {"value": value} as fields, *_]) | ({"value": value} as fields):
-                found.append({"id": as_plain(fields.get("id")), "value": as_plain(value)})
+                yield fields.get("id"), value
             case _:
-                found.append({"id": None, "value": as_plain(item)})
-    return found
+                yield None, item
 
 
 def task_of(thread: StoredThread, task_id: str | None, planned: Planned | None, writes: list[Write]) -> Task:
@@ -284,6 +305,7 @@ class Progress:
     tasks: list[Task] = field(default_factory=list)
     # Each has the `task_id` here, the `node` and `calls` of the innermost task, and the subgraphs that it is `inside`.
     interrupts: list[dict[str, Any]] = field(default_factory=list)
+    # An error also says whether the task that raised it `had_asked` a person first.
     errors: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -379,7 +401,8 @@ def _origin(task: Task) -> dict[str, Any]:
 
 def _error(thread: StoredThread, task: Task) -> dict[str, Any]:
     stored = next(write.value for write in task.writes if write.channel == ERROR)
-    return {"task_id": task.id, "error": thread.shown(stored), "message": task.error, **_origin(task)}
+    found = {"task_id": task.id, "error": thread.shown(stored), "message": task.error}
+    return found | _origin(task) | {"had_asked": bool(task.interrupts)}
 
 
 def _add_stop(
@@ -404,7 +427,8 @@ def _add_stop(
         not task.interrupts or (inner.status != "interrupted" if inner.status else _was_answered(thread, record, task))
     )
     if has_failed:
-        found.errors.append(_error(thread, task) | origin(next(iter(inner.errors), None)))
+        cause = next(iter(inner.errors), None)
+        found.errors.append(_error(thread, task) | origin(cause) | ({"had_asked": cause["had_asked"]} if cause else {}))
         return
     for interrupt in task.interrupts:
         source = next((stop for stop in inner.interrupts if stop["id"] == interrupt["id"]), None)

@@ -1,6 +1,7 @@
 """Pages of threads, each with its status and a glimpse of its conversation."""
 
 import math
+import re
 import time
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from langgraph_compat.wire.records import COPIED, ERROR, INTERRUPT, Address, Che
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 _GLIMPSE = 120
+_NUMBER = re.compile(r"[-+.e0-9]+")
 # The write without which a thread cannot have a status.
 _MARKS = {"interrupted": INTERRUPT, "failed": ERROR}
 
@@ -79,25 +81,28 @@ def _check(query: ThreadQuery) -> None:
 
 
 def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text.casefold())
+    # Turkish pairs its dotted and dotless I otherwise than `casefold` does, so all four count as one letter.
+    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
 
 
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
-    elif isinstance(value, str):
-        yield value
+    elif type(value) in (str, int, float):
+        yield str(value)
 
 
 def _has_text(entries: Sequence[Entry], search: str) -> bool:
     wanted = _folded(search)
+    is_number = _NUMBER.fullmatch(wanted)
     for entry in entries:
-        # Text is in the bytes as it is, so most messages need no decoding.
-        if "\n" not in wanted and wanted not in _folded(entry.data.decode(errors="replace")):
+        # Text is in the bytes as it is, so most messages need no decoding. A number among arguments is not.
+        is_hidden = "\n" in wanted or (is_number and b"args" in entry.data)
+        if not is_hidden and wanted not in _folded(entry.data.decode(errors="replace")):
             continue
         for message in entry.messages:
-            texts = [message["text"], *_strings([call["args"] for call in message["tool_calls"]])]
+            texts = [message["text"], *_strings([[call["name"], call["args"]] for call in message["tool_calls"]])]
             if any(wanted in _folded(text) for text in texts):
                 return True
     return False
@@ -108,6 +113,21 @@ def _glimpse(message: dict[str, Any] | None) -> str | None:
         return None
     calls = ", ".join(call["name"] for call in message["tool_calls"])
     return shortened(message["text"], _GLIMPSE) or (f"[calls {shortened(calls, _GLIMPSE - 8)}]" if calls else "")
+
+
+def _requests(entries: Sequence[Entry]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    return ((e, m) for e in entries for m in e.messages if m["role"] == "user" and m["text"].strip())
+
+
+def _title(thread: StoredThread, first_id: str, entries: Sequence[Entry]) -> str | None:
+    """Every summary starts with the same words, so the title comes from before it, or after a prune from after it."""
+    entry, first = next(_requests(entries), (None, None))
+    if entry is None or not entry.is_summary:
+        return _glimpse(first)
+    with suppress(*UNREADABLE):
+        if oldest := thread.record("", first_id):
+            entries = [*messages.entries_at(thread, oldest), *entries]
+    return _glimpse(next((message for entry, message in _requests(entries) if not entry.is_summary), first))
 
 
 def _latest(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
@@ -160,7 +180,7 @@ class _Describer:
             entries = messages.entries_at(thread, record) if record else None if outline.root_id else []
             if search and not _has_text(entries or (), search):
                 return None if entries is None else False
-            title = _glimpse(next((m for m in messages.flattened(entries or ()) if m["role"] == "user"), None))
+            title = _title(thread, outline.first_id, entries or ())
             preview = _glimpse(next((e.messages[-1] for e in reversed(entries or ()) if e.messages), None))
         except UNREADABLE:
             if search:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.inspection import checkpoints, messages, tasks, threads
 from langgraph_compat.inspection.stored import StoredThread
 from langgraph_compat.inspection.tasks import Progress, Status
@@ -68,7 +68,8 @@ class QueriesMixin:
     ) -> list[dict[str, Any]]:
         """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
 
-        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status` and `created_at`.
+        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status`, `rejected` and
+        `created_at`.
 
         Args:
             thread_id: The thread.
@@ -114,7 +115,10 @@ def _as_python_resumes_it(
     """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
     if stored.status == "finished" or language_of(record) != "js":
         return stored
-    [translated] = core._resolved(None, thread.conn, [record])
+    try:
+        [translated] = core._resolved(None, thread.conn, [record])
+    except RefusedError:
+        return stored  # one thread that cannot be translated must not hide the others
     seen = tasks.progress(thread, thread.opened(translated))
     return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
 

@@ -167,8 +167,11 @@ class Serializer:
                 self.dumps_plain(value, address, channel)
             return self.dumps(checkpoint, address, "(any)")
 
+    def refuses(self, value: Value) -> bool:
+        return self._requires_encryption and _is_plaintext(value)
+
     def loads(self, value: Value, address: Address, channel: str | None) -> Any:
-        if self._requires_encryption and _is_plaintext(value):
+        if self.refuses(value):
             raise RefusedError(
                 f"The value of {_where(address, channel)} is not encrypted, and require_encryption is set. Encrypt the "
                 "database in place with `copy_threads(SQLSaver(db), SQLSaver(db, serde=encrypting))`."

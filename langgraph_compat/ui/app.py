@@ -10,6 +10,7 @@ from werkzeug.exceptions import HTTPException
 
 from langgraph_compat.errors import CompatError, DatabaseError, InvalidInputError, SchemaError
 from langgraph_compat.inspection.brief import parts_of
+from langgraph_compat.inspection.checkpoints import interrupt_json
 from langgraph_compat.inspection.stored import KEY_VARIABLE, Key, NotFoundError
 from langgraph_compat.ui import captions, conversation, picture, text
 from langgraph_compat.ui.guards import HEADERS, Access
@@ -35,6 +36,7 @@ _HELPERS: list[Callable[..., Any]] = [
     captions.thread_line,
     conversation.approvals,
     conversation.other_blocks,
+    interrupt_json,
     parts_of,
     picture.tip,
     text.link,

@@ -17,6 +17,7 @@ _BUILT_IN = ("source", "step", "parents", "writes", "thread_id", "run_id", DELTA
 _BUILT_IN_PREFIXES = ("langgraph_", "checkpoint_", "ls_", "lc_", "__")
 # These look like scheduling channels, and hold what a reader came for.
 _TELLING = (START, "__root__", "__return__", ERROR, INTERRUPT, RESUME)
+_MOST_NODES = 3
 
 
 def labels(metadata: dict[str, Any]) -> list[tuple[str, Any, str | None]]:
@@ -49,7 +50,9 @@ def thread_line(thread: ThreadInfo) -> str | None:
 
 def step_caption(node: Node, step: Step) -> tuple[str, str]:
     """The nodes that made a checkpoint, and the tools that they ran or asked for."""
-    ran = ", ".join(dict.fromkeys("start" if task.node == START else task.node for task in step.tasks if task.node))
+    nodes = dict.fromkeys("start" if task.node == START else task.node for task in step.tasks if task.node)
+    # A checkpoint can stand for a whole run, whose names would crowd out its tools.
+    ran = ", ".join(nodes) if len(nodes) <= _MOST_NODES else f"{len(nodes)} nodes"
     source = node.metadata.get("source")
     tools = [call["name"] for call in step.results or [call for task in step.tasks for call in task.calls]]
     asked = [call["name"] for call in step.calls]

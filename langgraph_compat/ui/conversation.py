@@ -1,10 +1,11 @@
 """Messages arranged for reading: each tool call with its result, and an interrupt with the calls that it asks about."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT, REJECTION
-from langgraph_compat.inspection.tasks import Progress
+from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT
+from langgraph_compat.inspection.tasks import Progress, Task
 
 Message = dict[str, Any]
 
@@ -30,7 +31,7 @@ class Call:
             if self.is_waiting:
                 return "Waiting", "interrupted"
             return ("Raised", "failed") if self.error else ("No result", "neutral")
-        if said.startswith(REJECTION):
+        if self.result["rejected"]:
             return "Rejected", "neutral"
         edited = "Edited · " if EDIT_NOTICE.match(said[:_LONGEST_NOTICE]) else ""
         return (f"{edited}Error", "failed") if self.result["status"] == "error" else (f"{edited}Done", "finished")
@@ -43,8 +44,8 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
 
 
-def turns_of(messages: list[Message], pending: Progress) -> list[Turn]:
-    """A result whose call is not among the messages is a turn of its own."""
+def turns_of(messages: list[Message], pending: Progress, left: Iterable[Task] = ()) -> list[Turn]:
+    """A result whose call is not among the messages is a turn of its own. `left` has tasks that the run left behind."""
     turns: list[Turn] = []
     # Some providers number calls afresh in each message, so a result belongs to the latest with its id.
     unanswered: dict[str | None, Call] = {}
@@ -55,6 +56,10 @@ def turns_of(messages: list[Message], pending: Progress) -> list[Turn]:
         calls = [Call(str(call["id"]), call["name"], call["args"]) for call in message.get("tool_calls") or ()]
         unanswered.update((call.id, call) for call in calls)
         turns.append(Turn(index, message, calls))
+    raised = {str(call["id"]): task.error for task in left if not task.finished for call in task.calls}
+    for call in (call for turn in turns for call in turn.calls):
+        if call.result is None or NO_RESULT.match(call.result["text"]):
+            call.error = raised.get(str(call.id))
     errors = {stop["task_id"]: stop["message"] for stop in pending.errors}
     waiting = {stop["task_id"] for stop in pending.interrupts}
     for task in pending.tasks:

@@ -87,7 +87,16 @@ class ThreadPage:
         if not said:
             return {"turns": [], **self.state()}
         start, end, _ = window.indices(len(said))
-        turns = conversation.turns_of(said, self.pending)
+        # A new input leaves a failed call with no result, and its error with the checkpoint before.
+        inputs = [
+            node
+            for node in self._line
+            if node.parent
+            and node.parent.has_stopped
+            and (node.metadata.get("source") != "loop" or messages.skips_steps(node.parent.metadata, node.metadata))
+        ][:MESSAGES_PER_PAGE]
+        left = [task for step in lineage.steps(self._thread, inputs).values() for task in step.stopped]
+        turns = conversation.turns_of(said, self.pending, left)
         # A page that would start among the results of a turn starts with that turn.
         start = max(turn.index for turn in turns if turn.index <= start)
         return {
@@ -99,20 +108,27 @@ class ThreadPage:
         }
 
     @cached_property
-    def subagents(self) -> dict[str, Node]:
-        """By the id of the tool call that started it, the first checkpoint of each subgraph up to this one."""
+    def _line(self) -> list[Node]:
+        """This checkpoint and its ancestors, newest first."""
         line, node = dict[Node, None](), self.node
         while node not in line:
             line[node], node = None, node.parent or node
-        made = [node for node in line if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
+        return list(line)
+
+    @cached_property
+    def subagents(self) -> dict[str, Node]:
+        """By the id of the tool call that started it, the first checkpoint of each subgraph up to this one."""
+        made = [node for node in self._line if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
         ran = [task for step in lineage.steps(self._thread, made).values() for task in step.tasks]
-        started = {first.address.namespace.rpartition(":")[2]: first for node in line for first in node.subgraphs}
-        return {
+        started = {first.address.namespace.rpartition(":")[2]: first for n in self._line for first in n.subgraphs}
+        found = {
             str(call["id"]): started[task.id]
             for task in (*reversed(ran), *self.pending.tasks)
             if task.id in started
             for call in task.calls
         }
+        lineage.name_subagents(self._thread, found.values())
+        return found
 
     def state(self) -> dict[str, Any]:
         address = self.record.address

@@ -1,16 +1,20 @@
 """What the commands say of stock agents' threads."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from decimal import Decimal
 
 import pytest
+from langgraph.types import interrupt
 
-from fixtures.python.scenarios import AES_KEY, encrypting
+from fixtures.python.scenarios import AES_KEY, Log, chain, encrypting
 from langgraph_compat import SQLSaver
+from tests.js import agent_scenarios, agents, scenarios, sides
 from tests.support import official_saver
 from tests.support.cli import run
 from tests.support.savers import config, put
 from tests.support.situations import DELEGATED, SITUATIONS, agent, leave
+from tests.support.viewer import client_for, visit
 
 
 @pytest.fixture(scope="module", params=["sqlite official", "sqlite js", "postgres compact"])
@@ -53,6 +57,8 @@ def test_history(written):
     edited = run("history", written, "edited").out
     assert re.search(r"step 2  model\w*  calls pay  [\d.]+ m?s\n", edited)
     assert re.search(r'after_model had asked: \{"action.*\n.*step 4  tools  look \(success\)  ', edited)
+    rejected = run("history", written, "rejected").out
+    assert rejected.count("calls pay") == 1 and "after_model  pay (rejected)  " in rejected
     delegated = run("history", written, "sub-raised").out
     assert "subgraph clerk (tools:" in delegated
     assert """  error in clerk > tools [gamble {"amount": 5}]: TimeoutError('the casino is down')\n""" in delegated
@@ -61,6 +67,71 @@ def test_history(written):
     assert step["seconds"] > 0 and step["tasks"][0]["calls"] == [
         {"id": "look-2", "name": "look", "args": {"amount": 5}}
     ]
+
+
+@pytest.mark.parametrize("durability", ["sync", "exit"])
+def test_history_keeps_what_a_new_input_left_behind(sqlite_path, durability):
+    with official_saver(sqlite_path) as saver:
+        for request in "crash", "pay", "look":
+            with suppress(TimeoutError):
+                agent(saver).invoke({"messages": [f"Please: {request}"]}, config(), durability=durability)
+    told = run("history", sqlite_path, "t").out
+    assert re.findall(r"calls (\w+)", told) == ["crash", "pay", "look"] and "next:" not in told
+    assert told.count("""tools [crash {"amount": 5}] had raised: TimeoutError('the bank is down')""") == 1
+    assert told.count("after_model had asked") == 1
+    # Between two runs' checkpoints lies the user's pause, which is no step's time.
+    timed = [step for step in run("history", sqlite_path, "t", "--json").json if step["seconds"] is not None]
+    assert bool(timed) == (durability == "sync")
+    page = visit(client_for(sqlite_path), "/thread?id=t")
+    assert "crash Raised amount 5 TimeoutError('the bank is down')" in page.text
+    [after] = page.urls("After an error")
+    assert "Before this step, tools raised" in visit(client_for(sqlite_path), after).text
+
+
+def test_a_subagent_hangs_on_its_caller_with_durability_exit(sqlite_path):
+    with official_saver(sqlite_path) as saver:
+        leave(agent(saver, deep=True), {"t": DELEGATED["sub-approval"]}, durability="exit")
+    steps = run("history", sqlite_path, "t", "--json").json
+    [caller] = [step["checkpoint_id"] for step in steps if step["next"] == ["tools"]]
+    assert [(step["name"], step["started_by"]) for step in steps if step["started_by"]] == [("clerk", caller)]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "expected"),
+    [
+        ("error_handler", "python", ["__error_handler__risky", "ask", "risky"]),
+        ("delta_exit", "python", ["ask"]),
+        pytest.param("subgraph_by_id", "js", ["sub"], marks=sides.needs_node),
+    ],
+)
+def test_history_names_each_task_once(sqlite_path, name, layout, expected):
+    graph, acts, *_ = scenarios.SCENARIOS[name]
+    with SQLSaver(sqlite_path) as saver:
+        side = sides.JsSide(sqlite_path, graph, "t") if layout == "js" else sides.PythonSide(saver, graph, "t")
+        for act in acts[:3]:
+            side.act(act)
+    step = next(s for s in run("history", sqlite_path, "t", "--json").json if s["stopped"] and not s["namespace"])
+    assert sorted(str(task["node"]) for task in step["tasks"]) == expected
+
+
+@sides.needs_node
+def test_a_subagent_and_a_rejection_in_langgraph_js(sqlite_path):
+    acts = agent_scenarios.DELEGATING[0], agent_scenarios.act("no", "sorry", decisions=[agent_scenarios.REJECT])
+    for act in acts:
+        agents.js_act(sqlite_path, "deep_review", "t", act)
+        assert "subgraph general-purpose (tools:" in (told := run("history", sqlite_path, "t").out)
+    assert "pay (rejected)" in told
+    client = client_for(sqlite_path)
+    [inside] = visit(client, "/thread?id=t").urls("Open general-purpose")
+    assert "pay Rejected" in visit(client, inside).text
+
+
+def test_an_interrupts_value_is_tagged_json_in_show_and_history(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        chain(Log, ask=lambda _: interrupt(Decimal("1.5"))).compile(saver).invoke({"log": []}, config())
+    for found in run("show", sqlite_path, "t", "--json").json, run("history", sqlite_path, "t", "--json").json[-1]:
+        assert [stop["value"] for stop in found["interrupts"]] == [{"$decimal": "1.5"}]
+    assert run("threads", sqlite_path, "--json").json[0]["interrupts"][0]["value"] == "1.5"
 
 
 def test_messages(written):

@@ -3,7 +3,7 @@
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.graph import MessagesState
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from fixtures.python.scenarios import chain, encrypting
 from langgraph_compat import SQLSaver, summarize
@@ -54,6 +54,18 @@ def test_each_state_of_a_stock_agent(make_database, kind, deep, options, durabil
     if deep:
         assert '- In clerk > HumanInTheLoopMiddleware.after_model: {"action' in found["sub-approval"]["resume_prompt"]
         assert "- In clerk > tools [gamble " in found["sub-raised"]["resume_prompt"]
+
+
+@pytest.mark.parametrize(("request_", "outcome"), [("pay", "awaiting approval"), ("delegate pay", "failed")])
+def test_an_answer_that_the_review_could_not_take_approves_nothing(request_, outcome):
+    with SQLSaver(":memory:") as saver:
+        graph = agent(saver, deep=True)
+        graph.invoke({"messages": [f"Please: {request_}"]}, config())
+        with pytest.raises(ValueError, match="Number of human decisions"):
+            graph.invoke(Command(resume={"decisions": []}), config())
+        summary = summarize(saver, "t")
+    assert (summary["status"], [action["outcome"] for action in summary["actions"]]) == ("failed", [outcome])
+    assert "get it again" in summary["resume_prompt"] and "without asking" not in summary["resume_prompt"]
 
 
 def test_a_rejection_that_only_the_answer_marks():

@@ -19,7 +19,7 @@ from fixtures.python.scenarios import SCENARIOS, Log, chain, encrypting, say, th
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.maintenance import listing
-from tests.js import scenarios, sides
+from tests.js import agents, scenarios, sides
 from tests.support import goldens, js_goldens, official_saver, run_sql
 from tests.support.cli import run
 from tests.support.graphs import chat_graph, talk, transcript_graph
@@ -136,6 +136,51 @@ def test_threads_of_langgraph_js(database, kind):
     assert said[0]["created_at"] < said[1]["created_at"] < said[2]["created_at"]
 
 
+def test_a_thread_that_cannot_be_translated_hides_no_other(sqlite_path):
+    with SQLSaver(sqlite_path, layout="js") as saver:
+        leave(agent(saver), {name: SITUATIONS[name] for name in ("approval", "raised")})
+        run_sql(sqlite_path, "UPDATE writes SET type = 'json+aes' WHERE channel = '__error__'")
+        paused, failed = saver.list_threads()
+        state = agent(saver).get_state(thread("approval"))
+    assert (paused.next, [i["id"] for i in paused.interrupts]) == (state.next, [i.id for i in state.interrupts])
+    assert (failed.status, failed.title) == ("failed", "Please: crash")
+
+
+@pytest.mark.parametrize("writer", ["python", pytest.param("js", marks=sides.needs_node)])
+def test_a_deferred_node_that_has_run_in_js_form_is_not_next(database, writer):
+    graph, acts, *_ = scenarios.SCENARIOS["deferred_node"]
+    with SQLSaver(database, layout="js") as saver:
+        side = sides.JsSide(database, graph, "t") if writer == "js" else sides.PythonSide(saver, graph, "t")
+        seen = []
+        for act in acts:
+            side.act(act)
+            seen += [(info.status, info.next) for info in saver.list_threads()]
+    assert seen == [("interrupted", ("wait",)), ("interrupted", ("end",)), ("finished", ())]
+
+
+def test_a_summary_is_no_title():
+    with SQLSaver(":memory:") as saver:
+        for turn in range(4):
+            agents.python_act(saver, "summary", "t", {"say": f"turn {turn}", "replies": ["reply"]})
+        assert saver.get_messages("t")[0]["text"].startswith("Here is a summary")
+        assert saver.list_threads()[0].title == "turn 0"
+        saver.prune(["t"])
+        assert saver.list_threads()[0].title == "turn 3"
+
+
+def test_require_encryption_holds_for_queries(database, layout):
+    with SQLSaver(database, layout=layout) as plain:
+        put(plain, {"messages": [HumanMessage("planted")]}, config("planted"))
+    with SQLSaver(database, layout=layout, serde=encrypting(), require_encryption=True) as saver:
+        leave(agent(saver), {"approval": SITUATIONS["approval"]})
+        talk(transcript_graph(saver), 1)
+        approval, planted, transcript = saver.list_threads()
+        assert (approval.title, planted.title, transcript.title) == ("Please: look pay", None, "question 0")
+        assert approval.interrupts[0]["value"]["action_requests"] and len(saver.get_messages("approval")) == 2
+        with pytest.raises(RefusedError, match="require_encryption"):
+            saver.get_messages("planted")
+
+
 def test_the_last_thing_that_a_task_did_decides():
     script = iter(["raise", "ask", "ask", "raise", "ask", "ask"])
 
@@ -205,15 +250,19 @@ def test_a_subgraph_that_writes_old_messages_again_does_not_date_them():
 
 def test_other_shapes_of_messages():
     blocks = [{"type": "image", "url": "a.png"}, {"type": "text", "text": "  Cafe\u0301\n\nmenu " + "x" * 5_000_000}]
-    call = {"name": "find", "args": {"where": ["Åre"]}, "id": "1"}
+    call = {"name": "find", "args": {"where": ["Åre", "İzmir", 4711]}, "id": "1"}
     chat = [ChatMessage("hm", role="critic"), HumanMessage(blocks), 7, AIMessage("", tool_calls=[call])]
+    picture = [HumanMessage(blocks[:1]), HumanMessage("What is this?")]
     with SQLSaver(":memory:") as saver:
         put(saver, {"messages": chat, "notes": [{"role": "user", "content": "plain"}]})
         put(saver, {"messages": 3}, config("none"))
         [info], said = saver.list_threads(search="CAFÉ\n"), saver.get_messages("t")
         assert (info.title[:11], len(info.title), info.preview) == ("Cafe\u0301 menu ", 120, "[calls find]")
         assert [message["role"] for message in said] == ["critic", "user", "assistant"] and said[1]["content"] == blocks
-        assert saver.list_threads(search="åre") == [info] and len({info, info}) == 1
+        for text in "åre", "IZMIR", "4711", "Find":
+            assert saver.list_threads(search=text) == [info] and len({info, info}) == 1
+        put(saver, {"messages": picture}, config("z"))
+        assert saver.list_threads(search="4712") == [] and saver.list_threads()[-1].title == "What is this?"
         assert saver.get_messages("t", channel="notes")[0]["text"] == "plain"
         assert saver.get_messages("none") == saver.get_messages("absent") == []
 

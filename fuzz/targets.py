@@ -17,7 +17,7 @@ from langgraph_compat.archive.lines import ArchiveReader, item_of, line_of
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.layouts.compact import compactor
-from langgraph_compat.maintenance import threads
+from langgraph_compat.maintenance import retention
 from langgraph_compat.wire import codec, compact, json_codec, postgres_document, sqlite_document
 from langgraph_compat.wire.records import Serialized
 from langgraph_compat.wire.tagged_json import value_json
@@ -160,7 +160,7 @@ def archive(data):
         assert export_archive(_database(), io.BytesIO()).threads == len(found)
     finally:
         for name in found:
-            threads.delete_thread(_database(), name)
+            retention.delete_counting(_database(), name)
     return True
 
 

@@ -15,9 +15,10 @@ from fixtures.sessions.generate import SAMPLES, STATE
 from langgraph_compat import Sessions, SQLSaver, export_archive, import_archive, import_file
 from tests.js.scenarios import SCENARIOS, uncrossed
 from tests.js.sides import PythonSide
-from tests.support import KINDS, ROOT, official_saver
+from tests.support import KINDS, ROOT, official_saver, run_sql
 from tests.support.goldens import load, rows_of
 from tests.support.savers import config, exact, put, values_at
+from tests.support.tenants import with_path
 
 
 @cache
@@ -191,3 +192,14 @@ def test_a_session_and_imported_files_store_the_goldens_values(make_database):
     written = rows_of(target)
     for name in ["session", *(sample.stem for sample in SAMPLES)]:
         assert stored_values(written, name) == stored_values(released, name) != [], name
+
+
+def test_pieces_that_were_left_in_another_schema_come_home(postgres_url):
+    load(postgres_url, golden("postgres"))
+    run_sql(postgres_url, "CREATE SCHEMA a")
+    for table in "checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations":
+        run_sql(postgres_url, f"ALTER TABLE {table} SET SCHEMA a")
+    with SQLSaver(with_path(postgres_url, "a,public")) as saver:
+        assert values_at(saver, config("compact")) == THREADS["compact"].values[-1]
+        run_sql(postgres_url, "DELETE FROM public.compat_pieces")
+        assert saver.verify(["compact", "compact-chat", "compact-delta"]) == []

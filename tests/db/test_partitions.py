@@ -61,7 +61,7 @@ def statements(request, monkeypatch):
     """The statements for Citus are valid on any Postgres, so they are tested without a cluster too."""
     if request.param != "plain":
         monkeypatch.setattr(postgres.Postgres, "at", lambda *_: postgres.CITUS)
-        for method in "distribution", "is_distributed", "disk_bytes":  # which read its catalog
+        for method in "distribution", "is_distributed", "disk_bytes", "end_snapshot":  # which read its catalog
             monkeypatch.delattr(postgres.Citus, method)
 
 

@@ -35,7 +35,7 @@ def test_strict_reads_name_a_class_that_moved(database, layout, serde, monkeypat
 def test_strict_reads_name_a_class_that_the_allowlist_blocks():
     with SQLSaver(":memory:", serde=JsonPlusSerializer(allowed_msgpack_modules=None), strict=True) as saver:
         saver.put_writes(put(saver, {}), [("orders", Order(1))], "task")
-        with pytest.raises(SerializationError, match=r"test_privacy\.Order in channel 'orders'"):
+        with pytest.raises(SerializationError, match=r"serializers\.Order in channel 'orders'"):
             saver.get_tuple(config())
 
 

@@ -130,6 +130,7 @@ _REASONS = {
     "fork": "where branches part that read channel {channel!r}",
     "sends": "for the Sends of a checkpoint in an old format",
     "subgraph": "of subgraphs",
+    "metadata": "for a metadata key that later ones lack",
     "javascript": "for channel {channel!r}, which LangGraph.js wrote in the last hour and may be reading",
     "unmovable": "whose part in channel {channel!r} cannot be moved",
 }

@@ -7,9 +7,11 @@ import threading
 import time
 import typing
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -27,12 +29,9 @@ from langgraph_compat.db.locks import Lease
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import (
     CompatError,
-    DamagedDataError,
+    DatabaseError,
     InvalidInputError,
     LockLostError,
-    RefusedError,
-    SchemaError,
-    SerializationError,
 )
 from langgraph_compat.maintenance import catalog, retention
 from langgraph_compat.maintenance.batches import Pacer
@@ -54,6 +53,8 @@ _SWEEP_EVERY = 24 * 3600.0
 _LONGEST_STEP = 3600.0
 _PAGE = 1000
 _FAILURES_LOGGED = 10
+# Context variables that describe one call: our own (its locks, its cancellation), its span, and its run's config.
+_OF_ONE_CALL = ("langgraph_compat_", "current_context", "child_runnable_config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +173,7 @@ class _Pass:
         self._policy = policy = worker.policy
         self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted}"
         self._pacer = Pacer(db)
+        self._postponed = worker.postponed[db.schema_name]
         self._removed, self._visited, self._failed = Removed(), 0, 0
 
     def _read(self, statement: sql.Statement, *options: Any, **params: Any) -> list[Row]:
@@ -241,12 +243,32 @@ class _Pass:
         spans = [(earlier.cutoff, cutoff + 1)] if cutoff else []
         if self._policy.keep_last is not None:
             spans.append((earlier.passed, time.time() + _SWEEP_EVERY))
-        found = self._worker.take_postponed()
+        found = set(self._postponed)
         for low, high in spans:
             found.update(row[0] for row in self._read(_made_between, low=_id_at(low - _OVERLAP), high=_id_at(high)))
         return sorted(found)
 
     def _visit(self, thread_id: str, idle_since: datetime) -> None:
+        """A thread that fails must not hold up those after it, in this pass and so in every pass."""
+        self._postponed.discard(thread_id)
+        try:
+            self._apply_policy(thread_id, idle_since)
+        except (_StoppedError, CancelledError):
+            raise
+        except Exception as error:
+            if isinstance(error, DatabaseError | LockLostError) or not isinstance(error, CompatError):
+                self._postponed.add(thread_id)  # the cause may pass
+                self._db.read(lambda conn: conn.run(_progress, thread=self._row))  # an outage ends the pass
+            self._failed += 1
+            if self._failed <= _FAILURES_LOGGED:
+                logger.warning("Retention left thread %r as it is: %s", thread_id, _loggable(error))
+
+    def _apply_policy(self, thread_id: str, idle_since: datetime) -> None:
+        def is_unused(conn: Connection) -> bool:
+            if is_used := self._worker.is_starting(thread_id) or (expires and _is_locked(thread_id, conn)):
+                self._postponed.add(thread_id)
+            return not (is_used or self._worker.is_stopped)
+
         db, policy = self._db, self._policy
         if (info := db.read(partial(catalog.thread_info, thread_id=thread_id))) is None:
             return
@@ -254,25 +276,37 @@ class _Pass:
         expires = is_idle and not (policy.spare_interrupted and info.interrupted)
         if not (expires or (policy.keep_last is not None and info.checkpoints > policy.keep_last)):
             return
-        if self._worker.is_starting(thread_id) or (expires and db.read(partial(_is_locked, thread_id))):
-            return self._worker.postpone(thread_id)
+        if not db.read(is_unused):
+            return
         self._visited += 1
+        # `is_unused` is asked again in each transaction, since planning a large thread takes a while.
         shared: dict[str, Any] = {"serializer": self._worker.serializer, "pacer": self._pacer}
-        try:
-            if expires:
-                self._removed += retention.delete_counting(db, thread_id, idle_since=idle_since, **shared)
-            elif policy.keep_last is not None:
-                self._removed += retention.prune_thread(
-                    db, thread_id, policy.keep_last, while_true=lambda _: not self._worker.is_stopped, **shared
-                )
-        except (DamagedDataError, RefusedError, SchemaError, SerializationError) as error:
-            self._failed += 1
-            if self._failed <= _FAILURES_LOGGED:
-                logger.warning("Retention left thread %r as it is: %s", thread_id, error)
+        if expires:
+            self._removed += retention.delete_counting(
+                db, thread_id, idle_since=idle_since, only_if=is_unused, **shared
+            )
+        elif policy.keep_last is not None:
+            self._removed += retention.prune_thread(
+                db, thread_id, policy.keep_last, keep_findable=True, while_true=is_unused, **shared
+            )
 
 
 def _is_locked(thread_id: str, conn: Connection) -> bool:
     return any(left > 0 for _, left in conn.run(_progress, thread=thread_id))
+
+
+def _loggable(error: Exception) -> object:
+    """A hook of the application may raise anything, and its text may hold anything."""
+    return error if isinstance(error, CompatError) else type(error).__name__
+
+
+def _lasting_context() -> Context:
+    """The caller's context variables, which an engine's or a pool's hooks may need, without those of this one call."""
+    context = Context()
+    for variable, value in copy_context().items():
+        if not variable.name.startswith(_OF_ONE_CALL):
+            context.run(variable.set, value)
+    return context
 
 
 class RetentionWorker:
@@ -287,16 +321,16 @@ class RetentionWorker:
         self._stop = threading.Event()
         # When each thread was read by a run that has stored no checkpoint since. Its start must stay until then.
         self._starting = LRUCache[str, float](16384)
-        self._postponed: set[str] = set()
+        # By schema, the threads that the next pass tries again.
+        self.postponed = defaultdict[str | None, set[str]](set)
 
     def note_use(self, db: Database, serializer: Serializer) -> None:
         self._db, self.serializer = db, serializer
         if self._pid == (pid := os.getpid()):
             return
         stop = threading.Event()
-        # An engine's or a pool's hooks may need the caller's context variables.
         thread = threading.Thread(
-            target=copy_context().run,
+            target=_lasting_context().run,
             args=(_work, weakref.ref(self), stop),
             name="langgraph-compat-retention",
             daemon=True,
@@ -315,13 +349,6 @@ class RetentionWorker:
     def is_starting(self, thread_id: str) -> bool:
         return (read := self._starting.get(thread_id)) is not None and time.monotonic() - read < _LONGEST_STEP
 
-    def postpone(self, thread_id: str) -> None:
-        self._postponed.add(thread_id)
-
-    def take_postponed(self) -> set[str]:
-        taken, self._postponed = self._postponed, set()
-        return taken
-
     @property
     def is_stopped(self) -> bool:
         return self._stop.is_set()
@@ -339,9 +366,7 @@ class RetentionWorker:
             except _StoppedError:
                 break
             except Exception as error:
-                # A hook of the application may raise anything, and its text may hold anything.
-                cause = error if isinstance(error, CompatError) else type(error).__name__
-                logger.warning("A retention pass failed, and will be tried again: %s", cause)
+                logger.warning("A retention pass failed, and will be tried again: %s", _loggable(error))
         return min(waits)
 
     def stop(self) -> threading.Thread | None:

@@ -13,7 +13,7 @@ from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
 from langgraph_compat.maintenance import batches, carried_writes, removal, threads
 from langgraph_compat.maintenance.removal import Removed
-from langgraph_compat.maintenance.survivors import Bypass, Survivors
+from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_have_a_key
 from langgraph_compat.reader import thread_index
 from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
 from langgraph_compat.wire.records import Address, Metadata, PieceId
@@ -58,12 +58,13 @@ def _plan(
     keep_last: int,
     serializer: "Serializer | None",
     keep_one: Callable[[Metadata], bool] | None,
+    keep_findable: bool,
 ) -> _Plan:
     conn.check_not_shared(thread_id)
     index = ThreadIndex(conn, thread_id)
     entries, survivors = index.checkpoints, Survivors(index, AncestorDependencies(index, serializer))
     marked = [a for a, entry in entries.items() if keep_one and not a.namespace and keep_one(entry.metadata)]
-    survivors.choose(keep_last, marked[-1:])
+    survivors.choose(keep_last, last_to_have_a_key(index, keep_last) if keep_findable else marked[-1:])
     # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
     going = sorted((a for a in reversed(entries) if a not in survivors.staying), key=survivors.ancestors.__contains__)
     if not going or (keep_one and not marked):
@@ -172,10 +173,13 @@ def prune_thread(
     dry_run: bool = False,
     serializer: "Serializer | None" = None,
     keep_one: Callable[[Metadata], bool] | None = None,
+    keep_findable: bool = False,
     while_true: Callable[[Connection], bool] | None = None,
     pacer: batches.Pacer | None = None,
 ) -> Removed:
     """`keep_one` also keeps the newest root checkpoint that it accepts, and spares a thread that has none.
+
+    `keep_findable` keeps each metadata key in some root checkpoint, so that an erasure still finds the thread.
 
     `while_true` is asked before each batch. Work on many threads shares a `pacer`, or many short transactions in a
     row would keep other writers out.
@@ -183,7 +187,7 @@ def prune_thread(
     pace = pacer or batches.Pacer(db)
 
     def planned(conn: Connection) -> _Plan:
-        return _plan(conn, thread_id, keep_last, serializer, keep_one)
+        return _plan(conn, thread_id, keep_last, serializer, keep_one, keep_findable)
 
     def batch(conn: Connection) -> tuple[_Plan, Removed] | None:
         threads.lock_for_update(db, conn, thread_id)

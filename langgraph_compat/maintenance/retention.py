@@ -117,4 +117,6 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
                 db, info.thread_id, dry_run=dry_run, idle_since=since, serializer=serializer, pacer=pacer
             )
         elif keep_last is not None:
-            yield prune_thread(db, info.thread_id, keep_last, dry_run=dry_run, serializer=serializer, pacer=pacer)
+            yield prune_thread(
+                db, info.thread_id, keep_last, dry_run=dry_run, serializer=serializer, keep_findable=True, pacer=pacer
+            )

@@ -11,6 +11,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.maintenance import carried_writes, removal, threads
+from langgraph_compat.maintenance.survivors import application_keys
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import COPIED, RESUME, UNFINISHED_WRITES, Address, parents_of
@@ -40,6 +41,7 @@ def delete_runs(db: Database, run_ids: Sequence[str]) -> None:
             to_delete = _made_by(index, set(run_ids))
             _check_not_shared(index, to_delete, owners)
             _check_independent(index, to_delete)
+            _check_no_leap_back(index, to_delete)
             removal.remove_writes(index, _starts_to_clear(index, to_delete))
             removal.remove(index, to_delete)
 
@@ -85,6 +87,25 @@ def _check_independent(index: ThreadIndex, to_delete: set[Address]) -> None:
             )
 
 
+def _leap_back(index: ThreadIndex, child: Address, start: Address) -> RefusedError:
+    return RefusedError(
+        f"{_run_of(index, child)} cannot be deleted alone: the checkpoints before it were pruned, so the "
+        f"thread would go back to the much older {start}. Nothing was deleted. Delete the whole thread."
+    )
+
+
+def _check_no_leap_back(index: ThreadIndex, to_delete: set[Address]) -> None:
+    """A checkpoint that a prune kept for its metadata must not become the latest: its steps would run again."""
+    entries, roots = index.checkpoints, index.by_namespace().get("", [])
+    if (latest := max(set(roots) - to_delete, default=None)) is None or latest == roots[-1]:
+        return
+    child = roots[roots.index(latest) + 1]
+    if entries[child].parent is None and (
+        application_keys(entries[latest].metadata) - application_keys(entries[child].metadata)
+    ):
+        raise _leap_back(index, child, latest)
+
+
 def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Address]:
     """The checkpoints that become the latest, and whose writes are all from a deleted run that resumed them.
 
@@ -101,10 +122,7 @@ def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Addres
         if parents_of(entries[start].metadata).get("", root_id) != root_id:
             continue  # a subgraph's call that the thread has moved past
         if any(key.is_carried for key in carried_writes.keys_at(index.conn, [start])[start.checkpoint_id]):
-            raise RefusedError(
-                f"{_run_of(index, child)} cannot be deleted alone: the checkpoints before it were pruned, so the "
-                f"thread would go back to the much older {start}. Nothing was deleted. Delete the whole thread."
-            )
+            raise _leap_back(index, child, start)
         source, writes = entries[child].metadata.get("source"), index.conn.checkpoints.writes_at(start)
         if source not in ("loop", "update"):
             continue

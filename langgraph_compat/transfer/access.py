@@ -30,7 +30,7 @@ class AsyncCaller(NamedTuple):
     cancelled: threading.Event
 
 
-async_caller: ContextVar[AsyncCaller | None] = ContextVar("async_caller", default=None)
+async_caller: ContextVar[AsyncCaller | None] = ContextVar("langgraph_compat_async_caller", default=None)
 
 
 def stop_if_cancelled() -> None:

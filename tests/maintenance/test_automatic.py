@@ -24,6 +24,7 @@ from langgraph_compat.wire import ids
 from tests.support import run_sql
 from tests.support.agents import deep_agent, question, stock_agent
 from tests.support.savers import config, put
+from tests.support.targets import saver_on
 from tests.support.tenants import create_schemas
 
 OFTEN = timedelta(milliseconds=30)
@@ -213,7 +214,7 @@ def test_each_schema_that_the_saver_served_is_kept(postgres_url):
     assert run_sql(postgres_url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
 
 
-def test_a_damaged_thread_or_a_failed_pass_is_logged_and_holds_nothing_up(sqlite_path, monkeypatch, caplog):
+def test_a_damaged_thread_or_a_failed_hook_is_logged_and_holds_nothing_up(sqlite_path, monkeypatch, caplog):
     def fail_once(*args, **options):
         monkeypatch.undo()
         raise RuntimeError("secret")
@@ -226,8 +227,63 @@ def test_a_damaged_thread_or_a_failed_pass_is_logged_and_holds_nothing_up(sqlite
     with SQLSaver(sqlite_path, retention=KEEP_ONE) as saver:
         saver.setup()
         until(lambda: sizes(sqlite_path)["whole"] == 1)
-    assert "tried again: RuntimeError" in caplog.text
+    assert "as it is: RuntimeError" in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_a_thread_that_the_database_refuses_to_prune_holds_up_no_other(sqlite_path, caplog):
+    with SQLSaver(sqlite_path) as other:
+        for thread_id in "ab":
+            grow(other, thread_id)
+    run_sql(
+        sqlite_path,
+        "CREATE TRIGGER hold BEFORE DELETE ON checkpoints WHEN old.thread_id = 'a' "
+        "BEGIN SELECT RAISE(ABORT, 'on hold'); END",
+    )
+    with SQLSaver(sqlite_path, retention=KEEP_ONE) as saver:
+        saver.setup()
+        until(lambda: sizes(sqlite_path) == {"a": 3, "b": 1})
+        run_sql(sqlite_path, "DROP TRIGGER hold")
+        until(lambda: sizes(sqlite_path) == {"a": 1, "b": 1})
+    assert "left thread 'a' as it is" in caplog.text
+
+
+async def test_it_does_not_inherit_the_lock_of_the_call_that_started_it(database, caplog):
+    async with SQLSaver(database, retention=KEEP_ONE) as saver:
+        async with saver.alock_thread("t"):
+            await asyncio.to_thread(grow, saver, "t")
+        await asyncio.to_thread(grow, saver, "t")
+        await asyncio.to_thread(until, lambda: sizes(database) == {"t": 1})
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("form", ["connection", "async connection"])
+async def test_it_does_not_inherit_the_cancellation_of_the_call_that_started_it(sqlite_path, form):
+    with SQLSaver(sqlite_path) as other:
+        grow(other, "t")
+    async with saver_on("sqlite", form, sqlite_path, retention=KEEP_ONE) as saver:
+        first = asyncio.create_task(saver.aget_tuple(config("t")))
+        await asyncio.sleep(0)
+        assert first.cancel()
+        await saver.asetup()
+        await asyncio.to_thread(until, lambda: sizes(sqlite_path) == {"t": 1})
+
+
+def test_a_run_that_starts_while_the_pass_plans_keeps_its_idle_thread(sqlite_path, monkeypatch):
+    def after_a_run_starts(db, thread_id, **options):
+        if thread_id == "t":
+            saver.get_tuple({"configurable": {"thread_id": "t", "__pregel_runtime": None}})
+        return delete(db, thread_id, **options)
+
+    delete = retention.delete_counting
+    monkeypatch.setattr(retention, "delete_counting", after_a_run_starts)
+    with SQLSaver(sqlite_path) as other:
+        for thread_id in ("t", "witness"):
+            put_aged(other, thread_id, 2 * DAY)
+    with SQLSaver(sqlite_path, retention=Retention(idle_for=DAY, every=OFTEN)) as saver:
+        saver.setup()
+        until(lambda: "witness" not in sizes(sqlite_path))
+    assert sizes(sqlite_path) == {"t": 1}
 
 
 def test_a_dropped_saver_takes_its_worker_with_it():

@@ -15,6 +15,7 @@ from fixtures.python.scenarios import questions, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
 from langgraph_compat.maintenance import batches, pruning
+from langgraph_compat.types import Kept
 from tests.support import cli, goldens, official_saver, run_sql
 from tests.support.graphs import log_graph, prose, states, talk, transcript_graph
 from tests.support.savers import config, put
@@ -72,6 +73,24 @@ def test_a_filter_that_names_nobody_is_refused(metadata):
         with pytest.raises(InvalidInputError):
             saver.erase_threads(metadata=metadata)
         assert saver.erase_threads(metadata={"user": {"id": 1}}) == ["t"]
+
+
+def test_retention_leaves_a_thread_findable_whose_last_steps_name_nobody(saver):
+    graph = log_graph(saver)
+    for turn in range(3):
+        graph.invoke({"log": [f"turn {turn}"]}, as_user("t"))
+    graph.invoke({"log": ["resumed"]}, thread("t") | {"metadata": {"run_id": "last"}})
+    before = states(graph, thread("t"))
+    removed = saver.apply_retention(keep_last=1)
+    assert (removed.checkpoints, removed.kept) == (len(before) - 2, (Kept("metadata", None, 1),))
+    assert states(graph, thread("t")).items() <= before.items()
+    assert (saver.apply_retention(keep_last=1).checkpoints, saver.verify()) == (0, [])
+    with pytest.raises(RefusedError, match="go back to the much older"):
+        saver.delete_for_runs(["last"])
+    assert saver.erase_threads(metadata=HERS, dry_run=True) == ["t"]
+    graph.invoke({"log": ["back"]}, as_user("t"))
+    assert saver.apply_retention(keep_last=1).kept == ()
+    assert saver.erase_threads(metadata=HERS) == ["t"]
 
 
 @pytest.mark.parametrize("rewrite", [True, False])

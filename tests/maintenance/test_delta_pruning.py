@@ -19,7 +19,7 @@ from tests.js.scenarios import resume, start
 from tests.js.sides import JsSide, PythonSide, ask_node, needs_node
 from tests.support import official_saver, run_sql
 from tests.support.agents import converse
-from tests.support.graphs import delta_graph, extend, states, talk
+from tests.support.graphs import delta_graph, extend, prose, states, talk
 from tests.support.writing_agent import writing_agent
 
 T = thread("t")
@@ -139,6 +139,16 @@ def test_a_fork_from_a_checkpoint_that_holds_others_writes_does_not_read_them(sa
     assert len(graph.get_state(T).values["log"]) == 2
     assert graph.invoke(None, oldest.config)["log"][:-1] == ["question 0"]
     assert len(graph.get_state(T).values["log"]) == 2
+
+
+def test_a_dry_run_does_not_count_the_pieces_of_writes_that_move(database):
+    with SQLSaver(database, layout="compact") as saver:
+        graph = delta_graph(saver, 1000)
+        for turn in range(3):
+            graph.invoke({"log": [prose(turn, 3000)]}, T)
+        planned, size = saver.apply_retention(keep_last=1, dry_run=True), saver.stats().bytes
+        assert saver.apply_retention(keep_last=1) == planned
+        assert planned.bytes == size - saver.stats().bytes > 0
 
 
 def test_stopping_after_any_batch_leaves_every_checkpoint_whole(saver, monkeypatch):

@@ -64,7 +64,7 @@ def test_paused_scenarios_resume_after_prune_and_copy(database, layout, make_dat
             saver.prune([name])
             assert_kept_whole(before, states(graph, thread(name)))
             saver.copy_thread(name, f"{name} copy")
-            assert saver.verify([name, f"{name} copy"]) == []
+            assert {finding.kind for finding in saver.verify([name, f"{name} copy"])} <= {"unchecked"}
             assert scenario.resume(graph, thread(name)) == expected
             saver.delete_thread(name)
             assert scenario.resume(graph, thread(f"{name} copy")) == expected

@@ -1,7 +1,7 @@
 """The compact layout, as `Layout` asks for it, and which pieces a thread uses."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -44,12 +44,16 @@ def _tagged(tables: Tables, name: str, tags: tuple[str, ...], *columns: str) -> 
 def heads_in_use(
     index: ThreadIndex, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()
 ) -> dict[str, list[Head]]:
-    """By channel, the compact values of every row that stays, writes without a checkpoint included."""
+    """By channel, the compact values of every row that stays, writes without a checkpoint included.
+
+    `gone` may map each checkpoint to the channels whose writes outlive it.
+    """
+    carried = gone if isinstance(gone, Mapping) else {}
     conn, thread_id = index.conn, index.thread_id
     heads = defaultdict[str, list[Head]](list)
     tagged, write_data = partial(conn.run, _tagged, thread=thread_id), conn.tables.write_data.name
     for ns, tag, at, channel, data in tagged("writes", compact.TAGS, "checkpoint_id", "channel", write_data):
-        if (thread_id, ns, at) not in gone:
+        if (thread_id, ns, at) not in gone or channel in carried.get(Address(thread_id, ns, at), ()):
             heads[channel] += pieces.heads_of([serialized_of(tag, data)])
     if conn.dialect.stores_blobs_separately:
         for ns, tag, channel, version, data in tagged("blobs", compact.TAGS, "channel", "version", "blob"):

@@ -12,6 +12,7 @@ from fastapi import Header
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
+from tests.maintenance.test_erasure import occurrences
 from tests.support import ROOT, run_sql
 from tests.support.agents import ScriptedModel, aconverse, converse, search, stock_agent
 from tests.support.cli import run
@@ -94,6 +95,16 @@ def test_change_the_key(database):
         said = converse(stock_agent(saver), 1, start=1)
     with executed(second, **names)["saver"] as saver:
         assert (len(said), messages(saver)) == (8, said)
+
+
+def test_encrypting_leaves_no_plain_text_in_a_file_that_is_open(sqlite_path):
+    first, second = BLOCKS["Change the key"]
+    names = executed(first, DB=sqlite_path, OLD_KEY=b"o" * 32, NEW_KEY=b"n" * 32)
+    with SQLSaver(sqlite_path) as application:
+        stock_agent(application).invoke({"messages": ["swordfish"]}, thread("t"))
+        assert occurrences(sqlite_path, "swordfish") > 0
+        executed(second, **names | {"old": None})
+        assert occurrences(sqlite_path, "swordfish") == 0
 
 
 def test_back_up_and_restore(database, make_database, kind, tmp_path, monkeypatch):

@@ -208,6 +208,8 @@ def copy(
             output.progress("Checkpoints", lambda: _total(origin, threads)) as copier.progress,
         ):
             copy_with(copier, origin, threads, allow_pickle)
+    if rekey and copier.report.replaced and not as_json:
+        output.note("Note: the earlier values stay in the database's free space until `prune --reclaim`.", "yellow")
 
 
 def _total(source: Database, threads: list[str] | None) -> int | None:

@@ -1,8 +1,9 @@
 """Deleting and copying whole threads."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Table, TableClause, column, delete, select
+from sqlalchemy import Table, TableClause, column, delete, func, select
 
 from langgraph_compat.db import locks, sql
 from langgraph_compat.db.connection import Connection
@@ -15,6 +16,15 @@ from langgraph_compat.wire.records import COPIED
 def _delete(tables: Tables, name: str) -> Any:
     table = _named(tables, name)
     return delete(table).where(sql.in_thread(table))
+
+
+def _delete_counting(tables: Tables, name: str) -> Any:
+    return _delete(tables, name).returning(sql.constant(1))
+
+
+def _count(tables: Tables, name: str) -> Any:
+    table = _named(tables, name)
+    return select(func.count()).select_from(table).where(sql.in_thread(table))
 
 
 def _named(tables: Tables, name: str) -> Table:
@@ -46,10 +56,25 @@ def lock_for_update(db: Database, conn: Connection, thread_id: str) -> None:
     conn.checkpoints.check_holder(thread_id, locks.current_holder(db, thread_id))
 
 
-def erase(conn: Connection, thread_id: str) -> None:
-    """Delete every row of a thread. Call `lock_for_update` first."""
+def rows_open_to_others(conn: Connection, thread_id: str) -> dict[str, int]:
+    """By table, the thread's rows that an official saver can add to despite `lock_for_update`."""
+    tables = conn.tables.official if conn.dialect.is_server else ()
+    return {table.name: conn.run(_count, table.name, thread=thread_id)[0][0] for table in tables}
+
+
+def erase(conn: Connection, thread_id: str, expected: Mapping[str, int] | None = None) -> None:
+    """Delete every row of a thread. Call `lock_for_update` first.
+
+    It refuses if a table has other than the `expected` rows, so that a rewrite loses none that it has not read.
+    """
     for table in conn.thread_tables:
-        conn.run(_delete, table.name, thread=thread_id)
+        if expected is None or table.name not in expected:
+            conn.run(_delete, table.name, thread=thread_id)
+        elif len(conn.run(_delete_counting, table.name, thread=thread_id)) != expected[table.name]:
+            raise RefusedError(
+                f"Another saver wrote to thread {thread_id!r} while it was being rewritten, so it was left as it is. "
+                "Run this again, when the thread rests if need be."
+            )
 
 
 def copy_thread(db: Database, source: str, target: str) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.dialects.base import Dialect
-from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, Read, Translation, layout_named, layout_of
 from langgraph_compat.layouts.js.hints import GraphLike, hints_of
 from langgraph_compat.maintenance import catalog
+from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
@@ -67,6 +68,8 @@ def _is_default(serde: object) -> bool:
 Progress: TypeAlias = Callable[[int], None]
 
 _FAILURES_SHOWN = 10
+# An official Postgres saver takes no lock, and each of its writes spoils a rewrite of that thread.
+_ATTEMPTS = 5
 
 
 @dataclass
@@ -121,7 +124,7 @@ class ThreadCopier:
         self.progress = progress
         self._replace, self._accept_loss = replace, accept_loss
         self._hints = hints_of(hints)
-        self._failure: type[CompatError] = RefusedError
+        self._damaged: set[str] = set()
         if not isinstance(renames, Renames | None):
             raise InvalidInputError('`renames` takes Renames(nodes={"old": "new"}, keys={"old": "new"}).')
         self._renames, self.dry_run = renames, dry_run
@@ -130,7 +133,7 @@ class ThreadCopier:
     def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
         """A twin that calls `write` in place of `write_thread`. Its report counts once it is given to `adopt`."""
         twin = copy.copy(self)
-        twin.report, twin.progress, twin._write = TransferReport(), None, write
+        twin.report, twin.progress, twin._write, twin._damaged = TransferReport(), None, write, set()
         return twin
 
     def adopt(self, report: TransferReport) -> None:
@@ -142,6 +145,10 @@ class ThreadCopier:
                 (total.update if isinstance(part, dict) else total.extend)(part)
         if self.progress is not None:
             self.progress(report.checkpoints)
+
+    def forget_failure(self, thread_id: str) -> None:
+        self.report.failed.pop(thread_id, None)
+        self._damaged.discard(thread_id)
 
     def recoding(self, thread_id: str) -> Recoding:
         return self._serializers.recoding(thread_id, self.db.dialect)
@@ -164,7 +171,7 @@ class ThreadCopier:
         except (RefusedError, DamagedDataError) as error:
             self.report.failed[thread_id] = str(error)
             if isinstance(error, DamagedDataError):
-                self._failure = DamagedDataError
+                self._damaged.add(thread_id)
         except SerializationError as error:
             self.report.failed[thread_id] = f"Thread {thread_id!r} cannot be stored. {error}"
         else:
@@ -182,7 +189,7 @@ class ThreadCopier:
             named = "" if f"hread {thread_id!r}" in str(error) else f"In thread {thread_id!r}: "
             self.report.failed[thread_id] = f"{named}{error}"
             if isinstance(error, DamagedDataError):
-                self._failure = DamagedDataError
+                self._damaged.add(thread_id)
             return
         if thread.items:
             self.move(thread_id, lambda: thread.items)
@@ -229,7 +236,7 @@ class ThreadCopier:
             lines.append(
                 f"The other threads ({others:,}) {'would be copied' if self.dry_run else 'are in the target'}."
             )
-        error = self._failure("\n".join(lines))
+        error = (DamagedDataError if self._damaged else RefusedError)("\n".join(lines))
         error.report = self.report
         raise error
 
@@ -348,13 +355,36 @@ def copy_with(
         )
     listed = catalog.thread_ids(source, threads)
     for thread_id in listed if copier.dry_run else copy_small_threads(copier, source, listed):
-        # None if it was deleted since it was listed.
-        if stored_as := source.call(partial(source.read, partial(_stored_as, thread_id))):
-            _copy_thread(copier, source, thread_id, stored_as)
+        _copy_live_thread(copier, source, thread_id)
 
 
-def _stored_as(thread_id: str, conn: Connection) -> Layout | None:
-    return layout_of(conn, thread_id) if catalog.has_thread(conn, thread_id) else None
+class _Found(NamedTuple):
+    stored_as: Layout
+    rows: dict[str, int]
+
+
+def _look(thread_id: str, conn: Connection) -> _Found | None:
+    if not catalog.has_thread(conn, thread_id):
+        return None
+    return _Found(layout_of(conn, thread_id), rows_open_to_others(conn, thread_id))
+
+
+def _copy_live_thread(copier: ThreadCopier, source: Database, thread_id: str) -> None:
+    """A thread that is deleted meanwhile is skipped. One that failed while it changed is tried again."""
+    look = partial(source.call, partial(source.read, partial(_look, thread_id)))
+    found = look()
+    for _ in range(_ATTEMPTS):
+        if found is None:
+            return
+        copier.forget_failure(thread_id)
+        try:
+            _copy_thread(copier, source, thread_id, found.stored_as)
+        except InvalidInputError:
+            if look() is None:
+                return
+            raise
+        if thread_id not in copier.report.failed or found == (found := look()):
+            return
 
 
 def _copy_thread(copier: ThreadCopier, source: Database, thread_id: str, stored_as: Layout) -> None:

@@ -64,6 +64,8 @@ def write_thread(
         items = _counted(items, result)
         held: int | None = None
         exists, has_values = catalog.look(conn, thread_id)
+        # Counted before `items` is first read, since in place they are these very rows.
+        rows = threads.rows_open_to_others(conn, thread_id) if exists else None
         if exists:
             result.outcome = "replaced"
             if not replace:
@@ -84,7 +86,7 @@ def write_thread(
             erases = exists or has_values  # a blob that no checkpoint names would win over ours
             with added_columns.kept(conn, thread_id) if erases else nullcontext():
                 if erases:
-                    threads.erase(conn, thread_id)
+                    threads.erase(conn, thread_id, rows)
                 _store(conn, result, shaper, shaped, recoding)(conn)
                 if held not in (None, given.total) and held != _held(db, conn, thread_id, recoding):
                     raise _different(db, thread_id)

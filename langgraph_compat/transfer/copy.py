@@ -20,7 +20,7 @@ from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.recoding import Recoding
-from langgraph_compat.transfer.renames import Renames
+from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.sources import other_tables
 from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
@@ -90,7 +90,7 @@ class TransferReport:
     needs_our_saver: list[str] = field(default_factory=list)
     # Why each thread that was left out was left out.
     failed: dict[str, str] = field(default_factory=dict)
-    # What another kind of source does not hold or could not give.
+    # What another kind of source does not hold or could not give, and old names that no thread has.
     notes: list[str] = field(default_factory=list)
     # Threads that had a name which `renames` changes.
     renamed: list[str] = field(default_factory=list)
@@ -128,6 +128,7 @@ class ThreadCopier:
         if not isinstance(renames, Renames | None):
             raise InvalidInputError('`renames` takes Renames(nodes={"old": "new"}, keys={"old": "new"}).')
         self._renames, self.dry_run = renames, dry_run
+        self._used_renames: set[tuple[str, str]] = set()
         self._write: Callable[..., ThreadResult] = _count_thread if dry_run else write_thread
 
     def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
@@ -214,6 +215,7 @@ class ThreadCopier:
         report = self.report
         setattr(report, result.outcome, getattr(report, result.outcome) + 1)
         report.interrupts += translation.interrupts
+        self._used_renames.update(translation.used_renames)
         report.renamed += [result.thread_id] if translation.is_renamed else []
         report.losses += [*translation.losses, *result.losses]
         if result.outcome != "unchanged":
@@ -226,6 +228,8 @@ class ThreadCopier:
         """The report, or an error that lists the threads left out and has the report as `report`."""
         failed = self.report.failed
         if not failed:
+            if self._renames is not None:
+                self.report.notes += unused_names(self._renames, self._used_renames)
             if not self.dry_run:
                 self.db.call(self.db.setup)  # a source without threads still gives a usable database
             return self.report

@@ -1,6 +1,6 @@
 """What a caller asks to have renamed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from langgraph_compat.errors import InvalidInputError
@@ -39,6 +39,21 @@ def applying_in(names: Mapping[str, str], graph_path: str) -> dict[str, str]:
         if bar and path == graph_path:
             chosen[name] = new
     return {old: new for old, new in chosen.items() if old != new}
+
+
+def entry_for(names: Mapping[str, str], graph_path: str, old: str) -> str:
+    """The entry that decides for this name in that graph, as the caller spelled it."""
+    return scoped if (scoped := f"{graph_path}|{old}") in names else old
+
+
+def unused_names(renames: Renames, used: Collection[tuple[str, str]]) -> list[str]:
+    """A misspelled old name renames nothing, and its threads would end silently."""
+    return [
+        f"no thread shows a {word} {old!r}, so check its spelling unless it was renamed before"
+        for kind, word in (("nodes", "node"), ("keys", "state key"))
+        for old, new in getattr(renames, kind).items()
+        if (kind, old) not in used and old.rpartition("|")[2] != new
+    ]
 
 
 def _check_name(name: str, kind: str) -> None:

@@ -1,9 +1,10 @@
 """A thread under new names for its nodes and state keys, in the language that it has."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import chain
+from functools import partial
+from typing import Any, NamedTuple
 
 from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.errors import RefusedError
@@ -12,10 +13,12 @@ from langgraph_compat.layouts.js import bookkeeping, renaming, task_ids
 from langgraph_compat.layouts.js.hints import Hints, hints_of
 from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, START, Naming
 from langgraph_compat.layouts.js.resolvers import StreamResolver
-from langgraph_compat.layouts.js.task_ids import graph_path
+from langgraph_compat.layouts.js.stock import recognition
+from langgraph_compat.layouts.js.task_ids import TaskInputs, graph_path
 from langgraph_compat.layouts.js.task_matching import Step, task_losses
-from langgraph_compat.layouts.js.translate import add_chained
-from langgraph_compat.transfer.renames import Renames, applying_in
+from langgraph_compat.layouts.js.translate import add_chained, translate_thread
+from langgraph_compat.transfer.renamed_graph import RenamedGraph
+from langgraph_compat.transfer.renames import Renames, applying_in, entry_for
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, language_of, other
 from langgraph_compat.wire.losses import OLD_FORMAT, UNKNOWN_INTERRUPT, InterruptChange, Losses, TranslationReport
@@ -40,6 +43,11 @@ _LOST_NOTE = (
     "Python's id for the task of node {!r}, which depends on a join that the rows do not show; if it is accepted, "
     "give the saver the graph"
 )
+_NOT_IN_GRAPH = "a new name that nothing would read, since the graph given has no {} {!r}{}; check its spelling, or "
+_FIXED_NAME = "the {} {!r} of a stock agent{}, which would not read another name; "
+_LIMIT_IT = 'limit the old name to one graph, as in "|old" or "review|old", or to the threads of that graph'
+_WORDS = {"nodes": "node", "keys": "state key"}
+_FIXED = {"nodes": recognition.is_fixed_node, "keys": recognition.is_fixed_key}
 
 
 def renamed_thread(
@@ -48,10 +56,22 @@ def renamed_thread(
     """The names are those that the source has, so they change before the language does."""
     renaming_options = options._replace(report=TranslationReport())
     translating_options = options._replace(report=TranslationReport())
-    renamed = _ThreadRenamer(thread_id, read, renames, target, renaming_options).items
-    yield from renamed() if layout is None else layout.translated(renamed, target, translating_options)
+    renamer = _ThreadRenamer(thread_id, read, renames, target, renaming_options)
+    yield from renamer.items() if layout is None else layout.translated(renamer.items, target, translating_options)
+    in_python = renamer.changes_seen_from_python()
     add_chained(options.report, renaming_options.report, translating_options.report)
+    options.report.interrupts += [change for change in in_python if change not in options.report.interrupts]
     options.report.is_renamed = renaming_options.report.is_renamed
+    options.report.used_renames = renaming_options.report.used_renames
+
+
+class _LastStep(NamedTuple):
+    """The step that a resume picks up in one namespace."""
+
+    step: Step
+    writes: tuple[Write, ...]
+    renamed: renaming.Renamed
+    lost_notes: list[str]
 
 
 class _ThreadRenamer:
@@ -60,19 +80,26 @@ class _ThreadRenamer:
     def __init__(self, thread_id: str, read: Read, renames: Renames, target: Dialect, options: Translation) -> None:
         self._thread_id, self._read, self._renames = thread_id, read, renames
         self._target, self._options = target, options
+        self._given = hints_of(options.hints)
         self._nodes: dict[str, set[str]] = defaultdict(set)
         self._keys: dict[str, set[str]] = defaultdict(set)
+        self._agents: set[str] = set()
         self._namings: dict[str, Naming] = {}
         self._language: Language = "python"
+        self._is_paused = False
         self._survey()
         self._to = other(self._language)
+        self._misfits: list[tuple[str, str]] = []
         # Whether the rows show an old name. Those of @task functions are only inside hashes.
-        self._shows_old_name = self._check_collisions(renames.nodes, self._nodes, "node")
-        if self._check_collisions(renames.keys, self._keys, "state key") and self._is_hand_built:
+        self._shows_old_name = self._check_names("nodes", self._nodes)
+        if self._check_names("keys", self._keys) and self._is_hand_built:
             self._shows_old_name = True
 
     def _survey(self) -> None:
         self._is_hand_built = False
+        has_agents_names = any(
+            is_fixed(old.rpartition("|")[2]) for kind, is_fixed in _FIXED.items() for old in self._names(kind)
+        )
         for item in map(_split, self._read()):
             if not isinstance(item, CheckpointRecord | LooseWrites):
                 continue
@@ -87,6 +114,9 @@ class _ThreadRenamer:
                 channels.update(item.checkpoint.channel_versions, item.checkpoint.channel_values)
                 self._nodes[path].update(item.checkpoint.versions_seen, task_ids.send_targets(item))
                 self._is_hand_built |= bool(channels) and not any(map(task_ids.target_of, channels))
+                # A graph's very first row may have no node, and so fit any graph.
+                if has_agents_names and item.parent_id and recognition.may_be_agent(item):
+                    self._agents.add(path)
             for channel in channels:
                 node = task_ids.target_of(channel)
                 (self._nodes if node else self._keys)[path].add(node or channel)
@@ -99,68 +129,124 @@ class _ThreadRenamer:
     def _unreadable(self, value: Serialized) -> RefusedError:
         return RefusedError(
             f"Thread {self._thread_id!r} cannot be renamed: its names are inside values stored as {value.tag!r}. If "
-            "they are encrypted, give both ends as savers with the key. If they are pickled or in a custom format, "
-            "give the source as a saver with that `serde`, and the target as one with LangGraph's own."
+            "they are encrypted, give both ends as savers with the key, or pass --rekey. If they are pickled or in a "
+            "custom format, give the source as a saver with that `serde`, and the target as one with LangGraph's own."
         )
 
-    def _check_collisions(self, names: Mapping[str, str], used: Mapping[str, set[str]], kind: str) -> bool:
+    def _names(self, kind: str) -> Mapping[str, str]:
+        return self._renames.nodes if kind == "nodes" else self._renames.keys
+
+    def _note_use(self, kind: str, path: str, old: str) -> None:
+        self._options.report.used_renames.add((kind, entry_for(self._names(kind), path, old)))
+
+    def _collision(self, kind: str, old: str, new: str, place: str) -> RefusedError:
+        return RefusedError(
+            f"Thread {self._thread_id!r} has both a {_WORDS[kind]} {old!r} and a {_WORDS[kind]} {new!r}{place}, so it "
+            f"was not renamed. Choose another name, or rename {new!r} too."
+        )
+
+    def _check_names(self, kind: str, used: Mapping[str, set[str]]) -> bool:
         """Returns whether any of the old names is in use."""
         found = False
-        for path, present in used.items():
-            applying = applying_in(names, path)
+        for path, present in list(used.items()):
+            applying, inside = applying_in(self._names(kind), path), f" in the subgraph {path!r}" if path else ""
             for old in sorted(applying.keys() & present):
                 found = True
                 if (new := applying[old]) in present and new not in applying:
-                    inside = f" in the subgraph {path!r}" if path else ""
-                    raise RefusedError(
-                        f"Thread {self._thread_id!r} has both a {kind} {old!r} and a {kind} {new!r}{inside}, so it "
-                        f"was not renamed. Choose another name, or rename {new!r} too."
-                    )
+                    raise self._collision(kind, old, new, inside)
+                self._note_use(kind, path, old)
+                graphs = self._given.triggers if kind == "nodes" else self._given.channels
+                declared = graphs.get(self._new_path(path))
+                channel = BRANCH_PREFIX + old if kind == "nodes" else old
+                if declared and new not in declared:
+                    self._misfits.append((channel, _NOT_IN_GRAPH.format(_WORDS[kind], new, inside) + _LIMIT_IT))
+                elif not declared and path in self._agents and _FIXED[kind](old):
+                    self._misfits.append((channel, _FIXED_NAME.format(_WORDS[kind], old, inside) + _LIMIT_IT))
         return found
+
+    def _new_path(self, path: str) -> str:
+        parts = path.split("|") if path else []
+        return "|".join(self.naming("|".join(parts[:at])).node(part, self._to) for at, part in enumerate(parts))
+
+    def _applying(self, kind: str, path: str) -> dict[str, str]:
+        """A name that only the new graph has used stays, also where the mapping is read backwards."""
+        applying, used = applying_in(self._names(kind), path), (self._nodes if kind == "nodes" else self._keys)[path]
+        return {old: new for old, new in applying.items() if old in used or new not in used or new in applying}
 
     def naming(self, path: str) -> Naming:
         """For the graph at this path of old names."""
         if path not in self._namings:
-            chosen = []
-            for names, used in (self._renames.nodes, self._nodes[path]), (self._renames.keys, self._keys[path]):
-                applying = applying_in(names, path)
-                # A name that only the new graph has used stays, also where the mapping is read backwards.
-                pairs = [
-                    (old, new) for old, new in applying.items() if old in used or new not in used or new in applying
-                ]
-                chosen.append(dict(pairs if self._language == "python" else [(new, old) for old, new in pairs]))
-            self._namings[path] = Naming(chosen[0], chosen[1], self._language)
+            nodes, keys = self._applying("nodes", path), self._applying("keys", path)
+            self._namings[path] = RenamedGraph(nodes, keys, self._language, partial(self._rekeyed, path))
         return self._namings[path]
 
-    def _hints(self) -> Hints:
-        """They describe the new graph, and a step wants them in the names of its Python side."""
-        given = hints_of(self._options.hints)
-        if self._language == "js":
-            return given
+    def _rekeyed(self, path: str, fields: dict[str, Any], node: str | None) -> dict[str, Any]:
+        """A Send's argument is its target's input, so a name with that node's path wins."""
+        keys, target = self._renames.keys, f"{path}|{node}" if path else node
+        sources: dict[str, str] = {}
+        for old in fields:
+            scope = target if node and target and f"{target}|{old}" in keys else path
+            new = keys.get(entry_for(keys, scope, old), old) if isinstance(old, str) else old
+            if new != old:
+                self._note_use("keys", scope, old)
+            if (first := sources.setdefault(new, old)) != old:
+                place = f" in a Send to {node!r}" if node else " in a run's input"
+                raise self._collision("keys", old if first == new else first, new, place)
+        return {new: fields[old] for new, old in sources.items()}
+
+    def _old_hints(self) -> Hints:
+        """Those given describe the new graph."""
+        given, back = self._given, self._language
 
         def old(path: str) -> tuple[str, Naming]:
             parts: list[str] = []
             for node in filter(None, path.split("|")):
-                parts.append(self.naming("|".join(parts)).node(node, "python"))
+                parts.append(self.naming("|".join(parts)).node(node, back))
             return "|".join(parts), self.naming("|".join(parts))
 
         triggers, joins = {}, []
         for new_path, nodes in given.triggers.items():
             path, naming = old(new_path)
             triggers[path] = {
-                naming.node(node, "python"): tuple(naming.channel(channel, "python") for channel in channels)
+                naming.node(node, back): tuple(naming.channel(channel, back) for channel in channels)
                 for node, channels in nodes.items()
             }
         for new_path in dict.fromkeys(join.rpartition("|")[0] for join in given.joins):
             path, naming = old(new_path)
-            joins += [f"{path}|{naming.channel(channel, 'python')}" for channel in given.join_channels(new_path)]
+            joins += [f"{path}|{naming.channel(channel, back)}" for channel in given.join_channels(new_path)]
         namings = [self.naming(path) for path in list(self._nodes)]
-        return Hints([naming.node(task, "python") for naming in namings for task in given.tasks], joins, triggers)
+        return Hints([naming.node(task, back) for naming in namings for task in given.tasks], joins, triggers)
+
+    def possible_tasks(self, namespace: str) -> list[str]:
+        """A name that is no node's may be a function's. Steps want it as their Python side spells it."""
+        path = graph_path(namespace)
+        applying = self._applying("nodes", path).items()
+        return [old if self._language == "python" else new for old, new in applying if old not in self._nodes[path]]
+
+    def changes_seen_from_python(self) -> list[InterruptChange]:
+        """Python has ids of its own for the interrupts of a thread in JS form. Call it after `items`."""
+        report = self._options.report
+        if not (self._language == "js" and self._is_paused and report.is_renamed):
+            return []
+
+        def python_ids(read: Read, hints: Hints) -> dict[str, str]:
+            options = Translation(hints, True, TranslationReport())
+            deque(translate_thread(read, "python", self._target, options), maxlen=0)
+            return {change.old_id: change.new_id for change in options.report.interrupts}
+
+        before, after = python_ids(self._read, self._old_hints()), python_ids(self.items, self._given)
+        js_ids = {change.old_id: change.new_id for change in report.interrupts}
+        changes = ((old, after.get(js_ids.get(js, js), old)) for js, old in before.items())
+        return [InterruptChange(self._thread_id, old, new) for old, new in changes if old != new]
 
     def items(self) -> Iterator[ThreadItem]:
         """A refusal comes at the end, as in a translation. Reading them twice adds nothing to the report."""
-        resolver = _Resolver(self._read, self._language, self._hints(), self)
-        losses, changes, last_steps = Losses(self._thread_id), dict[str, str](), list[Step]()
+        # A step wants the names of its Python side.
+        hints = self._old_hints() if self._language == "python" else self._given
+        resolver = _Resolver(self._read, self._language, hints, self)
+        losses, changes, last_steps = Losses(self._thread_id), dict[str, str](), list[_LastStep]()
+        for misfit in self._misfits:
+            losses.add(*misfit)
         for stored in self._read():
             item = _split(stored)
             if isinstance(item, CheckpointRecord | LooseWrites):
@@ -178,8 +264,8 @@ class _ThreadRenamer:
                 result = item._replace(namespace=names.of(self._to)) if names else item
             self._options.report.is_renamed |= (differs := result != item)
             yield result if differs else stored
-        for node in sorted(chain.from_iterable(step.adopted for step in last_steps)):
-            losses.add(BRANCH_PREFIX + node, _UNSEEN_JOIN.format(node))
+        self._note_losses(losses, last_steps)
+        self._is_paused = bool(changes)
         if losses and not self._options.accept_loss:
             raise losses.refusal("the renamed graph", _REMEDY)
         report = self._options.report
@@ -193,7 +279,7 @@ class _ThreadRenamer:
         names: PerLanguage[str] | None,
         losses: Losses,
         changes: dict[str, str],
-        last_steps: list[Step],
+        last_steps: list[_LastStep],
     ) -> CheckpointRecord:
         record, to, is_latest = bookkeeping.opened(stored), self._to, resolver.is_latest(stored.address)
         assert isinstance(record.checkpoint, Checkpoint)
@@ -204,10 +290,10 @@ class _ThreadRenamer:
             step = resolver.step_of(record, names)
             renamed = renaming.renamed_writes(resolver, step, writes, to)
             metadata = renaming.renamed_metadata(resolver, metadata, names, to)
+            self._note_functions(step, graph_path(record.address.namespace), writes)
             kept_notes, lost_notes = _notes(step, writes)
             if is_latest:
-                last_steps.append(step)
-                self._note_losses(losses, step, writes, renamed, lost_notes)
+                last_steps.append(_LastStep(step, writes, renamed, lost_notes))
                 if not record.address.namespace:
                     changes.update(renamed.interrupt_ids)
             # A finished step's delta writes are replayed in the order that they were first applied in.
@@ -223,16 +309,24 @@ class _ThreadRenamer:
             writes=naming.writes(writes, to),
         )
 
-    def _note_losses(
-        self, losses: Losses, step: Step, writes: tuple[Write, ...], renamed: renaming.Renamed, lost_notes: list[str]
-    ) -> None:
-        for node in lost_notes:
-            losses.add(BRANCH_PREFIX + node, _LOST_NOTE.format(node))
-        if self._shows_old_name:
-            for channel, reason in task_losses(step, writes, renamed.unknown_tasks):
-                losses.add(channel, reason)
-            if renamed.unknown_interrupts:
-                losses.add(INTERRUPT, UNKNOWN_INTERRUPT)
+    def _note_functions(self, step: Step, path: str, writes: tuple[Write, ...]) -> None:
+        """The name of a @task or an @entrypoint shows only once a task's id has matched it."""
+        for task in filter(None, map(step.known, {write.task_id for write in writes})):
+            if (names := step.naming.nodes(task.name)).python != names.js:
+                self._shows_old_name = True
+                self._note_use("nodes", path, names.of(self._language))
+
+    def _note_losses(self, losses: Losses, last_steps: list[_LastStep]) -> None:
+        for step, writes, renamed, lost_notes in last_steps:
+            for node in lost_notes:
+                losses.add(BRANCH_PREFIX + node, _LOST_NOTE.format(node))
+            for node in sorted(step.adopted):
+                losses.add(BRANCH_PREFIX + node, _UNSEEN_JOIN.format(node))
+            if self._shows_old_name:
+                for channel, reason in task_losses(step, writes, renamed.unknown_tasks):
+                    losses.add(channel, reason)
+                if renamed.unknown_interrupts:
+                    losses.add(INTERRUPT, UNKNOWN_INTERRUPT)
 
     def _ordered(
         self, step: Step, old: tuple[Write, ...], new: tuple[Write, ...], replayed: set[str]
@@ -283,6 +377,13 @@ class _Resolver(StreamResolver):
 
     def _note_agent(self, record: CheckpointRecord) -> None:
         """A rename is of the names that are stored, whatever graph they belong to."""
+
+    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> Step:
+        """Guessing is slow where it fails, and only the latest step's results are picked up again."""
+        stored, hints = namespace.of(self._source), self._hints
+        if self._latest.get(stored) == inputs.checkpoint_id:
+            hints = replace(hints, tasks=[*hints.tasks, *self._renamer.possible_tasks(stored)])
+        return Step(inputs, namespace, hints)
 
     def naming(self, record: CheckpointRecord) -> Naming:
         return self._renamer.naming(graph_path(record.address.namespace))

@@ -61,3 +61,5 @@ class TranslationReport:
     interrupts: list[InterruptChange] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     is_renamed: bool = False
+    # Of the entries of `Renames`, those that the thread has: "nodes" or "keys", and the old name as it was given.
+    used_renames: set[tuple[str, str]] = field(default_factory=set)

@@ -80,6 +80,7 @@ SCENARIOS = {
     "react_v2": ("react_v2", TWO_CALLS),
     "react_v2_asking": ("react_v2", ASKING),
     "react_v2_failed_model": ("react_v2", FAILING),
+    "react_trimmed": ("react_trimmed", [say("one", "first"), say("two"), act("second")]),
     "review": ("review", REVIEWED),
     "review_exit": on_exit("review", REVIEWED),
     "edit_then_pause": ("review", EDITED),

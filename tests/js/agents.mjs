@@ -76,6 +76,8 @@ const AGENTS = {
   plain: () => agent(),
   react_v1: () => createReactAgent({ llm: new Model(), tools: TOOLS, version: "v1" }),
   react_v2: () => createReactAgent({ llm: new Model(), tools: TOOLS, version: "v2" }),
+  react_trimmed: () =>
+    createReactAgent({ llm: new Model(), tools: TOOLS, preModelHook: ({ messages }) => ({ llmInputMessages: messages.slice(-1) }) }),
   review: () => agent(review()),
   review_each: () => agent(review("per_call")),
   review_first: () => agent(lc.todoListMiddleware(), review()),
@@ -87,6 +89,8 @@ const AGENTS = {
   run_limit: () => agent(lc.modelCallLimitMiddleware({ runLimit: 2 })),
   deep: () => deep(),
   deep_review: () => deep({ interruptOn: { pay: true } }),
+  deep_streamed: () => deep({ interruptOn: { pay: true } }),
+  deep_fork: () => deep({ subagents: [{ name: "twin", description: "twin", mode: "fork" }] }),
   deep_memory: () => deep({ memory: ["/AGENTS.md"] }),
   deep_skills: () => deep({ skills: ["/skills/"] }),
   deep_summary: () => {
@@ -99,10 +103,15 @@ const AGENTS = {
 };
 const built = new Map();
 
-export async function agentAct({ saver, config, agent: name, act }) {
+function agentOn(saver, name) {
   if (!built.has(name)) built.set(name, AGENTS[name]());
-  const runnable = built.get(name);
-  runnable.checkpointer = saver;
+  return Object.assign(built.get(name), { checkpointer: saver });
+}
+
+export const agentValue = async ({ saver, config, agent: name, key }) => (await agentOn(saver, name).getState(config)).values[key];
+
+export async function agentAct({ saver, config, agent: name, act }) {
+  const runnable = agentOn(saver, name);
   const graph = runnable.graph ?? runnable;
   const asked = async () => (await graph.getState(config)).tasks.flatMap((task) => (task.result ? [] : task.interrupts));
   const before = await asked();

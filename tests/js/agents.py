@@ -1,12 +1,13 @@
 """Stock agents whose model gives the replies that an act lists. agents.mjs has their twins."""
 
 import asyncio
+import json
 from functools import cache
 
 from langchain.agents import create_agent
 from langchain.agents import middleware as lc
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
@@ -20,13 +21,14 @@ TURN = {}
 
 def _view(message):
     calls = [[call["id"], call["name"], call["args"]] for call in getattr(message, "tool_calls", ())]
-    return [message.type, message.text.strip(), calls]
+    return [message.type.replace("AIMessageChunk", "ai"), message.text.strip(), calls]
 
 
 class Model(BaseChatModel):
     """Fails once the act has no reply left."""
 
     always: str = ""
+    streams: bool = False
 
     @property
     def _llm_type(self):
@@ -45,6 +47,9 @@ class Model(BaseChatModel):
             reply = TURN["replies"].pop(0)
         if isinstance(reply, str):
             return ChatResult(generations=[ChatGeneration(message=AIMessage(reply))])
+        if self.streams:
+            chunks = [{"id": call_id, "name": name, "args": json.dumps(args)} for call_id, name, args in reply]
+            return ChatResult(generations=[ChatGeneration(message=AIMessageChunk("", tool_call_chunks=chunks))])
         calls = [{"id": call_id, "name": name, "args": args} for call_id, name, args in reply]
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=calls))])
 
@@ -81,10 +86,10 @@ def agent(*middleware):
     return create_agent(Model(), TOOLS, middleware=middleware)
 
 
-def deep(**options):
+def deep(model=None, **options):
     from deepagents import create_deep_agent  # takes seconds to import
 
-    return create_deep_agent(Model(), TOOLS, **options)
+    return create_deep_agent(model or Model(), TOOLS, **options)
 
 
 def review(mode="batched"):
@@ -112,6 +117,9 @@ AGENTS = {
     "plain": agent,
     "react_v1": lambda: create_react_agent(Model(), TOOLS, version="v1"),
     "react_v2": lambda: create_react_agent(Model(), TOOLS, version="v2"),
+    "react_trimmed": lambda: create_react_agent(
+        Model(), TOOLS, pre_model_hook=lambda state: {"llm_input_messages": state["messages"][-1:]}
+    ),
     "review": lambda: agent(review()),
     "review_each": lambda: agent(review("per_call")),
     "review_first": lambda: agent(lc.TodoListMiddleware(), review()),
@@ -122,6 +130,8 @@ AGENTS = {
     "run_limit": lambda: agent(lc.ModelCallLimitMiddleware(run_limit=2)),
     "deep": deep,
     "deep_review": lambda: deep(interrupt_on={"pay": True}),
+    "deep_streamed": lambda: deep(Model(streams=True), interrupt_on={"pay": True}),
+    "deep_fork": lambda: deep(subagents=[{"name": "twin", "description": "twin", "mode": "fork"}]),
     "deep_memory": lambda: deep(memory=["/AGENTS.md"]),
     "deep_skills": lambda: deep(skills=["/skills/"]),
     "deep_summary": deep_summary,

@@ -82,6 +82,7 @@ const REQUESTS = {
   },
   // Loaded on first use, since the agents' packages take a second to import.
   agent_act: async (request) => (await import("./agents.mjs")).agentAct(request),
+  agent_value: async (request) => (await import("./agents.mjs")).agentValue(request),
   state: async ({ graph, config }) => seen(await graph.getState(config, { subgraphs: true })),
   history: async ({ graph, config }) => (await history(graph, config)).map(({ values }) => plain(values) ?? null),
   interrupt_ids: async ({ graph, config }) => interruptsOf(await graph.getState(config)).map(({ id }) => id),

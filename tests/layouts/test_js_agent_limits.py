@@ -1,15 +1,33 @@
 """Stock agents at the edges: pauses with no counterpart, graphs that only look like one, and stored versions."""
 
+from functools import partial
+from typing import TypedDict
+
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import before_model
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from fixtures.js.agents import THREADS
-from langgraph_compat import SQLSaver, copy_threads
+from langgraph_compat import Renames, SQLSaver, copy_threads
 from langgraph_compat.errors import RefusedError
-from tests.js.agent_scenarios import APPROVE, AT_TOOLS, REJECT, SCENARIOS, act, before, check_turn, pay, say
-from tests.js.agents import built, js_act, python_act
+from tests.js.agent_scenarios import (
+    APPROVE,
+    AT_TOOLS,
+    EDIT,
+    LANGUAGES,
+    REJECT,
+    SCENARIOS,
+    act,
+    before,
+    call,
+    check_turn,
+    pay,
+    say,
+)
+from tests.js.agents import Model, built, js_act, python_act
 from tests.js.sides import ask_node, needs_node
 from tests.support import goldens, js_goldens, run_sql
 from tests.support.agents import PROVIDERS, converse, deep_agent, without_ids
@@ -110,6 +128,67 @@ def test_the_graph_decides_where_the_rows_cannot(postgres_url, make_database):
     for target, layout in (copied, "python"), (postgres_url, "js"):
         with SQLSaver(target, layout=layout) as saver:
             assert python_act(saver, "own_model_request", "t", act("done"))["seen"] == [[["human", "one", []]]]
+
+
+def test_a_graph_that_a_middleware_runs_on_its_own_thread_keeps_its_names(sqlite_path):
+    builder = StateGraph(MessagesState).add_sequence([("first", lambda _: {}), ("model", lambda _: {})])
+    with SQLSaver(sqlite_path, layout="js") as saver:
+        graph = builder.add_edge(START, "first").compile(saver)
+        hook = before_model(lambda *_: graph.invoke({"messages": []}, config()) and None)
+        create_agent(Model(always="done"), middleware=[hook]).invoke({"messages": ["hi"]})
+        assert saver.get_tuple(config()).metadata["ls_integration"] == "langchain_create_agent"
+    assert "model_request" not in str(goldens.rows_of(sqlite_path))
+
+
+def test_the_graph_shows_an_agent_whose_metadata_does_not(sqlite_path, shared):
+    """As in the rows of langchain 1.2 and older."""
+    with SQLSaver(sqlite_path) as saver:
+        unnamed = built("plain").copy({"checkpointer": saver, "config": None})
+        unnamed.invoke({"messages": ["one"]}, config(), interrupt_before=["model"])
+    copy_threads(sqlite_path, shared, layout="js", graph=built("plain"))
+    assert js_act(shared, "plain", "t", act("done"))["seen"] == [[["human", "one", []]]]
+
+
+def test_older_sends_show_an_agent_whose_metadata_does_not(sqlite_path, shared):
+    """A renamed `create_react_agent` has the rows that `create_agent` had up to langchain 1.2."""
+    with SQLSaver(sqlite_path) as saver:
+        python_act(saver, "react_v2", "t", say("one", pay(1)))
+    copy_threads(sqlite_path, shared, layout="js", renames=Renames({"agent": "model"}))
+    turn = js_act(shared, "plain", "t", act("done"))
+    assert (turn["ran"], turn["replies"]) == ([], [])
+
+
+def test_a_react_agents_structured_response_crosses(shared):
+    builder = StateGraph(TypedDict("State", {"structured_response": dict}))
+    builder.add_node("generate_structured_response", lambda _: {"structured_response": {"total": 5}})
+    with SQLSaver(shared, layout="js") as saver:
+        graph = builder.add_edge(START, "generate_structured_response").compile(saver)
+        graph.invoke({}, config())
+        assert graph.get_state(config()).values == {"structured_response": {"total": 5}}
+    assert ask_node("agent_value", shared, agent="react_v2", thread="t", key="structuredResponse") == {"total": 5}
+
+
+def test_an_edit_reaches_a_streamed_message(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        python_act(saver, "deep_streamed", "t", say("one", pay(42)))
+        python_act(saver, "deep_streamed", "t", act(decisions=[EDIT], **AT_TOOLS))
+    copy_threads(sqlite_path, sqlite_path, layout="js", replace=True)
+    turn = js_act(sqlite_path, "deep_streamed", "t", act("done"))
+    ask_node("close", sqlite_path)
+    assert turn["seen"][0][1] == ["ai", "", [["pay-42", "pay", {"amount_eur": 5}]]]
+
+
+@pytest.mark.filterwarnings("ignore:The feature `forked subagents` is in beta")
+@pytest.mark.parametrize("first", LANGUAGES)
+def test_a_forked_subagent_still_cannot_delegate(sqlite_path, first):
+    delegate = call("task", description="refund", subagent_type="twin")
+    again = call("task", "again", description="refund", subagent_type="twin")
+    with SQLSaver(sqlite_path, layout="js") as saver:
+        sides = [partial(python_act, saver), partial(js_act, sqlite_path)][:: 1 if first == "python" else -1]
+        sides[0]("deep_fork", "t", say("one", delegate, call("ask", question="Who?")))
+        turn = sides[1]("deep_fork", "t", act(again, "refunded", "done", answers=["Ann"]))
+    ask_node("close", sqlite_path)
+    assert "cannot delegate" in turn["seen"][1][-1][1]
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

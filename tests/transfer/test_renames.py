@@ -5,15 +5,20 @@ from typing import Annotated, TypedDict
 from unittest.mock import patch
 
 import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
+from langchain_core.messages import HumanMessage
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.func import entrypoint, task
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from langgraph_compat import Hints, Renames, SQLSaver, copy_threads
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from tests.js import twins
+from tests.js.agent_scenarios import AT_TOOLS, act, pay, say
+from tests.js.agents import Model, python_act
 from tests.js.crossing import play, shared_database
 from tests.js.scenarios import SCENARIOS, start, take_turn, uncrossed
 from tests.js.sides import JsSide, PythonSide, needs_node
@@ -96,8 +101,8 @@ def test_every_node_is_renamed_between_any_two_acts(shared, name):
         target = shared[kind]
         with SQLSaver(target, layout=layout) if layout else official_saver(target) as saver:
             sides = [PythonSide(saver, graph, name), renamed := RenamedSide(saver, graph, name)]
-            for turn, act in enumerate(acts):
-                assert take_turn(sides[turn % 2], act) == turns[turn], (kind, turn)
+            for turn, given in enumerate(acts):
+                assert take_turn(sides[turn % 2], given) == turns[turn], (kind, turn)
                 asked, following = sides[turn % 2].interrupt_ids(), sides[1 - turn % 2]
                 renames, hints = renamed.back if turn % 2 else renamed.forward, following.graph if needs_graph else None
                 report = copy_threads(target, target, thread_ids=[name], renames=renames, graph=hints, replace=True)
@@ -283,25 +288,141 @@ def test_a_join_that_the_rows_do_not_show_needs_the_graph(sqlite_path):
         assert side.state() == uncrossed("unwritten_join", "python")[0][0].after
 
 
+def workflow(saver, ran, outer, inner):
+    call = task(name=inner)(lambda: ran.append(inner) or "fetched")
+
+    def body(_):
+        return [call().result(), interrupt("sure?")]
+
+    body.__name__ = outer
+    return entrypoint(checkpointer=saver)(body)
+
+
+def rename(database, nodes=(), keys=(), **options):
+    return copy_threads(database, database, renames=Renames(dict(nodes), dict(keys)), replace=True, **options)
+
+
+def test_a_task_function_is_found_by_its_old_name(database):
+    ran = []
+    with official_saver(database) as saver:
+        workflow(saver, ran, "flow", "fetch").invoke(1, THREAD)
+        with pytest.raises(RefusedError, match="names of its @task"):
+            rename(database, {"flow": "order"})
+        assert rename(database, {"flow": "order", "fetch": "load"}).notes == []
+        assert rename(database, {"load": "get"}).renamed == ["t"]
+        assert (answer_all(workflow(saver, ran, "order", "get")), ran) == (["fetched", "yes"], ["fetch"])
+
+
+def sends(saver, argument, worker=lambda sent: {"got": sent}):
+    builder = StateGraph(TypedDict("State", {"got": object})).add_node("work", worker)
+    return builder.add_conditional_edges(START, lambda _: Send("work", argument)).compile(saver)
+
+
+def test_a_collision_inside_a_send_is_refused(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        graph = sends(saver, {"log": 1, "items": 2})
+        graph.invoke({}, THREAD, interrupt_before=["work"])
+        with pytest.raises(RefusedError, match="'log' and a state key 'items' in a Send to 'work'"):
+            rename(sqlite_path, keys={"log": "items"})
+        assert graph.invoke(None, THREAD) == {"got": {"log": 1, "items": 2}}
+
+
+@pytest.mark.parametrize("layout", ["python", "js"])
+@pytest.mark.parametrize(
+    "argument", [HumanMessage("hi", name="ann", id="1"), {"type": "tool_call", "name": "pay", "args": {}, "id": "1"}]
+)
+def test_the_fields_of_a_message_or_a_call_are_not_state_keys(sqlite_path, layout, argument):
+    with SQLSaver(sqlite_path, layout=layout) as saver:
+        sends(saver, argument).invoke({}, THREAD, interrupt_before=["work"])
+        rename(sqlite_path, keys={"name": "customer", "id": "order_id"})
+        assert sends(saver, argument).invoke(None, THREAD) == {"got": argument}
+
+
+@pytest.mark.parametrize(
+    ("keys", "key"), [({"work|topic": "subject"}, "subject"), ({"topic": "x", "work|topic": "topic"}, "topic")]
+)
+def test_a_send_to_a_subgraph_has_the_subgraphs_keys(sqlite_path, keys, key):
+    def graph(saver, key):
+        inner = StateGraph(TypedDict("Inner", {key: str, "got": str})).add_node("read", lambda s: {"got": s.get(key)})
+        return sends(saver, {key: "cats"}, inner.add_edge(START, "read").compile())
+
+    with SQLSaver(sqlite_path) as saver:
+        graph(saver, "topic").invoke({}, THREAD, interrupt_before=["work"])
+        assert rename(sqlite_path, keys=keys).renamed == (["t"] if key == "subject" else [])
+        assert graph(saver, key).invoke(None, THREAD) == {"got": "cats"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys", "words"),
+    [
+        ({"ask": "confrim"}, {}, "no node 'confrim' in the subgraph 'sub'"),
+        ({}, {"log": "itmes"}, "no state key 'itmes'"),
+    ],
+)
+def test_a_new_name_that_the_graph_lacks_is_refused(sqlite_path, nodes, keys, words):
+    with SQLSaver(sqlite_path) as saver:
+        paused(saver)
+    graph, before = shop(None, [], ask="confirm", key="items"), goldens.rows_of(sqlite_path)
+    with pytest.raises(RefusedError, match=words):
+        rename(sqlite_path, nodes, keys, graph=graph)
+    assert goldens.rows_of(sqlite_path) == before
+    assert rename(sqlite_path, {"ask": "confirm"}, {"log": "items"}, graph=graph).renamed == ["t"]
+
+
+def test_an_old_name_that_no_thread_has_is_reported(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        paused(saver)
+    report = rename(sqlite_path, {"sub": "new", "new|ask": "x", "aks": "y"}, {"log": "items", "lgo": "z"}, dry_run=True)
+    assert [note.split("'")[1] for note in report.notes] == ["new|ask", "aks", "lgo"]
+
+
+@EVERY_LAYOUT
+def test_a_stock_agent_inside_the_graph_is_not_renamed_by_accident(sqlite_path, layout):
+    def graph(saver, name):
+        builder = StateGraph(MessagesState).add_sequence([(name, lambda _: {}), ("sub", agent)])
+        return builder.add_edge(START, name).compile(saver)
+
+    def ask(request, handler):
+        return interrupt("sure?") and handler(request)
+
+    agent = create_agent(Model(always="done"), middleware=[wrap_model_call(ask)])
+    with SQLSaver(sqlite_path, layout=layout) as saver:
+        graph(saver, "model").invoke({"messages": ["hi"]}, THREAD)
+        for nodes, keys in [({}, {"messages": "history"}), ({"model": "route", "model_request": "other"}, {})]:
+            with pytest.raises(RefusedError, match="of a stock agent in the subgraph 'sub'"):
+                rename(sqlite_path, nodes, keys)
+        rename(sqlite_path, {"|model": "route"})
+        assert answer_all(graph(saver, "route"))["messages"][-1].text == "done"
+
+
+@EVERY_LAYOUT
+@pytest.mark.filterwarnings("ignore:create_react_agent has been moved")
+def test_create_agent_takes_over_from_create_react_agent(sqlite_path, layout):
+    with SQLSaver(sqlite_path, layout=layout) as saver:
+        python_act(saver, "react_v2", "t", say("one", pay(1, 2), **AT_TOOLS))
+        rename(sqlite_path, {"agent": "model"})
+        turn = python_act(saver, "plain", "t", act("done"))
+    assert (sorted(args["amount_eur"] for _, args in turn["ran"]), turn["replies"]) == ([1, 2], [])
+
+
+def test_pythons_interrupt_ids_are_reported_for_a_thread_in_js_form(database):
+    with SQLSaver(database, layout="js") as saver:
+        paused(saver)
+        [asked] = shop(saver, []).get_state(THREAD).interrupts
+        ids = {change.old_id: change.new_id for change in rename(database, {"ask": "confirm"}).interrupts}
+        result = shop(saver, [], ask="confirm").invoke(Command(resume={ids[asked.id]: "yes"}), THREAD)
+    assert (result["log"], len(ids)) == (FINISHED[:4], 2)
+
+
 @EVERY_LAYOUT
 def test_a_task_function_and_its_entrypoint_are_renamed(sqlite_path, layout):
     ran = []
-
-    def workflow(saver, outer, inner):
-        call = task(name=inner)(lambda: ran.append(inner) or "fetched")
-
-        def body(_):
-            return [call().result(), interrupt("sure?")]
-
-        body.__name__ = outer
-        return entrypoint(checkpointer=saver)(body)
-
     with SQLSaver(sqlite_path, layout=layout, graph=Hints(tasks=["flow", "fetch"])) as saver:
-        workflow(saver, "flow", "fetch").invoke(1, THREAD)
+        workflow(saver, ran, "flow", "fetch").invoke(1, THREAD)
     renames, hints = Renames({"flow": "order", "fetch": "load"}), Hints(tasks=["order", "load"])
     copy_threads(sqlite_path, sqlite_path, renames=renames, graph=hints, replace=True)
     with SQLSaver(sqlite_path, layout=layout, graph=hints) as saver:
-        assert (answer_all(workflow(saver, "order", "load")), ran) == (["fetched", "yes"], ["fetch"])
+        assert (answer_all(workflow(saver, ran, "order", "load")), ran) == (["fetched", "yes"], ["fetch"])
 
 
 def test_tasks_that_cannot_be_named_are_refused(sqlite_path):

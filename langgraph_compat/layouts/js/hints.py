@@ -7,6 +7,7 @@ from types import CodeType, ModuleType
 from typing import Any, Protocol, TypeAlias
 
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.layouts.js.stock.differences import INTEGRATION, INTEGRATIONS
 from langgraph_compat.wire.values import JOIN_PREFIX
 
 
@@ -35,6 +36,10 @@ class Hints:
     joins: Iterable[str] = ()
     # For each subgraph path, the channels that trigger each node. `from_graph` fills it.
     triggers: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict, repr=False)
+    # And its channels, which include its state keys.
+    channels: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    # The paths of its stock agents.
+    agents: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
         for name in ("tasks", "joins"):
@@ -58,14 +63,17 @@ class Hints:
                 f"A {type(graph).__name__} is not a graph. Pass a compiled graph, a StateGraph, an "
                 "@entrypoint or Hints."
             )
-        given, found, triggers = cls(tasks, joins), set[str](), {}
+        given, found, agents, triggers, channels = cls(tasks, joins), set[str](), set[str](), {}, {}
         for path, part in [("", graph), *graph.get_subgraphs(recurse=True)]:
             nodes = getattr(part, "nodes", {})  # A remote graph shows none.
             triggers[path] = {name: tuple(node.triggers) for name, node in nodes.items()}
+            channels[path] = frozenset(getattr(part, "channels", ()))
+            if ((getattr(part, "config", None) or {}).get("metadata") or {}).get(INTEGRATION) in INTEGRATIONS:
+                agents.add(path)
             for node in nodes.values():
                 for attribute in ("func", "afunc"):
                     found.update(_task_names(getattr(node.bound, attribute, None), set()))
-        return cls([*given.tasks, *sorted(found)], given.joins, triggers)
+        return cls([*given.tasks, *sorted(found)], given.joins, triggers, channels, frozenset(agents))
 
     def join_channels(self, graph_path: str) -> list[str]:
         return [channel for path, channel in map(_parse_join, self.joins) if path == graph_path]

@@ -129,33 +129,20 @@ class Naming:
     def send(self, send: Any, to: Language) -> Any:
         match send:
             case {"node": str(node), "args": argument}:
-                return {**send, "node": self.node(node, to), "args": self.state(argument, to)}
+                return {**send, "node": self.node(node, to), "args": self.argument(node, argument, to)}
             case {"node": str(node)}:
                 return {**send, "node": self.node(node, to)}
             case Ext(payload=[module, "Send", [str(node), argument, *rest]]):
-                return Ext(send.code, [module, "Send", [self.node(node, to), self.state(argument, to), *rest]])
+                return Ext(send.code, [module, "Send", [self.node(node, to), self.argument(node, argument, to), *rest]])
         return send
 
+    def argument(self, node: str, argument: Any, to: Language) -> Any:
+        """That of a Send to `node`, which still has its old name."""
+        return self.state(argument, to)
+
     def state(self, state: Any, to: Language) -> Any:
-        """A run's input or a Send's argument: a dict, a dataclass or a model, whose fields are state keys."""
-        match state:
-            case {"__type": "tool_call_with_context", "state": inner}:
-                return {**state, "state": self.state(inner, to)}
-            case dict():
-                return {self._keys.of(to).get(key, key): item for key, item in state.items()}
-            case Ext(payload=[module, name, dict(fields), *rest]):
-                return Ext(state.code, [module, name, self.state(fields, to), *rest])
-        return state
+        """A run's input or a Send's argument."""
+        return self.keyed(state, to) if type(state) is dict else state
 
 
-class _Same(Naming):
-    """For a graph whose twin has the same names, so that nothing needs to be decoded."""
-
-    def checkpoint(self, checkpoint: Checkpoint, to: Language) -> Checkpoint:
-        return checkpoint
-
-    def writes(self, writes: Iterable[Write], to: Language) -> tuple[Write, ...]:
-        return tuple(writes)
-
-
-SAME = _Same({}, {})
+SAME = Naming({}, {})

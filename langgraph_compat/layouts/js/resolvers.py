@@ -250,8 +250,10 @@ class StreamResolver:
                 self._evidence[record.address.namespace].add(shown)
 
     def naming(self, record: CheckpointRecord) -> Naming:
-        shown = recognition.evidence(record)
-        return recognition.naming_of(record, self._is_agent(record.address.namespace) if shown is None else shown)
+        shown, namespace = recognition.evidence(record), record.address.namespace
+        if shown is False and recognition.fits_older_agent(record):
+            shown = True in self._evidence[namespace] or task_ids.graph_path(namespace) in self._hints.agents
+        return recognition.naming_of(record, self._is_agent(namespace) if shown is None else shown)
 
     def _is_agent(self, namespace: str) -> bool:
         """For a record that does not show it: what the graph's other records show, or the graph that was given."""
@@ -295,12 +297,15 @@ class StreamResolver:
 
     def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> Step:
         kept = self.step(namespace, record.address.checkpoint_id)
-        return kept or Step(inputs_of(record, self.naming(record)), namespace, self._hints)
+        return kept or self._new_step(inputs_of(record, self.naming(record)), namespace)
+
+    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> Step:
+        return Step(inputs, namespace, self._hints)
 
     def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
         key = (namespace.of(self._source), checkpoint_id)
         if key not in self._steps and (inputs := self._inputs.get(key[0], {}).get(checkpoint_id)):
-            step = self._steps[key] = Step(inputs, namespace, self._hints)
+            step = self._steps[key] = self._new_step(inputs, namespace)
             step.match(inputs.writers, self._source)
         return self._steps.get(key)
 

@@ -18,7 +18,6 @@ from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
 from langgraph_compat.layouts.js.reading import JsReader
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
 from langgraph_compat.layouts.js.stock import recognition
-from langgraph_compat.layouts.js.stock.agents import Agent
 from langgraph_compat.layouts.js.stock.differences import EDITS
 from langgraph_compat.layouts.js.task_matching import Step, is_call_path, task_losses
 from langgraph_compat.layouts.js.to_js import value_to_js
@@ -177,12 +176,11 @@ def _with_agents_names(put: Put) -> Put:
     """Channels are renamed before the put is planned, since the plan looks up their blobs. Values follow later."""
     # The stored metadata may exclude the key that names the agent.
     metadata = {**(put.config.get("metadata") or {}), **put.metadata}
-    if recognition.python_evidence(put.checkpoint["channel_versions"], metadata) is False:
-        return put
-    agent = Agent({})
-    fields, values = agent.named(put.checkpoint, put.checkpoint["channel_values"], "js")
+    is_agent = recognition.python_evidence(put.checkpoint["channel_versions"], metadata) is not False
+    naming = recognition.naming_for(put.checkpoint, is_agent, None)
+    fields, values = naming.named(put.checkpoint, put.checkpoint["channel_values"], "js")
     return put._replace(
-        checkpoint=fields | {"channel_values": values}, new_versions=agent.keyed(put.new_versions, "js")
+        checkpoint=fields | {"channel_values": values}, new_versions=naming.keyed(put.new_versions, "js")
     )
 
 

@@ -18,24 +18,45 @@ T = TypeVar("T")
 MESSAGES = "messages"
 
 
-class ReactAgent(Naming):
-    """`create_react_agent`, which differs only in its Sends."""
+class OtherGraph(Naming):
+    """`create_react_agent` with those of its `keys` that it has, or a graph of the user's with none.
 
-    def __init__(self) -> None:
-        super().__init__({}, {})
+    Only the Sends that are in `ToolNode`'s own form change. No name shows where those occur, since a thread may
+    have been renamed, and Python's `ToolNode` would answer JS's form by running every call in each task.
+    """
 
-    def holds_names(self, channel: str) -> bool:
-        return channel == TASKS
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        super().__init__({}, keys)
+        self._js_keys = frozenset(keys.values())
+
+    def named(
+        self, fields: Mapping[str, Any], values: Mapping[str, T], to: Language
+    ) -> tuple[dict[str, Any], dict[str, T]]:
+        if not self._js_keys:
+            return dict(fields), dict(values)
+        named, kept = super().named(fields, values, to)
+        if to == "js" and not self._js_keys.isdisjoint(named["channel_versions"]):
+            named[MARK] = AGENT_MARK_VERSION
+        return named, kept
 
     def checkpoint(self, checkpoint: Checkpoint, to: Language) -> Checkpoint:
         converted = super().checkpoint(checkpoint, to)
-        if to == "js" and converted.channel_values != checkpoint.channel_values:
+        if to == "js" and converted.channel_values.get(TASKS) != checkpoint.channel_values.get(TASKS):
             converted.fields[MARK] = AGENT_MARK_VERSION
         return converted
 
+    def writes(self, writes: Iterable[Write], to: Language) -> tuple[Write, ...]:
+        writes = tuple(writes)
+        return super().writes(writes, to) if self._js_keys or any(w.channel == TASKS for w in writes) else writes
+
+    def _value(self, channel: str, value: Value, to: Language) -> Value:
+        word = differences.CALL_WITH_STATE if to == "js" else differences.CALL
+        has_calls = channel == TASKS and isinstance(value, Serialized) and word.encode() in value.data
+        return super()._value(channel, value, to) if has_calls else value
+
     def send(self, send: Any, to: Language) -> Any:
         match send:
-            case {"node": node, "args": argument} if node == TOOLS:
+            case {"node": str(), "args": argument}:
                 return {**send, "args": values.tool_send(argument, to, True, {})}
         return send
 
@@ -136,7 +157,7 @@ def pause_losses(
     naming: Naming, checkpoint: Checkpoint, writes: Iterable[Write], to: Language
 ) -> Iterator[tuple[str, str]]:
     """The channel and the reason for each next task that `to` would skip or get wrong. Takes the JS form."""
-    if not isinstance(naming, Agent | ReactAgent):
+    if not isinstance(naming, Agent):
         return
     writes, held = tuple(writes), checkpoint.channel_values
     next_channels = {write.channel for write in writes} | {
@@ -149,7 +170,7 @@ def pause_losses(
         node = channel.removeprefix(BRANCH_PREFIX)
         if any(fnmatchcase(node, pattern) for pattern in differences.NODES_ONLY_IN.of(other(to))):
             yield channel, f"a run that stopped at {node!r}, a node that the other agent lacks; {_GO_ON}"
-    if to == "python" and isinstance(naming, Agent):
+    if to == "python":
         sends = [*(codec.load(held.get(TASKS)) or ()), *(codec.load(w.value) for w in writes if w.channel == TASKS)]
         inputs = [send.get("args") for send in sends if type(send) is dict and send.get("node") == TOOLS]
         conversations = [

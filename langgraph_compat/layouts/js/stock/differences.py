@@ -18,6 +18,11 @@ REVIEW = "HumanInTheLoopMiddleware.after_model"
 HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
 # `create_react_agent` has these nodes in both languages.
 REACT_NODES = frozenset({"agent", TOOLS, "pre_model_hook", "post_model_hook", "generate_structured_response"})
+# Its state keys, by the node that writes them.
+REACT_KEYS = {
+    "pre_model_hook": {"llm_input_messages": "llmInputMessages"},
+    "generate_structured_response": {"structured_response": "structuredResponse"},
+}
 
 NODES = {
     MODEL.python: MODEL.js,
@@ -59,7 +64,9 @@ KEYS = {
     "memory_contents": "memoryContents",
     "_summarization_event": "_summarizationEvent",
     "_summarization_session_id": "_summarizationSessionId",
+    "_deepagents_forked_context": "_deepagentsForkedContext",
 }
+TODOS = "todos"
 JUMP = "jumpTo"
 # A runtime never clears the other's keys, so on Postgres their last values would return in a later run.
 KEYS_ONLY_IN = PerLanguage(

@@ -6,14 +6,24 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_compat.layouts.js.checkpoints import as_number
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, SAME, Naming
+from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, Naming
 from langgraph_compat.layouts.js.stock import differences, values
-from langgraph_compat.layouts.js.stock.agents import MESSAGES, Agent, ReactAgent, edits_in
-from langgraph_compat.layouts.js.stock.differences import EDITS, HOOKS, JUMP, MODEL, TOOLS
+from langgraph_compat.layouts.js.stock.agents import MESSAGES, Agent, OtherGraph, edits_in
+from langgraph_compat.layouts.js.stock.differences import CALL_WITH_STATE, EDITS, HOOKS, JUMP, MODEL, TOOLS
 from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import AGENT_MARK_VERSION, MARK, TRACE, language_of
-from langgraph_compat.wire.records import INTERRUPT, Checkpoint, CheckpointRecord, Metadata, Value, parents_of
+from langgraph_compat.wire.records import (
+    INTERRUPT,
+    TASKS,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+    Value,
+    parents_of,
+    values_in,
+)
 
 _STOCK_NODES = (
     *(name for pair in differences.NODES.items() for name in pair if name not in MODEL),
@@ -21,12 +31,21 @@ _STOCK_NODES = (
     *differences.NODES_ONLY_IN.python,
     *differences.NODES_ONLY_IN.js,
 )
-_REACT = ReactAgent()
+_OWN_GRAPH = OtherGraph({})
 
 
 @lru_cache(1024)
 def _is_stock_hook(node: str) -> bool:
     return node.endswith(HOOKS) and any(fnmatchcase(node, pattern) for pattern in _STOCK_NODES)
+
+
+def is_fixed_node(node: str) -> bool:
+    """Whether the owner of a stock agent cannot give this node of it another name."""
+    return node in (*MODEL, TOOLS) or _is_stock_hook(node)
+
+
+def is_fixed_key(key: str) -> bool:
+    return key in (MESSAGES, differences.FILES, differences.TODOS, *differences.KEYS, *differences.KEYS.values())
 
 
 def _nodes(channels: Iterable[str]) -> set[str]:
@@ -47,12 +66,13 @@ def python_evidence(channels: Iterable[str], metadata: Metadata) -> bool | None:
     nodes = _nodes(channels := set(channels))
     if any(map(_is_stock_hook, nodes)) and _fit_an_agent(nodes):
         return True
-    if not names_an_agent(metadata):
+    # A graph that a middleware runs on a thread of its own inherits the metadata too, with no sign of its caller.
+    if not (names_an_agent(metadata) and _fit_an_agent(nodes)):
         return False
     if not parents_of(metadata) and "lc_tool_call_id" not in metadata:
         return True
     # Python's agent starts its tools by Sends alone.
-    return False if TOOLS in nodes or not _fit_an_agent(nodes) or (nodes and MESSAGES not in channels) else None
+    return False if TOOLS in nodes or (nodes and MESSAGES not in channels) else None
 
 
 def _js_evidence(checkpoint: Checkpoint, channels: set[str]) -> bool | None:
@@ -90,7 +110,25 @@ def evidence(record: CheckpointRecord) -> bool | None:
         return checkpoint.fields[MARK] == AGENT_MARK_VERSION and TRACE in checkpoint.versions_seen
     if language_of(record) == "js":
         return _js_evidence(checkpoint, _channels(record))
-    return python_evidence(_channels(record), record.metadata)
+    return _has_older_agents_sends(record) or python_evidence(_channels(record), record.metadata)
+
+
+def _has_older_agents_sends(record: CheckpointRecord) -> bool:
+    """Releases that did not name the agent in the metadata gave its Sends the form of `create_react_agent`'s."""
+    sends = (value.data for channel, value in values_in(record) if channel == TASKS and isinstance(value, Serialized))
+    return any(CALL_WITH_STATE.encode() in data for data in sends) and fits_older_agent(record)
+
+
+def fits_older_agent(record: CheckpointRecord) -> bool:
+    """Whether a Python record that shows no agent could still be one's."""
+    nodes = _nodes(_channels(record))
+    return language_of(record) != "js" and MODEL.python in nodes and TOOLS not in nodes and _fit_an_agent(nodes)
+
+
+def may_be_agent(record: CheckpointRecord) -> bool:
+    """Python's agent without middleware never shows more than that, once it is a subgraph."""
+    shown = evidence(record)
+    return language_of(record) != "js" if shown is None else shown
 
 
 def asks_from_model(record: CheckpointRecord) -> bool:
@@ -126,7 +164,9 @@ def naming_for(fields: Mapping[str, Any], is_agent: bool, edits: Callable[[], Va
     versions, seen = fields.get("channel_versions") or {}, fields.get("versions_seen") or {}
     if not is_agent:
         nodes = _nodes(versions)
-        return _REACT if "agent" in nodes and nodes <= differences.REACT_NODES else SAME
+        writers = nodes & differences.REACT_KEYS.keys() if nodes <= differences.REACT_NODES else ()
+        keys = {python: js for node in writers for python, js in differences.REACT_KEYS[node].items()}
+        return OtherGraph(keys) if keys else _OWN_GRAPH
     if edits is None or EDITS not in versions:
         return Agent({})
     # Edits from before the model's last turn are spent, and a provider may use their call ids again.

@@ -1,6 +1,7 @@
 """The shapes that differ. Each function takes JSON in the form that JS stores, and leaves other shapes alone."""
 
 import base64
+import json
 import mimetypes
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -99,8 +100,21 @@ def with_edits(messages: Any, edits: Edits) -> Any:
     if not replaced or _REPLACED in metadata:
         return messages
     calls = [_edited(call, edits) if call.get("id") in replaced else call for call in calls]
-    fields = {**fields, "tool_calls": calls, "response_metadata": {**metadata, _REPLACED: replaced}}
+    fields = {**_with_calls(fields, calls), "response_metadata": {**metadata, _REPLACED: replaced}}
     return [*messages[:index], {**messages[index], "kwargs": fields}, *messages[index + 1 :]]
+
+
+def _with_calls(fields: dict[str, Any], calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """A streamed message derives its calls from its chunks each time that it is loaded."""
+    changed = {**fields, "tool_calls": calls}
+    if chunks := fields.get("tool_call_chunks"):
+        spelled = {
+            call.get("id"): {"name": call["name"], "args": json.dumps(call["args"])}
+            for call in calls
+            if call not in fields["tool_calls"]
+        }
+        changed["tool_call_chunks"] = [chunk | spelled.get(chunk.get("id"), {}) for chunk in chunks]
+    return changed
 
 
 def may_have_edits(text: bytes) -> bool:
@@ -118,7 +132,7 @@ def without_edits(messages: Any, restore: bool) -> Any:
             replaced = metadata.pop(_REPLACED)
             originals = {key: replaced[key] for key in replaced.keys() - answered} if restore and index == last else {}
             calls = [_edited(call, originals) for call in fields.get("tool_calls") or ()]
-            result[index] = {**message, "kwargs": {**fields, "tool_calls": calls, "response_metadata": metadata}}
+            result[index] = {**message, "kwargs": {**_with_calls(fields, calls), "response_metadata": metadata}}
     return result
 
 

@@ -6,7 +6,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any
 
-import orjson
 import typer
 from rich.filesize import decimal
 
@@ -25,6 +24,7 @@ from langgraph_compat.cli.output import counted
 from langgraph_compat.db import indexes
 from langgraph_compat.db import schema as schemas
 from langgraph_compat.db.database import Database
+from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.maintenance import batches, catalog, erasure, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.verification import Finding
@@ -105,15 +105,10 @@ def _duration(text: str) -> timedelta:
 
 
 def _metadata(pairs: list[str]) -> dict[str, Any]:
-    wanted: dict[str, Any] = {}
-    for key, equals, text in (pair.partition("=") for pair in pairs):
-        if not equals or key in wanted:
-            raise typer.BadParameter("give each key once, as KEY=VALUE.", param_hint="--metadata")
-        try:
-            wanted[key] = orjson.loads(text)
-        except orjson.JSONDecodeError:
-            wanted[key] = text
-    return wanted
+    try:
+        return catalog.parse_metadata(pairs)
+    except InvalidInputError:
+        raise typer.BadParameter("give each key once, as KEY=VALUE.", param_hint="--metadata") from None
 
 
 def _existing(db: Database, thread_ids: list[str]) -> list[str]:
@@ -170,7 +165,7 @@ def prune(
         list[str] | None,
         typer.Option(
             metavar="KEY=VALUE",
-            help="Only threads whose latest metadata has this. VALUE is JSON, or else text. May be repeated.",
+            help="Only threads whose latest metadata has this. VALUE is JSON or text. May be repeated.",
         ),
     ] = None,
     threads: Threads = None,
@@ -235,7 +230,9 @@ def erase(
     """Erase a person's threads, and rid a SQLite file of their text."""
     if not metadata:
         raise typer.BadParameter("say whose threads to erase, as in --metadata user_id=42.")
-    wanted = catalog.parse_metadata(metadata)
+    wanted = _metadata(metadata)
+    if any(not pair.partition("=")[2] for pair in metadata):  # as a shell variable that is not set leaves it
+        raise typer.BadParameter("""a value is missing. For the empty text, give 'KEY=""'.""", param_hint="--metadata")
     with (reading if dry_run else changing)(database, schema) as db:
         if reclaim:
             db.read(db.dialect.require_owner)  # before anything is deleted

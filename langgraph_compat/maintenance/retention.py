@@ -19,7 +19,6 @@ from langgraph_compat.maintenance import batches, catalog, sizes, threads
 from langgraph_compat.maintenance.catalog import ThreadInfo
 from langgraph_compat.maintenance.pruning import prune_thread
 from langgraph_compat.maintenance.removal import Removed
-from langgraph_compat.wire import json_codec
 from langgraph_compat.wire.records import Metadata
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def _latest_metadata(tables: Tables) -> Any:
 
 def _matches(conn: Connection, thread_id: str, wanted: Metadata | None) -> bool:
     found = conn.run(_latest_metadata, thread=thread_id, ns="") if wanted else []
-    return not wanted or any(json_codec.contains(metadata_of(document), wanted) for (document,) in found)
+    return not wanted or any(catalog.has_metadata(metadata_of(document), wanted) for (document,) in found)
 
 
 def _is_idle(info: ThreadInfo | None, since: datetime | None) -> bool:

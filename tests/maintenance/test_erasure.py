@@ -195,3 +195,21 @@ def test_the_command_finds_a_number_and_its_text(database):
         assert cli.run("erase", database).status == 2
         assert "Erased thread 'text'." in cli.run("erase", database, "--metadata", "user_id=12345", "--reclaim").out
         assert [info.thread_id for info in saver.list_threads()] == ["other"]
+
+
+def test_prune_reads_a_typed_number_as_erase_does(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        for thread_id, user_id in ("number", 42), ("text", "42"), ("other", 43):
+            put(saver, {}, config(thread_id), {"user_id": user_id})
+        assert cli.run("prune", sqlite_path, "--idle-for", "0s", "--metadata", "user_id=42").status == 0
+        assert [one.thread_id for one in saver.list_threads()] == ["other"]
+
+
+def test_a_missing_id_erases_nobody(database):
+    with SQLSaver(database) as saver:
+        put(saver, {}, config("anonymous"), {"user_id": ""})
+        put(saver, {}, config("unnamed"))
+        assert saver.erase_threads(metadata={"user_id": None}) == []
+        status, _, err = cli.run("erase", database, "--metadata", "user_id=")
+        assert (status, "a value is missing" in err) == (2, True)
+        assert cli.run("erase", database, "--metadata", 'user_id=""', "--json").json["thread_ids"] == ["anonymous"]

@@ -16,6 +16,7 @@ from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_have_a_key
 from langgraph_compat.reader import thread_index
 from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
+from langgraph_compat.wire.compact import ID_SIZE
 from langgraph_compat.wire.records import Address, Metadata, PieceId
 
 if TYPE_CHECKING:
@@ -45,9 +46,9 @@ class _Plan:
     steps: list[_Step]
     # Each checkpoint's parent, as it should be found.
     parents: dict[Address, Address | None]
-    # The compact pieces that will be unused, with their sizes.
+    # The compact pieces that will be unused, with their sizes, in the order of their deletion.
     spare: dict[PieceId, int]
-    # Those of them that were still in use when their turn came.
+    # Those that wait for the last batch, as do any that were still in use when their turn came.
     postponed: dict[PieceId, int]
     total: Removed
 
@@ -88,7 +89,18 @@ def _plan(
     size = sum(step.bytes for step in steps) + sum(spare.values())
     size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
     total = Removed(0, len(steps), sum(step.writes for step in steps), size, survivors.report)
-    return _Plan(steps[::-1], {address: entry.parent for address, entry in entries.items()}, spare, {}, total)
+    parents = {address: entry.parent for address, entry in entries.items()}
+    return _Plan(steps[::-1], parents, *_from_the_top(spare), total)
+
+
+def _from_the_top(pieces: Mapping[PieceId, int]) -> tuple[dict[PieceId, int], dict[PieceId, int]]:
+    """The pieces with the highest first, and apart those of format 1, whose ids tell no height.
+
+    A writer that finds an inner piece takes all below it for stored. Were a leaf deleted first, a value that the
+    writer stores between two batches, or after an interrupted prune, would lack it.
+    """
+    ordered = {piece_id: pieces[piece_id] for piece_id in sorted(pieces, reverse=True) if len(piece_id) == ID_SIZE}
+    return ordered, {piece_id: size for piece_id, size in pieces.items() if piece_id not in ordered}
 
 
 def _trim_transcripts(index: ThreadIndex, staying: list[Address], *, dry_run: bool) -> int:

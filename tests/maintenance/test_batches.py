@@ -1,12 +1,17 @@
 """Clean-up costs what it removes: bounded transactions, and each piece read once."""
 
+import json
+from contextlib import suppress
 from itertools import pairwise
 
 import pytest
 
+from fixtures.compact.generate import FOLDER
+from fixtures.python.tables import load_rows
 from langgraph_compat import SQLSaver
 from langgraph_compat.db import piece_queries
 from langgraph_compat.maintenance import batches
+from tests.support import connect, run_sql
 from tests.support.archives import exported
 from tests.support.graphs import prose
 from tests.support.savers import config, put, put_arguments, values_at
@@ -56,6 +61,48 @@ def test_what_comes_back_into_use_after_the_plan_stays(saver, database, monkeypa
         assert len(list(fresh.list(config()))) == 2
         assert values_at(fresh) == {"log": unrelated(0)}
         assert fresh.verify() == []
+
+
+def stop_once_a_piece_is_gone(saver, database, monkeypatch, thread_id="t"):
+    """Prune in the smallest batches, and stop as a kill would."""
+
+    def until_then(*arguments, **options):
+        if run_sql(database, count) != before:
+            raise KeyboardInterrupt
+        return write(*arguments, **options)
+
+    count = "SELECT count(*) FROM compat_pieces"
+    write, before = batches.Pacer.write, run_sql(database, count)
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(batches, "MOST_BYTES", 8)
+        patch.setattr(batches.Pacer, "write", until_then)
+        saver.prune([thread_id])
+    assert run_sql(database, count) < before
+
+
+def test_a_writer_that_remembers_a_half_pruned_value_stores_it_whole(database, monkeypatch):
+    pages = [prose(n, 600) for n in range(60)]
+    with SQLSaver(database, layout="compact") as writer, SQLSaver(database, layout="compact") as other:
+        latest = put(writer, {"pages": pages}, put(other, {"pages": []}))
+        for _ in range(2):
+            latest = put(other, {"pages": []}, latest)
+        stop_once_a_piece_is_gone(other, database, monkeypatch)
+        put(writer, {"pages": pages}, latest)
+        assert values_at(other) == {"pages": pages}
+
+
+def test_the_unused_pieces_of_format_1_go_together(kind, database, monkeypatch):
+    """Release 0.1.0 also takes a tree's top for all of it, and may still be writing."""
+    with SQLSaver(database) as saver:
+        saver.setup()
+        with connect(database) as connection:
+            for table, rows in json.loads((FOLDER / f"format-1-{kind}.json").read_text()).items():
+                load_rows(connection, table, rows)
+        latest = saver.get_tuple(config("plain")).config
+        for _ in range(2):
+            latest = put(saver, {"pages": []}, latest)
+        stop_once_a_piece_is_gone(saver, database, monkeypatch, "plain")
+    assert run_sql(database, "SELECT count(*) FROM compat_pieces WHERE thread_id = 'plain'") == [(0,)]
 
 
 @pytest.mark.parametrize("operation", ["verify", "prune", "export"])

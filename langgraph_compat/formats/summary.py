@@ -14,7 +14,16 @@ from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
 from langgraph_compat.inspection.tasks import EDITS, Progress
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message
-from langgraph_compat.wire.records import RESUME, Address, Checkpoint, CheckpointRecord, Serialized, Value, with_values
+from langgraph_compat.wire.records import (
+    ERROR,
+    RESUME,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Serialized,
+    Value,
+    with_values,
+)
 
 _DIGEST = (
     "original_objective",
@@ -123,7 +132,16 @@ def _open_outcome(call: messages.ToolCall, progress: Progress, is_only: bool) ->
     return "unanswered"
 
 
-def _actions(chat: list[Message], review: _Review, progress: Progress) -> Iterator[dict[str, str]]:
+def _raised_earlier(stored: StoredThread, thread: ThreadState) -> Iterator[str]:
+    """The ids of the calls whose error a later input left behind, with no result."""
+    for address in thread.roots[:-1]:
+        if ERROR in thread.index.writes[address] and (record := stored.record("", address.checkpoint_id)):
+            progress = tasks.progress(stored, record)
+            failed = {stop["task_id"] for stop in progress.errors if not tasks.is_cancelled(stop)}
+            yield from (call["id"] for task in progress.tasks if task.id in failed for call in task.calls)
+
+
+def _actions(chat: list[Message], review: _Review, progress: Progress, raised: set[str]) -> Iterator[dict[str, str]]:
     calls: list[tuple[int, messages.ToolCall]] = []
     waiting, results = dict[str | None, int](), dict[int, Message]()
     for at, message in enumerate(chat):
@@ -143,6 +161,8 @@ def _actions(chat: list[Message], review: _Review, progress: Progress) -> Iterat
             outcome = "answered by a person"
         elif NO_RESULT.match(result.text):
             outcome = "unanswered"
+        if outcome == "unanswered" and call.id in raised:
+            outcome = "failed"
         yield {"name": action.name, "outcome": outcome}
 
 
@@ -158,7 +178,7 @@ def summary_of(stored: StoredThread) -> dict[str, Any]:
     if status == "finished" and not has_answer and not thread.opened(record.checkpoint).versions_seen:
         status = "unfinished"  # a session or an imported file has no nodes, so only its messages can tell
     if chat:
-        actions = list(_actions(chat, review, progress))
+        actions = list(_actions(chat, review, progress, set(_raised_earlier(stored, thread))))
         summary |= {"completed_actions": [action["name"] for action in actions], "blockers": digest_of(chat).blockers}
     else:  # an imported digest lists the calls without their outcomes
         actions = [{"name": name, "outcome": "unknown"} for name in document["completed_actions"]]

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 from langgraph_compat.inspection import messages, tasks
-from langgraph_compat.inspection.brief import as_json
 from langgraph_compat.inspection.messages import MESSAGES, skips_steps
 from langgraph_compat.inspection.stored import UNREADABLE, StoredThread
 from langgraph_compat.inspection.tasks import EDITS, START, Progress, Task, subgraph_name
@@ -120,8 +119,8 @@ class Step:
     pending: Progress | None = None
     # The tasks that had asked or raised at the checkpoint before, whether they then went on or were left behind.
     stopped: list[Task] = field(default_factory=list)
-    # The calls that its messages hold, each with its message's id.
-    held: set[str] = field(default_factory=set, repr=False)
+    # By the id of each call that its messages hold, the id of the message.
+    held: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
 def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
@@ -221,23 +220,25 @@ def _fill(thread: StoredThread, node: Node, step: Step, writes: dict[str, tuple[
 _MOST_NEW = 200
 
 
-def _held_before(node: Node, found: dict[Node, Step]) -> set[str]:
+def _held_before(node: Node, found: dict[Node, Step]) -> dict[str, str | None]:
     """The calls of the nearest earlier step that has any."""
     while node.parent in found and node.parent.address < node.address and not found[node.parent].held:
         node = node.parent
-    return found[node.parent].held if node.parent in found else set()
+    return found[node.parent].held if node.parent in found else {}
 
 
 def _add_tools(node: Node, found: dict[Node, Step], said: list[dict[str, Any]]) -> None:
     step = found[node]
     names = {call["id"]: call["name"] for task in step.tasks for call in task.calls}
     # A reviewer's node writes the model's message again, and so asks for nothing itself.
-    known = _held_before(node, found) if any(message["tool_calls"] for message in said) else set()
+    known = _held_before(node, found) if any(message["tool_calls"] for message in said) else {}
+    has_asked = node.parent is not None and node.parent.has_stopped
     for message in said:
         for call in message["tool_calls"]:
             names[call["id"]] = call["name"]
-            step.held.add(key := as_json([message["id"], call]))
-            if message["id"] is None or key not in known:
+            step.held[call["id"]], first = message["id"], known.get(call["id"], "")
+            # Some models number their calls afresh in each message, and JS can write a message before it has an id.
+            if not (has_asked if first is None else first == message["id"]):
                 step.calls.append(call)
         if message["role"] == "tool":
             name = message["name"] or names.get(message["tool_call_id"])

@@ -41,7 +41,8 @@ _TRIGGERS = ("branch:", JOIN_PREFIX, "start:")
 _PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 _HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
-_STEP_ID = re.compile(r"000\d{5}-[0-9a-f-]{27}")
+# LangGraph makes the first kind with durability="exit", and the JS layout the second.
+_ORDERING_ID = re.compile(r"0000\d{4}-[0-9a-f-]{27}|order-\d+-.+")
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 _CANCELLED = ("CancelledError(", "AbortError(")
 _UNREAD = "(encrypted, or in a custom format)"
@@ -191,10 +192,12 @@ def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
         is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
         if write.task_id != _NO_TASK and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
-    # With durability="exit", a task's writes to a delta channel are under its id with a step in place of its start.
-    by_ending = {task_id[8:]: task_id for task_id in found if not _STEP_ID.fullmatch(task_id)}
-    for task_id in [task_id for task_id in found if _STEP_ID.fullmatch(task_id) and task_id[8:] in by_ending]:
-        found[by_ending[task_id[8:]]] += found.pop(task_id)
+    # A task's writes to a delta channel can be under a second id, which orders them. It shares the end or the path.
+    own = [task_id for task_id in found if not _ORDERING_ID.fullmatch(task_id)]
+    owners = {mark: task_id for task_id in own for mark in (task_id[-28:], found[task_id][0].task_path) if mark}
+    for task_id in [task_id for task_id in found if _ORDERING_ID.fullmatch(task_id)]:
+        if owner := owners.get(task_id[-28:]) or owners.get(found[task_id][0].task_path):
+            found[owner] += found.pop(task_id)
     return found
 
 

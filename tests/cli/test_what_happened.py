@@ -13,7 +13,7 @@ from tests.js import agent_scenarios, agents, scenarios, sides
 from tests.support import official_saver
 from tests.support.cli import run
 from tests.support.savers import config, put
-from tests.support.situations import DELEGATED, SITUATIONS, agent, leave
+from tests.support.situations import DELEGATED, SITUATIONS, agent, decide, leave
 from tests.support.viewer import client_for, visit
 
 
@@ -82,6 +82,8 @@ def test_history_keeps_what_a_new_input_left_behind(sqlite_path, durability):
     # Between two runs' checkpoints lies the user's pause, which is no step's time.
     timed = [step for step in run("history", sqlite_path, "t", "--json").json if step["seconds"] is not None]
     assert bool(timed) == (durability == "sync")
+    actions = run("summary", sqlite_path, "t", "--json").json["actions"]
+    assert [action["outcome"] for action in actions] == ["failed", "unanswered", "succeeded"]
     page = visit(client_for(sqlite_path), "/thread?id=t")
     assert "crash Raised amount 5 TimeoutError('the bank is down')" in page.text
     [after] = page.urls("After an error")
@@ -97,31 +99,38 @@ def test_a_subagent_hangs_on_its_caller_with_durability_exit(sqlite_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "expected"),
+    ("name", "writer", "expected"),
     [
         ("error_handler", "python", ["__error_handler__risky", "ask", "risky"]),
         ("delta_exit", "python", ["ask"]),
-        pytest.param("subgraph_by_id", "js", ["sub"], marks=sides.needs_node),
+        ("delta_exit", "js", ["ask"]),
+        pytest.param("subgraph_by_id", "node", ["sub"], marks=sides.needs_node),
     ],
 )
-def test_history_names_each_task_once(sqlite_path, name, layout, expected):
+def test_history_names_each_task_once(sqlite_path, name, writer, expected):
     graph, acts, *_ = scenarios.SCENARIOS[name]
-    with SQLSaver(sqlite_path) as saver:
-        side = sides.JsSide(sqlite_path, graph, "t") if layout == "js" else sides.PythonSide(saver, graph, "t")
+    with SQLSaver(sqlite_path, layout=writer.replace("node", "js")) as saver:
+        side = sides.JsSide(sqlite_path, graph, "t") if writer == "node" else sides.PythonSide(saver, graph, "t")
         for act in acts[:3]:
             side.act(act)
     step = next(s for s in run("history", sqlite_path, "t", "--json").json if s["stopped"] and not s["namespace"])
     assert sorted(str(task["node"]) for task in step["tasks"]) == expected
 
 
+def test_parallel_calls_in_js_form_ran_once_each(sqlite_path):
+    with SQLSaver(sqlite_path, layout="js") as saver:
+        leave(agent(saver, deep=True), {"t": ("look pay", [decide("approve")], "finished")})
+    assert "  tools x2  look (success), pay (success)  " in run("history", sqlite_path, "t").out
+
+
 @sides.needs_node
-def test_a_subagent_and_a_rejection_in_langgraph_js(sqlite_path):
+def test_a_subagent_and_a_rejection_in_langgraph_js(database):
     acts = agent_scenarios.DELEGATING[0], agent_scenarios.act("no", "sorry", decisions=[agent_scenarios.REJECT])
     for act in acts:
-        agents.js_act(sqlite_path, "deep_review", "t", act)
-        assert "subgraph general-purpose (tools:" in (told := run("history", sqlite_path, "t").out)
-    assert "pay (rejected)" in told
-    client = client_for(sqlite_path)
+        agents.js_act(database, "deep_review", "t", act)
+        assert "subgraph general-purpose (tools:" in (told := run("history", database, "t").out)
+    assert "pay (rejected)" in told and told.count("calls pay") == 1
+    client = client_for(database)
     [inside] = visit(client, "/thread?id=t").urls("Open general-purpose")
     assert "pay Rejected" in visit(client, inside).text
 

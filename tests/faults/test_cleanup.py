@@ -23,7 +23,7 @@ HERS = {"user_id": "42"}
 class WithoutSnapshots(Plain):
     """As a deep agent's `files`, so a prune has to move every write."""
 
-    delta: Annotated[list, DeltaChannel(extend)]
+    delta: Annotated[list, DeltaChannel(extend, snapshot_frequency=10_000)]
 
 
 @pytest.fixture(autouse=True)

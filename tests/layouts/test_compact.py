@@ -278,3 +278,14 @@ def test_the_dictionary_never_changes():
         hashlib.sha256(compact_frames.dictionary()).hexdigest()
         == "0dcce76ad5ff81d3576111490fe768f7e407126b359cc54b4049a1277222fee4"
     )
+
+
+def test_an_edit_in_place_frees_the_pieces_of_what_it_replaced(database):
+    with SQLSaver(database, layout="compact") as saver:
+        first = put(saver, {"pages": [prose(1, 600), prose(2, 600)]})
+        found = saver.get_tuple(put(saver, {"pages": [prose(1, 600), prose(3, 600)]}, first))
+        found.checkpoint["channel_values"]["pages"] = ["redacted"]
+        saver.put(found.config, found.checkpoint, found.metadata, {})
+        assert saver.verify() == []
+        pages = [one.checkpoint["channel_values"]["pages"] for one in saver.list(thread("t"))]
+        assert pages == [["redacted"], [prose(1, 600), prose(2, 600)]]

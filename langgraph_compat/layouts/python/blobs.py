@@ -18,6 +18,7 @@ from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.postgres_document import version_above, version_key
 from langgraph_compat.wire.records import Address, CheckpointRecord, Serialized, Version
+from langgraph_compat.wire.sqlite_document import CONTAINER_TAGS
 
 # Which of a checkpoint's values Postgres already holds.
 #
@@ -155,12 +156,18 @@ class Comparison:
 
 
 def release(index: ThreadIndex, replaced: CheckpointRecord) -> None:
-    """Delete the blobs that only a checkpoint's earlier form used, so that a redacted value does not stay behind."""
+    """Delete the rows that only a checkpoint's earlier form used, so that a redacted value does not stay behind."""
     if isinstance(replaced.checkpoint, Serialized):
+        if replaced.checkpoint.tag in CONTAINER_TAGS:
+            _delete_leftovers(index)
         return
     versions = replaced.checkpoint.channel_versions.items()
     held = {BlobKey(replaced.address.namespace, channel, version_key(version)) for channel, version in versions}
     if unused := held.difference(*(entry.blobs for entry in index.checkpoints.values())):
         remove_blobs(index.conn, index.thread_id, unused)
-        for rows in leftovers(index):
-            rows.delete()
+        _delete_leftovers(index)
+
+
+def _delete_leftovers(index: ThreadIndex) -> None:
+    for rows in leftovers(index):
+        rows.delete()

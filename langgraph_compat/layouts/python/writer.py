@@ -250,7 +250,7 @@ class CheckpointWriter:
             for channel in held.intersection(self._compared(put)).difference(checkpoint["channel_values"], shared):
                 stored.channel_values[channel] = Serialized("empty", b"")
         insert(CheckpointRecord(address, put.parent_id, stored, metadata))
-        if replaced and moved:
+        if replaced and (moved or not self.db.dialect.stores_blobs_separately):
             blobs.release(ThreadIndex(conn, address.thread_id), replaced)
         self._note_put(put, checkpoint, shared)
 

@@ -114,7 +114,8 @@ def _beside(table: Table, name: str) -> str:
 
 def build(conn: Connection, indexes: Iterable[Index]) -> None:
     """On Postgres, writers go on meanwhile. On SQLite they wait."""
-    pending = list(statements(conn, indexes))
+    if pending := list(statements(conn, indexes)):
+        conn.dialect.distribution(conn, start=False)  # refuses a cluster's worker, and says where to go
     with conn.outside_transaction():
         for statement in pending:
             conn.execute(statement)

@@ -91,7 +91,9 @@ def sessions(
     conn: Connection, order_by: str, descending: bool, tags: Sequence[str], limit: int | None, offset: int
 ) -> list[tuple[str, Metadata]]:
     """Each thread whose latest checkpoint has the session mark, with that checkpoint's metadata."""
-    page = {"limit": _NO_LIMIT if limit is None else min(limit, _NO_LIMIT), "offset": min(offset, _NO_LIMIT)}
+    # Citus asks each shard for the sum of the two, which must not overflow.
+    room = _NO_LIMIT - (offset := min(offset, _NO_LIMIT))
+    page = {"limit": room if limit is None else min(limit, room), "offset": offset}
     found = conn.run(_sessions, order_by, descending, bool(tags), tags=sql.json_text(tags), **page)
     return [(thread_id, metadata_of(metadata)) for thread_id, metadata in found]
 

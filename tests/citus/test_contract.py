@@ -5,6 +5,7 @@ import pytest
 
 from tests.saver.test_conformance import test_all_81_cases_pass
 from tests.saver.test_parity import compare_with_official
+from tests.sessions.test_sessions import test_listing as test_sessions_are_listed
 from tests.support.savers import LAYOUTS
 
 

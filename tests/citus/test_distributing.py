@@ -143,6 +143,7 @@ def test_tables_that_would_not_work_are_refused(cluster, database):
     worker = cluster.through(cluster.workers[0], database)
     with SQLSaver(worker, schema="new") as saver, pytest.raises(SchemaError, match="coordinator"):
         put(saver, {"n": 1})
+    assert "coordinator's address" in " ".join(cli.run("migrate", worker, "--index-recent").err.split())
 
 
 async def test_each_kind_of_connection_works(database):

@@ -122,6 +122,8 @@ def test_listing(database):
             ({"order_by": "created", "order": "asc"}, "bacd"),
             ({"order_by": "created", "limit": 2, "offset": 1}, "ca"),
             ({"offset": 3}, "a"),
+            ({"limit": 10**30, "offset": 3}, "a"),
+            ({"offset": 10**30}, ""),
             ({"limit": 0}, ""),
             ({"tags": []}, "dbca"),
             ({"tags": ["x"]}, "ba"),

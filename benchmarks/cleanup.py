@@ -1,6 +1,7 @@
 """How clean-up scales, and how long it holds up another writer: `python -m benchmarks.cleanup`."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -23,6 +24,7 @@ from tests.support.writing_agent import writing_agent
 
 
 def _cpu_seconds(action: Callable[[], object]) -> float:
+    gc.collect()
     started = time.process_time()
     action()
     return time.process_time() - started

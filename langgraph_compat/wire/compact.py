@@ -10,6 +10,7 @@ from hashlib import blake2b, sha256, shake_256
 from typing import NamedTuple, TypeGuard
 
 import msgpack
+import ormsgpack
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import msgpack_codec
@@ -141,11 +142,11 @@ def node_id(children: bytes) -> PieceId:
 
 def write_head(head: Head | Small) -> Serialized:
     if isinstance(head, Small):
-        return Serialized(TAG_2, msgpack.packb(head))
+        return Serialized(TAG_2, ormsgpack.packb((head.tag, head.framed)))
     if head.version == 1:
         return Serialized(TAG, msgpack.packb(head[:6]))
     sealing = () if head.cipher is None else (head.cipher, head.sealed_key)
-    return Serialized(TAG_2, msgpack.packb((*head[:3], head.top, *sealing)))
+    return Serialized(TAG_2, ormsgpack.packb((*head[:3], head.top, *sealing)))
 
 
 def read_head(data: bytes) -> Head | Small:

@@ -62,7 +62,15 @@ class SqliteConnection(Connection):
         self._cursor = connection.cursor()
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
-        return self._cursor.execute(text, args).fetchall()
+        # A statement gives up the GIL several times, and waits for a running graph each time. These do so once.
+        cursor = self._cursor
+        if text == "COMMIT" and cursor.connection.in_transaction:
+            cursor.connection.commit()
+        elif text == "BEGIN IMMEDIATE" and not cursor.connection.in_transaction:
+            cursor.executescript(text)
+        else:
+            return cursor.execute(text, args).fetchall()
+        return []
 
     def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         self._cursor.executemany(text, rows)

@@ -8,6 +8,7 @@ from typing import Any
 from langgraph_compat.archive.limits import Bounds, json_values
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
+from langgraph_compat.wire.msgpack_codec import CODES, MAP_MARKERS
 from langgraph_compat.wire.records import (
     Checkpoint,
     CheckpointRecord,
@@ -20,11 +21,9 @@ from langgraph_compat.wire.records import (
     values_in,
 )
 from langgraph_compat.wire.tagged_json import bytes_of
-from langgraph_compat.wire.values import MAX_DEPTH, Code
+from langgraph_compat.wire.values import MAX_DEPTH
 
 _ARRAYS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
-_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
-_CODES = frozenset(map(int, Code))
 _PACKED_TAGS = ("msgpack", sqlite_document.CONTAINER_TAG, *compact.TAGS, *compact.BUNDLE_TAGS)
 _COUNTS_KEPT = 2**17
 _WORTH_KEEPING = 128
@@ -117,13 +116,13 @@ class Allowance:
         with suppress(*msgpack_codec.PARSE_ERRORS, IndexError):  # a user's serializer may put anything under this tag
             while unread and count <= limit:
                 first, unread = data[start := reader.tell()], unread - 1
-                if first in _ARRAYS or first in _MAPS:
+                if first in _ARRAYS or first in MAP_MARKERS:
                     size = reader.read_array_header() if first in _ARRAYS else reader.read_map_header()
                     count, unread = count + size, unread + size * (1 if first in _ARRAYS else 2)
                     continue
                 reader.skip()
                 offset = codec.EXT_CODE_OFFSET.get(first)
-                if offset and data[start + offset] in _CODES and depth < MAX_DEPTH:
+                if offset and data[start + offset] in CODES and depth < MAX_DEPTH:
                     count += self._packed_values(data[start + offset + 1 : reader.tell()], limit - count, depth + 1)
         if len(data) >= _WORTH_KEEPING and count <= limit:
             if len(self._counts) >= _COUNTS_KEPT:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 Read: TypeAlias = Callable[[], Iterable[ThreadItem]]
 # From a channel and the plain bytes of its value to what is stored in their place.
 Encoder: TypeAlias = Callable[[str, Serialized], Serialized]
+# Checkpoints that are to be deleted, each with the channels whose writes outlive it.
+Gone: TypeAlias = Mapping[Address, Collection[str]]
+NOTHING_GONE: Gone = {}
 
 
 class Translation(NamedTuple):
@@ -66,7 +69,7 @@ class Layout(Protocol):
     def holds(self, conn: Connection, thread_id: str) -> bool:
         """Whether a thread has values that only this layout's encoder writes."""
 
-    def leftovers(self, index: ThreadIndex, gone: Collection[Address], freed: Collection[BlobKey]) -> list[Leftovers]:
+    def leftovers(self, index: ThreadIndex, gone: Gone, freed: Collection[BlobKey]) -> list[Leftovers]:
         """As they would be without these checkpoints and blobs."""
 
     def sizes(self, index: ThreadIndex) -> Counter[str]:
@@ -92,8 +95,13 @@ def layout_of(conn: Connection, thread_id: str) -> Layout:
     return next((layout for layout in layouts() if layout.holds(conn, thread_id)), layout_named("python"))
 
 
-def leftovers(index: ThreadIndex, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()) -> list[Leftovers]:
+def leftovers(index: ThreadIndex, gone: Gone = NOTHING_GONE, freed: Collection[BlobKey] = ()) -> list[Leftovers]:
     return [rows for layout in layouts() for rows in layout.leftovers(index, gone, freed)]
+
+
+def delete_leftovers(index: ThreadIndex) -> None:
+    for rows in leftovers(index):
+        rows.delete()
 
 
 def repair(conn: Connection) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import delete, null, update
 from langgraph_compat.db import sql, transcript_queries
 from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.layouts.base import leftovers
+from langgraph_compat.layouts.base import delete_leftovers
 from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript
@@ -131,6 +131,5 @@ def remove(index: ThreadIndex, gone: Collection[Address]) -> None:
     # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
     used = {key for address in gone for key in entries[address].blobs}
     remove_blobs(index.conn, index.thread_id, used.difference(*(entries[address].blobs for address in staying)))
-    for rows in leftovers(index):
-        rows.delete()
+    delete_leftovers(index)
     trim_transcripts(index, transcript_queries.in_thread(index.conn, index.thread_id), staying, dry_run=False)

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from langgraph_compat.errors import InvalidInputError
 
+# What messages call an entry of each field of `Renames`.
+WORDS = {"nodes": "node", "keys": "state key"}
+
 
 @dataclass(frozen=True)
 class Renames:
@@ -50,7 +53,7 @@ def unused_names(renames: Renames, used: Collection[tuple[str, str]]) -> list[st
     """A misspelled old name renames nothing, and its threads would end silently."""
     return [
         f"no thread shows a {word} {old!r}, so check its spelling unless it was renamed before"
-        for kind, word in (("nodes", "node"), ("keys", "state key"))
+        for kind, word in WORDS.items()
         for old, new in getattr(renames, kind).items()
         if (kind, old) not in used and old.rpartition("|")[2] != new
     ]

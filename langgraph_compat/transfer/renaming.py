@@ -18,7 +18,7 @@ from langgraph_compat.layouts.js.task_ids import TaskInputs, graph_path
 from langgraph_compat.layouts.js.task_matching import Step, task_losses
 from langgraph_compat.layouts.js.translate import add_chained, translate_thread
 from langgraph_compat.transfer.renamed_graph import RenamedGraph
-from langgraph_compat.transfer.renames import Renames, applying_in, entry_for
+from langgraph_compat.transfer.renames import WORDS, Renames, applying_in, entry_for
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, language_of, other
 from langgraph_compat.wire.losses import OLD_FORMAT, UNKNOWN_INTERRUPT, InterruptChange, Losses, TranslationReport
@@ -46,7 +46,6 @@ _LOST_NOTE = (
 _NOT_IN_GRAPH = "a new name that nothing would read, since the graph given has no {} {!r}{}; check its spelling, or "
 _FIXED_NAME = "the {} {!r} of a stock agent{}, which would not read another name; "
 _LIMIT_IT = 'limit the old name to one graph, as in "|old" or "review|old", or to the threads of that graph'
-_WORDS = {"nodes": "node", "keys": "state key"}
 _FIXED = {"nodes": recognition.is_fixed_node, "keys": recognition.is_fixed_key}
 
 
@@ -141,7 +140,7 @@ class _ThreadRenamer:
 
     def _collision(self, kind: str, old: str, new: str, place: str) -> RefusedError:
         return RefusedError(
-            f"Thread {self._thread_id!r} has both a {_WORDS[kind]} {old!r} and a {_WORDS[kind]} {new!r}{place}, so it "
+            f"Thread {self._thread_id!r} has both a {WORDS[kind]} {old!r} and a {WORDS[kind]} {new!r}{place}, so it "
             f"was not renamed. Choose another name, or rename {new!r} too."
         )
 
@@ -159,9 +158,9 @@ class _ThreadRenamer:
                 declared = graphs.get(self._new_path(path))
                 channel = BRANCH_PREFIX + old if kind == "nodes" else old
                 if declared and new not in declared:
-                    self._misfits.append((channel, _NOT_IN_GRAPH.format(_WORDS[kind], new, inside) + _LIMIT_IT))
+                    self._misfits.append((channel, _NOT_IN_GRAPH.format(WORDS[kind], new, inside) + _LIMIT_IT))
                 elif not declared and path in self._agents and _FIXED[kind](old):
-                    self._misfits.append((channel, _FIXED_NAME.format(_WORDS[kind], old, inside) + _LIMIT_IT))
+                    self._misfits.append((channel, _FIXED_NAME.format(WORDS[kind], old, inside) + _LIMIT_IT))
         return found
 
     def _new_path(self, path: str) -> str:

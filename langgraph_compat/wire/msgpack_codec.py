@@ -9,7 +9,9 @@ import ormsgpack
 from langgraph_compat.errors import DamagedDataError, SerializationError
 from langgraph_compat.wire.values import MAX_DEPTH, Code, Ext, Pairs, RawExt, too_deep
 
-_CODES = {int(code): code for code in Code}
+CODES = {int(code): code for code in Code}
+# The first bytes of a map.
+MAP_MARKERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 PARSE_ERRORS = (ValueError, OverflowError, msgpack.UnpackException)
 
@@ -33,7 +35,7 @@ def parses(data: bytes, nesting: int = 0) -> bool:
     """A quick test that is sure only when it says yes."""
 
     def hook(code: int, payload: bytes) -> None:
-        if code in _CODES and not (nesting < 4 and parses(payload, nesting + 1)):
+        if code in CODES and not (nesting < 4 and parses(payload, nesting + 1)):
             raise ValueError
 
     try:
@@ -67,7 +69,7 @@ def _opened(value: Any, depth: int) -> Any:
             return mapping
         return Pairs(items)
     if kind is RawExt:
-        code = _CODES.get(value.code)
+        code = CODES.get(value.code)
         return value if code is None else Ext(code, _unpack(value.data, depth))
     return RawExt(-1, value.to_bytes())  # msgpack's own timestamp, which it always parses
 

@@ -14,8 +14,8 @@ from xxhash import xxh3_64_intdigest
 from langgraph_compat.reader.pieces import Leaves
 from langgraph_compat.wire import msgpack_codec
 from langgraph_compat.wire.codec import EXT_CODE_OFFSET
+from langgraph_compat.wire.msgpack_codec import CODES, MAP_MARKERS
 from langgraph_compat.wire.records import PieceId, Serialized
-from langgraph_compat.wire.values import Code
 
 # Smaller pieces waste less when the last one is rewritten by each append; larger ones mean fewer rows.
 TYPICAL = 2048
@@ -31,8 +31,6 @@ _SMALLEST_AVERAGE_ITEM = 16
 _BITS = bytes(sha256(bytes([byte])).digest()[0] & 1 for byte in range(256))
 _ANCHOR = bytes([1, 1, 0, 1, 0, 0, 1, 0, 0, 0, 0])
 
-_CODES = frozenset(map(int, Code))
-_MAPS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _LIST_HEADERS = {**dict.fromkeys(range(0x90, 0xA0), 1), 0xDC: 3, 0xDD: 5}
 _CONTAINER_HEADERS = {**_LIST_HEADERS, **dict.fromkeys(range(0x80, 0x90), 1), 0xDE: 3, 0xDF: 5}
 _STRING_HEADERS = {0xC5: 3, 0xC6: 5, 0xDA: 3, 0xDB: 5}
@@ -100,7 +98,7 @@ class _Cutter:
         is_alike = (
             earlier is not None
             and earlier.start == _CONTAINER_HEADERS.get(earlier.data[0] if earlier.data else -1)
-            and (earlier.data[0] in _MAPS) == (data[0] in _MAPS)
+            and (earlier.data[0] in MAP_MARKERS) == (data[0] in MAP_MARKERS)
             and _has_items(earlier.data)
         )
         self._earlier = _with_item_ends(earlier) if earlier is not None and is_alike else None
@@ -154,7 +152,7 @@ def _with_item_ends(leaves: Leaves) -> Leaves | None:
                 ends.append(reader.tell())
         except msgpack_codec.PARSE_ERRORS:
             return None
-        between = set(ends[:: 2 if leaves.data[0] in _MAPS else 1])
+        between = set(ends[:: 2 if leaves.data[0] in MAP_MARKERS else 1])
         leaves.between_items = bytes(map(between.__contains__, leaves.bounds))
     return leaves
 
@@ -168,7 +166,7 @@ def _cut_item(data: bytes, seed: int, nesting: int) -> list[bytes]:
         if _has_items(data):
             header = _CONTAINER_HEADERS[first]
             return [data[:header], *(piece for piece, _ in _cut_items(data, header, seed, nesting))]
-        if (offset := EXT_CODE_OFFSET.get(first)) and data[offset] in _CODES and len(data) > offset + 1:
+        if (offset := EXT_CODE_OFFSET.get(first)) and data[offset] in CODES and len(data) > offset + 1:
             inner, *pieces = _cut_item(data[offset + 1 :], seed, nesting + 1)
             return [data[: offset + 1] + inner, *pieces]
     header = _STRING_HEADERS.get(first) or _CONTAINER_HEADERS.get(first, 0)
@@ -177,7 +175,7 @@ def _cut_item(data: bytes, seed: int, nesting: int) -> list[bytes]:
 
 def _cut_items(data: bytes, offset: int, seed: int, nesting: int) -> Iterator[tuple[bytes, bool]]:
     """The pieces of a list or a map from one of its items on, each with whether an item ends with it."""
-    reader, is_map, view = _cursor(data, offset), data[0] in _MAPS, memoryview(data)
+    reader, is_map, view = _cursor(data, offset), data[0] in MAP_MARKERS, memoryview(data)
     skip, tell = reader.skip, reader.tell
     group = end = offset
     while end < len(data):

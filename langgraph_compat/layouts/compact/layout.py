@@ -1,7 +1,7 @@
 """The compact layout, as `Layout` asks for it, and which pieces a thread uses."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from langgraph_compat.db.dialects.base import Expression
 from langgraph_compat.db.queries import Preconditions, serialized_of
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.layouts.base import Encoder, Leftovers
+from langgraph_compat.layouts.base import NOTHING_GONE, Encoder, Gone, Leftovers
 from langgraph_compat.layouts.compact import stray_rows
 from langgraph_compat.layouts.compact.compactor import Compactor
 from langgraph_compat.layouts.python.layout import PythonLayout
@@ -42,18 +42,14 @@ def _tagged(tables: Tables, name: str, tags: tuple[str, ...], *columns: str) -> 
 
 
 def heads_in_use(
-    index: ThreadIndex, gone: Collection[Address] = (), freed: Collection[BlobKey] = ()
+    index: ThreadIndex, gone: Gone = NOTHING_GONE, freed: Collection[BlobKey] = ()
 ) -> dict[str, list[Head]]:
-    """By channel, the compact values of every row that stays, writes without a checkpoint included.
-
-    `gone` may map each checkpoint to the channels whose writes outlive it.
-    """
-    carried = gone if isinstance(gone, Mapping) else {}
+    """By channel, the compact values of every row that stays, writes without a checkpoint included."""
     conn, thread_id = index.conn, index.thread_id
     heads = defaultdict[str, list[Head]](list)
     tagged, write_data = partial(conn.run, _tagged, thread=thread_id), conn.tables.write_data.name
     for ns, tag, at, channel, data in tagged("writes", compact.TAGS, "checkpoint_id", "channel", write_data):
-        if (thread_id, ns, at) not in gone or channel in carried.get(Address(thread_id, ns, at), ()):
+        if (thread_id, ns, at) not in gone or channel in gone[Address(thread_id, ns, at)]:
             heads[channel] += pieces.heads_of([serialized_of(tag, data)])
     if conn.dialect.stores_blobs_separately:
         for ns, tag, channel, version, data in tagged("blobs", compact.TAGS, "channel", "version", "blob"):
@@ -106,7 +102,7 @@ class CompactLayout(PythonLayout):
     def holds(self, conn: Connection, thread_id: str) -> bool:
         return holds_compact_values(conn, thread_id)
 
-    def leftovers(self, index: ThreadIndex, gone: Collection[Address], freed: Collection[BlobKey]) -> list[Leftovers]:
+    def leftovers(self, index: ThreadIndex, gone: Gone, freed: Collection[BlobKey]) -> list[Leftovers]:
         unused = piece_queries.sizes(index.conn, index.thread_id)
         for piece_id in pieces_under(index, *heads_in_use(index, gone, freed).values()) if unused else ():
             unused.pop(piece_id, None)

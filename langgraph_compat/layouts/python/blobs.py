@@ -11,7 +11,7 @@ from langgraph_compat._util import LRUCache
 from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError, SerializationError
-from langgraph_compat.layouts.base import leftovers
+from langgraph_compat.layouts.base import delete_leftovers
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.serializer import Serializer
@@ -159,15 +159,10 @@ def release(index: ThreadIndex, replaced: CheckpointRecord) -> None:
     """Delete the rows that only a checkpoint's earlier form used, so that a redacted value does not stay behind."""
     if isinstance(replaced.checkpoint, Serialized):
         if replaced.checkpoint.tag in CONTAINER_TAGS:
-            _delete_leftovers(index)
+            delete_leftovers(index)
         return
     versions = replaced.checkpoint.channel_versions.items()
     held = {BlobKey(replaced.address.namespace, channel, version_key(version)) for channel, version in versions}
     if unused := held.difference(*(entry.blobs for entry in index.checkpoints.values())):
         remove_blobs(index.conn, index.thread_id, unused)
-        _delete_leftovers(index)
-
-
-def _delete_leftovers(index: ThreadIndex) -> None:
-    for rows in leftovers(index):
-        rows.delete()
+        delete_leftovers(index)

@@ -9,10 +9,10 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.db.queries import Preconditions
-from langgraph_compat.layouts.base import Encoder, Leftovers, Read, Translation
+from langgraph_compat.layouts.base import Encoder, Gone, Leftovers, Read, Translation
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
 from langgraph_compat.wire.language import Language
-from langgraph_compat.wire.records import Address, Cipher, LayoutName, ThreadItem, Version, encrypted
+from langgraph_compat.wire.records import Cipher, LayoutName, ThreadItem, Version, encrypted
 
 if TYPE_CHECKING:
     from langgraph_compat.layouts.js.reading import JsReader
@@ -51,7 +51,7 @@ class PythonLayout:
     def holds(self, conn: Connection, thread_id: str) -> bool:
         return False
 
-    def leftovers(self, index: ThreadIndex, gone: Collection[Address], freed: Collection[BlobKey]) -> list[Leftovers]:
+    def leftovers(self, index: ThreadIndex, gone: Gone, freed: Collection[BlobKey]) -> list[Leftovers]:
         return []
 
     def sizes(self, index: ThreadIndex) -> Counter[str]:

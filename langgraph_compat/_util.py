@@ -1,40 +1,77 @@
-"""A small memory of recent facts."""
+"""Small memories of recent facts. They are safe to share between threads."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
 class LRUCache(Generic[K, V]):
-    """Forgets the least recently used entry when full. Safe to share between threads."""
+    """Forgets the least recently used entry when full. Each step is atomic, and a race only loses an entry."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.Lock()
 
     def get(self, key: K) -> V | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
+        try:
+            self._entries.move_to_end(key)
+            return self._entries[key]
+        except KeyError:
+            return None
 
     def set(self, key: K, value: V) -> None:
-        with self._lock:
-            self._entries[key] = value
-            self._entries.move_to_end(key)
-            if len(self._entries) > self._capacity:
-                self._entries.popitem(last=False)
+        entries = self._entries
+        entries[key] = value
+        try:
+            entries.move_to_end(key)
+            if len(entries) > self._capacity:
+                entries.popitem(last=False)
+        except KeyError:
+            pass
 
     def pop(self, key: K) -> V | None:
-        with self._lock:
-            return self._entries.pop(key, None)
+        return self._entries.pop(key, None)
 
     def drop(self, is_unwanted: Callable[[K], bool]) -> None:
+        for key in filter(is_unwanted, list(self._entries)):
+            self._entries.pop(key, None)
+
+
+class ThreadCache(Generic[V]):
+    """Values of threads, up to a number of bytes. A key starts with its thread's id. The oldest go first."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: OrderedDict[tuple[str, ...], V] = OrderedDict()
+        self.get: Callable[[tuple[str, ...]], V | None] = self._entries.get
+        self._reset()
+
+    def _reset(self) -> None:
+        self._entries.clear()
+        self._sizes: dict[Any, int] = {}
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    def set(self, key: tuple[str, ...], value: V, size: int) -> None:
+        if self._pid != os.getpid():
+            self._reset()  # another thread may have held the lock when the process forked
         with self._lock:
-            for key in list(filter(is_unwanted, self._entries)):
+            self._bytes += size - self._sizes.get(key, 0)
+            self._entries[key], self._sizes[key] = value, size
+            self._entries.move_to_end(key)
+            while self._bytes > self._capacity:
+                self._bytes -= self._sizes.pop(self._entries.popitem(last=False)[0])
+
+    def forget(self, thread_id: str) -> None:
+        if self._pid != os.getpid():
+            self._reset()
+        with self._lock:
+            for key in [key for key in self._entries if key[0] == thread_id]:
                 del self._entries[key]
+                self._bytes -= self._sizes.pop(key)

@@ -11,7 +11,7 @@ from langgraph_compat.wire.records import Serialized
 
 def in_stock_bytes(live: Any) -> Serialized:
     """An object that LangGraph cannot encode becomes its `repr`, and the rest of the value stays."""
-    default, option = upstream.packing()
+    default, option = upstream.packed_object, upstream.packing_option()
 
     def packed(value: Any) -> bytes:
         return ormsgpack.packb(value, default=default, option=option)

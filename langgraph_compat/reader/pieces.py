@@ -1,21 +1,19 @@
 """Putting compact values together from their pieces, and remembering the pieces of recent ones."""
 
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, count
 from typing import NamedTuple
 
+from langgraph_compat._util import ThreadCache
 from langgraph_compat.db import piece_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import compact, sqlite_document
 from langgraph_compat.wire.compact import DataKey, Decrypted, Head, Small
 from langgraph_compat.wire.compact_frames import unframe
-from langgraph_compat.wire.records import CheckpointRecord, Cipher, PieceId, Serialized, Value, values_in
+from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, Cipher, PieceId, Serialized, Value
 
 CACHE_BYTES = 32 * 2**20
 _BYTES_PER_ID, _BYTES_PER_TREE = 320, 1024
@@ -47,17 +45,27 @@ class Leaves:
         return self.data[self.start + self.bounds[at] : self.start + self.bounds[at + 1]]
 
 
-class KnownTree(NamedTuple):
+@dataclass(slots=True)
+class KnownTree:
     head: Head
-    ids: set[PieceId]
     # The id of each inner piece, by its data.
     nodes: dict[bytes, PieceId]
-    # None if only the inner pieces were read.
+    # None if only the inner pieces were read. The leaves' ids are then in `unread`.
     leaves: Leaves | None = None
     # The key that named `leaves`, if they are encrypted.
     key: DataKey | None = None
+    unread: Collection[PieceId] = ()
     # Whether it is a pending write's, and not the channel's value.
     is_write: bool = False
+    # `head` as it is stored.
+    stored: Serialized | None = None
+
+    @property
+    def ids(self) -> set[PieceId]:
+        return {*(self.unread if self.leaves is None else self.leaves.ids), *self.nodes.values()}
+
+    def lacking(self, ids: set[PieceId]) -> set[PieceId]:
+        return ids.difference(self.unread if self.leaves is None else self.leaves.ids, self.nodes.values())
 
     def key_for(self, head: Head, cipher: Cipher) -> DataKey | None:
         """The data key of this or another head, or None if the cipher does not open it."""
@@ -79,49 +87,25 @@ class PieceCache:
     """Each channel's last value. A piece is named by its content, so none is stale; but any may have been deleted."""
 
     def __init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
-        self._trees: OrderedDict[tuple[str, str], KnownTree] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    def _locked(self) -> threading.Lock:
-        if self._pid != os.getpid():
-            self._reset()  # another thread may have held the lock when the process forked
-        return self._lock
-
-    @staticmethod
-    def _cost(known: KnownTree | None) -> int:
-        if known is None:
-            return 0
-        return _BYTES_PER_TREE + _BYTES_PER_ID * len(known.ids) + (known.head.size if known.leaves else 0)
+        self._trees = ThreadCache[KnownTree](CACHE_BYTES)
+        self.forget = self._trees.forget
 
     def get(self, thread_id: str, channel: str) -> KnownTree | None:
         return self._trees.get((thread_id, channel))
 
     def set(self, thread_id: str, channel: str, known: KnownTree, always: bool = False) -> None:
         """A write is mostly a small part of its channel, so it does not displace the channel's own value."""
-        with self._locked():
-            old = self._trees.get((thread_id, channel))
-            if known.is_write and old is not None and not old.is_write and not always:
-                return
-            self._bytes += self._cost(known) - self._cost(self._trees.pop((thread_id, channel), None))
-            self._trees[thread_id, channel] = known
-            while self._bytes > CACHE_BYTES:
-                self._bytes -= self._cost(self._trees.popitem(last=False)[1])
-
-    def forget(self, thread_id: str) -> None:
-        with self._locked():
-            for place in [place for place in self._trees if place[0] == thread_id]:
-                self._bytes -= self._cost(self._trees.pop(place))
+        if known.is_write and not always and (old := self._trees.get((thread_id, channel))) and not old.is_write:
+            return
+        count, size = (len(known.unread), 0) if known.leaves is None else (len(known.leaves.ids), known.head.size)
+        self._trees.set((thread_id, channel), known, _BYTES_PER_TREE + _BYTES_PER_ID * count + size)
 
 
 def with_open_container(record: CheckpointRecord) -> CheckpointRecord:
     """The record with our own SQLite container opened, so that its values can be seen."""
     if isinstance(record.checkpoint, Serialized) and record.checkpoint.tag in sqlite_document.CONTAINER_TAGS:
-        return replace(record, checkpoint=sqlite_document.split(record.checkpoint))
+        opened = sqlite_document.split(record.checkpoint)
+        return CheckpointRecord(record.address, record.parent_id, opened, record.metadata, record.writes)
     return record
 
 
@@ -194,78 +178,93 @@ class _Stored(NamedTuple):
     is_write: bool
 
 
-def _trees_in(record: CheckpointRecord) -> list[_Stored]:
-    values = list(values_in(record))
-    return [
-        _Stored(channel, value, head, at >= len(values) - len(record.writes))
-        for at, (channel, value) in enumerate(values)
-        if compact.is_compact(value) and isinstance(head := compact.read_head(value.data), Head) and head.version > 1
-    ]
-
-
 def _outline(stored: _Stored, pieces: Mapping[PieceId, bytes]) -> KnownTree:
     *inner, leaves = compact.levels(stored.head, pieces)
     nodes = {pieces[node]: node for level in inner for node in level}
-    return KnownTree(stored.head, {*leaves, *nodes.values()}, nodes, is_write=stored.is_write)
+    return KnownTree(stored.head, nodes, unread=leaves, is_write=stored.is_write, stored=stored.value)
+
+
+def _whole(tree: KnownTree) -> Serialized:
+    assert tree.leaves is not None
+    return (Serialized if tree.key is None else Decrypted)(tree.head.tag, tree.leaves.data)
+
+
+def _compact_values(record: CheckpointRecord) -> list[tuple[str, Serialized, bool]]:
+    """Each with its channel, and whether it is a write's."""
+    held = record.checkpoint.channel_values.items() if isinstance(record.checkpoint, Checkpoint) else ()
+    found = [(channel, value, False) for channel, value in held if compact.is_compact(value)]
+    return found + [(write.channel, write.value, True) for write in record.writes if compact.is_compact(write.value)]
 
 
 def read_through(
     conn: Connection, record: CheckpointRecord, cache: PieceCache, cipher: Cipher | None
-) -> dict[Serialized, Serialized]:
+) -> tuple[dict[Serialized, Serialized], list[Serialized]]:
     """The whole values of an open record's heads, fetching only what `cache` lacks, and noting them there.
 
-    It leaves out what `PieceResolver` must do: small values, format 1, and what the cipher does not open.
+    Second come those that `PieceResolver` must do: format 1, and what the cipher does not open.
     """
-    try:
-        return _read_through(conn, record, cache, cipher)
-    except DamagedDataError as error:
-        raise _in_thread(record.address.thread_id, error) from None
-
-
-def _read_through(
-    conn: Connection, record: CheckpointRecord, cache: PieceCache, cipher: Cipher | None
-) -> dict[Serialized, Serialized]:
     thread_id = record.address.thread_id
-    found: list[tuple[_Stored, KnownTree]] = []
-    unknown: list[tuple[_Stored, DataKey | None]] = []
+    whole: dict[Serialized, Serialized] = {}
+    left: list[Serialized] = []
+    unknown: list[tuple[_Stored, DataKey | None, KnownTree | None]] = []
+    try:
+        for channel, value, is_write in _compact_values(record):
+            known, key = cache.get(thread_id, channel), None
+            is_known = known is not None and known.stored == value
+            head = known.head if known and is_known else compact.read_head(value.data)
+            if isinstance(head, Small):
+                whole[value] = Serialized(head.tag, unframe(head.framed))
+                continue
+            if head.cipher is not None and cipher is not None and head.version > 1:
+                key = _data_key(head, cipher) if known is None else known.key_for(head, cipher)
+            if head.version == 1 or (head.cipher is not None and key is None):
+                left.append(value)
+            elif known is None or known.leaves is None or known.key is not key:
+                unknown.append((_Stored(channel, value, head, is_write), key, None))
+            elif is_known:
+                whole[value] = _whole(known)
+                if known.is_write and not is_write:
+                    known.is_write = False
+            else:
+                unknown.append((_Stored(channel, value, head, is_write), key, None if is_write else known))
+        for stored, tree in _fetched(conn, thread_id, unknown) if unknown else ():
+            cache.set(thread_id, stored.channel, tree)
+            whole[stored.value] = _whole(tree)
+    except DamagedDataError as error:
+        raise _in_thread(thread_id, error) from None
+    return whole, left
+
+
+def _fetched(
+    conn: Connection, thread_id: str, wanted: list[tuple[_Stored, DataKey | None, KnownTree | None]]
+) -> Iterator[tuple[_Stored, KnownTree]]:
+    """Each value comes with its key, and with another version whose pieces need no fetching."""
     nodes: dict[PieceId, bytes] = {}
     # A leaf's id is a hash under its key, so leaves under different keys cannot be mistaken for each other.
     opened: dict[PieceId, bytes] = {}
-    for stored in _trees_in(record):
-        head, known, key = stored.head, cache.get(thread_id, stored.channel), None
-        if head.cipher is not None:
-            if cipher is not None:
-                key = _data_key(head, cipher) if known is None else known.key_for(head, cipher)
-            if key is None:
-                continue
-        if known is not None and known.leaves is not None and known.key is key:
-            if known.head == head:
-                found.append((stored, known._replace(is_write=stored.is_write)))
-                continue
-            if not stored.is_write:
-                nodes |= {node: children for children, node in known.nodes.items()}
-                opened |= {leaf: known.leaves.content(leaf) for leaf in known.leaves.places}
-        unknown.append((stored, key))
-    if unknown:
-        heads = (stored.head for stored, _ in unknown)
-        pieces, _ = fetch_trees(conn, thread_id, heads, known_nodes=nodes, known_leaves=opened)
-        for stored, key in unknown:
-            prefix = compact.prefix_of(stored.head, key)
-            ids, contents = compact.leaves_of(stored.head, pieces, opened, compact.leaf_opener(key), prefix)
-            leaves = Leaves.of(b"".join([prefix, *contents]), len(prefix), ids, contents)
-            found.append((stored, _outline(stored, pieces)._replace(leaves=leaves, key=key)))
-    whole: dict[Serialized, Serialized] = {}
-    for stored, tree in found:
-        assert tree.leaves is not None
-        cache.set(thread_id, stored.channel, tree)
-        whole[stored.value] = (Serialized if tree.key is None else Decrypted)(tree.head.tag, tree.leaves.data)
-    return whole
+    for *_, known in wanted:
+        if known is not None and known.leaves is not None:
+            nodes |= {node: children for children, node in known.nodes.items()}
+            opened |= {leaf: known.leaves.content(leaf) for leaf in known.leaves.places}
+    heads = (stored.head for stored, *_ in wanted)
+    pieces, _ = fetch_trees(conn, thread_id, heads, known_nodes=nodes, known_leaves=opened)
+    for stored, key, _ in wanted:
+        prefix = compact.prefix_of(stored.head, key)
+        ids, contents = compact.leaves_of(stored.head, pieces, opened, compact.leaf_opener(key), prefix)
+        leaves = Leaves.of(b"".join([prefix, *contents]), len(prefix), ids, contents)
+        yield stored, replace(_outline(stored, pieces), leaves=leaves, key=key, unread=())
 
 
 def learn(conn: Connection, record: CheckpointRecord, cache: PieceCache) -> None:
     """Note which pieces a stored checkpoint uses, without reading the leaves."""
     thread_id = record.address.thread_id
-    trees = [stored for stored in _trees_in(with_open_container(record)) if not cache.get(thread_id, stored.channel)]
+    trees = [
+        _Stored(channel, value, head, is_write)
+        for channel, value, is_write in _compact_values(with_open_container(record))
+        if isinstance(head := compact.read_head(value.data), Head)
+        and head.version > 1
+        and not cache.get(thread_id, channel)
+    ]
     nodes, _ = fetch_trees(conn, thread_id, (stored.head for stored in trees), leaves=False)
     for stored in trees:
         cache.set(thread_id, stored.channel, _outline(stored, nodes))

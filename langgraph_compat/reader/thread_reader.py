@@ -50,13 +50,17 @@ class ThreadReader:
         """For records as `CheckpointQueries` gives them."""
         opened = list(map(pieces.with_open_container, records))
         whole: dict[Serialized, Serialized] = {}
-        if self._cache is not None:
-            for record in opened:
-                whole |= pieces.read_through(self.conn, record, self._cache, self._cipher)
-        found = [value for record in opened for _, value in values_in(record) if compact.is_compact(value)]
-        if not found:
+        left: list[Serialized] = []
+        for record in opened:
+            if self._cache is None:
+                left += [value for _, value in values_in(record) if compact.is_compact(value)]
+            else:
+                known, others = pieces.read_through(self.conn, record, self._cache, self._cipher)
+                whole |= known
+                left += others
+        if not (whole or left):
             return opened
-        resolve = self.resolver(value for value in found if value not in whole)
+        resolve = self.resolver(left) if left else lambda value: value
         return [with_values(record, lambda _, value: whole.get(value) or resolve(value)) for record in opened]
 
     def resolver(self, values: Iterable[Value]) -> Callable[[Serialized], Serialized]:

@@ -38,6 +38,7 @@ from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.language_guard import LanguageGuard
 from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_run
+from langgraph_compat.serde.message_lists import MessageLists
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.serde.size_limits import SizeLimits
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
@@ -81,6 +82,7 @@ class SaverCore:
         self.guard = LanguageGuard(layout.language)
         self._copies = WeakValueDictionary({id(self): self})
         self._strict, self._requires_encryption, self.limits = strict, requires_encryption, limits
+        self._lists = MessageLists()
         # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
         self._awaiting_history = LRUCache[Address, bool](4096)
 
@@ -96,7 +98,7 @@ class SaverCore:
         if requires_encryption and layout.language == "js":
             raise InvalidInputError('layout="js" cannot meet require_encryption. Choose another layout.')
         if requires_encryption:
-            self.serializer = Serializer(serde, strict, True)  # it refuses a `serde` that does not encrypt
+            self.serializer = Serializer(serde, strict, True, self._lists)  # it refuses a `serde` that does not encrypt
 
     def copied(self, db: Database, serde: SerializerProtocol) -> SaverCore:
         twin = copy.copy(self)
@@ -108,7 +110,7 @@ class SaverCore:
 
     @cached_property
     def serializer(self) -> Serializer:
-        return Serializer(self.serde, self._strict, self._requires_encryption)
+        return Serializer(self.serde, self._strict, self._requires_encryption, self._lists)
 
     @cached_property
     def writer(self) -> CheckpointWriter:
@@ -354,6 +356,7 @@ class SaverCore:
 
     def forget(self, thread_id: str) -> None:
         """Drop a thread's values from memory, also in the copies that LangGraph makes of a saver."""
+        self._lists.forget(thread_id)
         for core in [core for reference in self._copies.valuerefs() if (core := reference())]:
             if "writer" in vars(core):
                 core.writer.forget(thread_id)

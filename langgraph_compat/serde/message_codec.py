@@ -5,7 +5,7 @@ else goes to LangGraph's own code. If the installed releases disagree with it on
 """
 
 import logging
-from functools import cache, lru_cache
+from functools import cache
 from itertools import combinations, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -37,28 +37,18 @@ _USAGE_SHAPES = {(*_TOKENS, *parts): parts for count in range(3) for parts in co
 _WHOLE_NUMBER, _BLOCKS = frozenset([int]), frozenset([str, dict])
 
 
-@lru_cache(maxsize=256)
-def _validated_order(keys: tuple[str, ...], part: str) -> tuple[str, ...] | None:
-    """Pydantic puts a typed dict's declared keys first, and keeps the others. None if it would move no key."""
-    declared = _TOKEN_DETAILS[part]
-    order = (*(key for key in declared if key in keys), *(key for key in keys if key not in declared))
-    return None if order == keys else order
-
-
-def _settle_usage(usage: Any) -> bool:
-    """Make it what validation would. False if that takes more than putting keys in order."""
+def _is_plain_usage(usage: Any) -> bool:
+    """Validation would at most put the details' keys in another order. They keep the one that they were stored in."""
     if type(usage) is not dict or (parts := _USAGE_SHAPES.get(tuple(usage))) is None:
         return False
     for part in parts:
         details = usage[part]
         if type(details) is not dict or not _WHOLE_NUMBER.issuperset(map(type, details.values())):
             return False
-        if order := _validated_order(tuple(details), part):
-            usage[part] = {key: details[key] for key in order}
     return type(usage["input_tokens"]) is type(usage["output_tokens"]) is type(usage["total_tokens"]) is int
 
 
-def _settle_reply(fields: Fields) -> bool:
+def _is_plain_reply(fields: Fields) -> bool:
     calls, usage = fields["tool_calls"], fields["usage_metadata"]
     if type(calls) is not list or fields["invalid_tool_calls"] != []:
         return False
@@ -74,7 +64,7 @@ def _settle_reply(fields: Fields) -> bool:
     # With no parsed calls, the class would parse them out of the provider's raw ones.
     if not calls and "tool_calls" in fields["additional_kwargs"]:
         return False
-    return usage is None or _settle_usage(usage)
+    return usage is None or _is_plain_usage(usage)
 
 
 class _Kind(NamedTuple):
@@ -96,61 +86,80 @@ _KINDS = (
     _kind(AIMessage, "ai", ("tool_calls", "invalid_tool_calls", "usage_metadata"), "_backwards_compat_tool_calls"),
     _kind(ToolMessage, "tool", ("tool_call_id", "artifact", "status"), "coerce_args"),
 )
-_BY_CLASS = {kind.cls: kind for kind in _KINDS}
-_BY_NAME = {kind.name: (*kind, set(kind.fields).copy) for kind in _KINDS}
+KINDS = {kind.cls: kind for kind in _KINDS}
+_BY_NAME = {kind.name: (kind.cls, kind.module, kind.fields, set(kind.fields).copy) for kind in _KINDS}
+_LABELS = {kind.cls: kind.label for kind in _KINDS}
 _MESSAGE_MODULES = b"langchain_core.messages."
 # What `pack` may be given. The serializer has tags of its own for some other types.
-PACKED_TYPES = frozenset([list, dict, DeltaSnapshot, *_BY_CLASS]) - {None}
-_fields_of = attrgetter("__dict__")
+PACKED_TYPES = frozenset([list, dict, str, int, float, bool, DeltaSnapshot, *KINDS]) - {None}
+FIELDS_IN_PAYLOAD = {
+    kind.cls: slice(len(ormsgpack.packb((kind.module, kind.name))), -len(ormsgpack.packb(_METHOD))) for kind in _KINDS
+}
+fields_of = attrgetter("__dict__")
 
 
-class _Packer:
-    """Pydantic dumps plain data as it is, whatever the field's type, so a message needs no look at its values."""
+def strict_option() -> int:
+    """With no `default`, a nested object, a subclass or a key that is not text raises: pydantic has its own ways."""
+    return upstream.packing_option() & ~ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
 
-    def __init__(self) -> None:
-        self._fallback, self._option = upstream.packing()
-        # With no `default`, a nested object, a subclass or a key that is not text raises: pydantic has its own ways.
-        self._strict = self._option & ~ormsgpack.OPT_NON_STR_KEYS | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
 
-    def pack(self, value: Any) -> bytes:
-        return ormsgpack.packb(self.prepared(value), default=self._default, option=self._option)
+def payloads(messages: list[Any], option: int) -> list[bytes] | None:
+    """Each message's extension data, with no step in Python for each. None if one needs LangGraph's own code.
 
-    def prepared(self, value: Any) -> Any:
-        """A list of plain messages as extensions, with no step in Python for each. Any other value as it is."""
-        if type(value) is not list or len(value) < 4 or type(value[0]) not in _BY_CLASS:
-            return value
-        try:
-            _, modules, names, _, declared, _ = zip(*map(_BY_CLASS.__getitem__, map(type, value)), strict=True)
-            fields = list(map(_fields_of, value))
-            if tuple(map(tuple, fields)) != declared or any(map(upstream.extra_fields, value)):
-                return value
-            calls = zip(modules, names, fields, repeat(_METHOD))
-            payloads = map(ormsgpack.packb, calls, repeat(None), repeat(self._strict))
-            return list(map(ormsgpack.Ext, repeat(_PYDANTIC), payloads))
-        except (KeyError, ormsgpack.MsgpackEncodeError):
-            return value
+    Pydantic dumps plain data as it is, whatever the field's type, so a message needs no look at its values.
+    """
+    try:
+        _, modules, names, _, declared, _ = zip(*map(KINDS.__getitem__, map(type, messages)), strict=True)
+        fields = list(map(fields_of, messages))
+        if tuple(map(tuple, fields)) != declared or any(map(upstream.extra_fields, messages)):
+            return None
+        return list(map(ormsgpack.packb, zip(modules, names, fields, repeat(_METHOD)), repeat(None), repeat(option)))
+    except (KeyError, ormsgpack.MsgpackEncodeError):
+        return None
 
-    def _default(self, obj: Any) -> Any:
-        if (kind := _BY_CLASS.get(type(obj))) is not None:
-            if tuple(fields := obj.__dict__) == kind.fields and not upstream.extra_fields(obj):
-                try:
-                    call = kind.module, kind.name, fields, _METHOD
-                    return ormsgpack.Ext(_PYDANTIC, ormsgpack.packb(call, None, self._strict))
-                except ormsgpack.MsgpackEncodeError:
-                    pass
-        elif type(obj) is DeltaSnapshot:
-            return ormsgpack.Ext(_SNAPSHOT, self.pack(obj.value))
-        return self._fallback(obj)
+
+def extensions(payloads: list[bytes]) -> list[ormsgpack.Ext]:
+    return list(map(ormsgpack.Ext, repeat(_PYDANTIC), payloads))
+
+
+def prepared(value: Any) -> Any:
+    """A list of plain messages as extensions. Any other value as it is."""
+    if type(value) is not list or len(value) < 4 or type(value[0]) not in KINDS:
+        return value
+    return value if (found := payloads(value, strict_option())) is None else extensions(found)
+
+
+def _default(obj: Any) -> Any:
+    if (kind := KINDS.get(type(obj))) is not None:
+        if tuple(fields := obj.__dict__) == kind.fields and not upstream.extra_fields(obj):
+            try:
+                call = kind.module, kind.name, fields, _METHOD
+                return ormsgpack.Ext(_PYDANTIC, ormsgpack.packb(call, None, strict_option()))
+            except ormsgpack.MsgpackEncodeError:
+                pass
+    elif type(obj) is DeltaSnapshot:
+        return ormsgpack.Ext(_SNAPSHOT, pack(obj.value))
+    return upstream.packed_object(obj)
 
 
 def pack(value: Any) -> bytes:
-    return _Packer().pack(value)
+    return ormsgpack.packb(prepared(value) if type(value) is list else value, _default, upstream.packing_option())
 
 
-def pack_checkpoint(checkpoint: Fields) -> bytes:
-    packer = _Packer()
-    values = {channel: packer.prepared(value) for channel, value in checkpoint["channel_values"].items()}
-    return packer.pack({**checkpoint, "channel_values": values})
+def is_plain(cls: type, fields: Fields) -> bool:
+    """For all the fields of a known class: whether its validators would leave their values as they are."""
+    content, speaker = fields["content"], fields["name"]
+    if not (
+        fields["type"] == _LABELS[cls]
+        and (type(content) is str or (type(content) is list and _BLOCKS.issuperset(map(type, content))))
+        and type(fields["id"]) is str
+        and (speaker is None or type(speaker) is str)
+        and type(fields["additional_kwargs"]) is type(fields["response_metadata"]) is dict
+    ):
+        return False
+    if cls is ToolMessage:
+        return type(fields["tool_call_id"]) is str and fields["status"] in ("success", "error")
+    return cls is not AIMessage or _is_plain_reply(fields)
 
 
 def ext_hook(fallback: ExtHook) -> ExtHook:
@@ -164,22 +173,8 @@ def ext_hook(fallback: ExtHook) -> ExtHook:
             return fallback(code, data)
         try:
             module, name, fields, _ = unpack(data)  # raises on a nested object or a key that is not text
-            cls, home, _, label, names, _, given = _BY_NAME[name]
-            content, speaker = fields["content"], fields["name"]
-            # The fields are the class's own, with values that its validators would leave as they are.
-            plain = (
-                module == home
-                and tuple(fields) == names
-                and fields["type"] == label
-                and (type(content) is str or (type(content) is list and _BLOCKS.issuperset(map(type, content))))
-                and type(fields["id"]) is str
-                and (speaker is None or type(speaker) is str)
-                and type(fields["additional_kwargs"]) is type(fields["response_metadata"]) is dict
-            )
-            if cls is AIMessage:
-                plain = plain and _settle_reply(fields)
-            elif cls is ToolMessage:
-                plain = plain and type(fields["tool_call_id"]) is str and fields["status"] in ("success", "error")
+            cls, home, names, given = _BY_NAME[name]
+            plain = module == home and tuple(fields) == names and is_plain(cls, fields)
         except (ValueError, TypeError, KeyError):
             plain = False
         if not plain:
@@ -202,7 +197,7 @@ def _probes() -> list[Any]:
     blocks: list[Any] = ["a", {"type": "text", "text": "é"}]
     call = {"name": "tool", "args": {"n": [1, 2.5, None]}, "id": "call"}
     edited = AIMessage("", id="6")
-    edited.usage_metadata = usage | {"input_token_details": {"other": 1, "cache_read": 2, "cache_creation": 3}}
+    edited.usage_metadata = usage | {"input_token_details": {"cache_creation": 3, "cache_read": 2, "other": 1}}
     return [
         edited,
         HumanMessage(" a ", id="1", name="name", additional_kwargs={"raw": b"\0"}),

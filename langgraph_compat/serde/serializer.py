@@ -1,8 +1,8 @@
 """The user's serializer, with the fast message codec where it applies, and errors that say where."""
 
 import io
+import os
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import ormsgpack
@@ -12,7 +12,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
-from langgraph_compat.serde import cipher_names, collector, message_codec, upstream
+from langgraph_compat.serde import cipher_names, collector, message_codec, message_lists, upstream
+from langgraph_compat.serde.message_lists import MessageLists
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
 from langgraph_compat.wire.compact import Decrypted, has_one_key
 from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
@@ -48,6 +49,9 @@ def without_surrogates(value: Any) -> Any:
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, list, dict)
 _ANY_KEY = ormsgpack.OPT_NON_STR_KEYS
+_MESSAGES = "messages"
+_MESSAGES_KEY = ormsgpack.packb(_MESSAGES)
+_MARK = os.urandom(16)
 # A cipher may put a nonce in its name, so the names that are remembered need a bound.
 _MOST_NAMES = 256
 
@@ -89,7 +93,13 @@ def _unreadable(error: Exception, value: Serialized, address: Address, channel: 
 
 
 class Serializer:
-    def __init__(self, serde: SerializerProtocol, strict: bool, requires_encryption: bool = False) -> None:
+    def __init__(
+        self,
+        serde: SerializerProtocol,
+        strict: bool,
+        requires_encryption: bool = False,
+        lists: MessageLists | None = None,
+    ) -> None:
         self.serde = serde
         self.cipher: Cipher | None = None
         inner: Any = maybe_add_typed_methods(serde)
@@ -108,6 +118,7 @@ class Serializer:
         self.is_transparent = stock and self.cipher is None
         self._fast = stock and message_codec.is_usable() and not upstream.has_own_ext_hook(inner)
         self._hook = message_codec.ext_hook(upstream.ext_hook_of(inner)) if self._fast else None
+        self._lists = lists if self._fast else None
         self._strict = strict
         if strict and not isinstance(inner, JsonPlusSerializer):
             raise InvalidInputError(
@@ -122,27 +133,30 @@ class Serializer:
 
     def dumps_plain(self, value: Any, address: Address, channel: str) -> Serialized:
         """The bytes before encryption."""
+        if self._fast and value is None:
+            return codec.NULL
+        if type(value) is list and (data := self._packed_list(value, address, channel)):
+            return Serialized("msgpack", data)
         try:
-            plain = self._dumps(value)
+            return self._dumps(value, value, address, channel)
+        except RefusedError:
+            raise
         except Exception as error:
             raise SerializationError(
                 f"Could not serialize {_where(address, channel)}, a {type(value).__name__}: {error}. Keep such "
                 "objects out of the state, or pass a `serde` that handles them."
             ) from error
-        return self._to_store(plain, address, channel)
 
-    def _to_store(self, plain: Serialized, address: Address, channel: str | None) -> Serialized:
-        if self._requires_encryption and self.cipher is None and "+" not in plain.tag:
-            raise RefusedError(
-                f"The serializer left {_where(address, channel)} unencrypted, as {plain.tag!r}, and "
-                "require_encryption is set. Nothing was stored; use a `serde` that encrypts every value."
-            )
-        return plain
+    def _packed_list(self, value: list[Any], address: Address, channel: str) -> bytes | None:
+        if self._lists is None or len(value) < message_lists.SHORTEST:
+            return None
+        return self._lists.pack(value, address, channel)
 
-    def _dumps(self, value: Any, pack: Callable[[Any], bytes] = message_codec.pack) -> Serialized:
+    def _dumps(self, value: Any, prepared: Any, address: Address, channel: str | None) -> Serialized:
+        """`prepared` is the value for the fast codec, with parts of it packed already."""
         if self._fast and type(value) in message_codec.PACKED_TYPES:
             try:
-                return Serialized("msgpack", pack(value))
+                return Serialized("msgpack", message_codec.pack(prepared))
             except ormsgpack.MsgpackEncodeError:
                 pass  # LangGraph's serializer has its own fallback and its own error
         try:
@@ -151,6 +165,11 @@ class Serializer:
             if (mended := without_surrogates(value)) is value:
                 raise
             tag, data = self._inner.dumps_typed(mended)
+        if self._requires_encryption and self.cipher is None and "+" not in tag:
+            raise RefusedError(
+                f"The serializer left {_where(address, channel)} unencrypted, as {tag!r}, and "
+                "require_encryption is set. Nothing was stored; use a `serde` that encrypts every value."
+            )
         return Serialized(tag, bytes(data))
 
     def encrypt(self, plain: Serialized) -> Serialized:
@@ -160,8 +179,14 @@ class Serializer:
         return self.encrypt(self.dumps_plain(value, address, channel))
 
     def dumps_checkpoint(self, checkpoint: dict[str, Any], address: Address) -> Serialized:
+        values = dict(checkpoint["channel_values"])
+        for channel, value in values.items() if self._fast else ():
+            if type(value) is list:
+                data = self._packed_list(value, address, channel)
+                values[channel] = message_codec.prepared(value) if data is None else ormsgpack.Fragment(data)
         try:
-            return self.encrypt(self._to_store(self._dumps(checkpoint, message_codec.pack_checkpoint), address, None))
+            plain = self._dumps(checkpoint, {**checkpoint, "channel_values": values}, address, None)
+            return encrypted(plain, self.cipher)
         except Exception:
             for channel, value in checkpoint["channel_values"].items():
                 self.dumps_plain(value, address, channel)
@@ -266,12 +291,40 @@ class Serializer:
     def _loads(self, plain: Serialized, address: Address, channel: str | None) -> Any:
         if self._strict and plain.tag == "msgpack":
             self._check_classes(plain, address, channel)
-        if self._hook is not None and plain.tag == "msgpack":
-            if len(plain.data) < collector.SMALLEST_VALUE:
-                return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
-            with collector.deferred():
-                return ormsgpack.unpackb(plain.data, ext_hook=self._hook, option=_ANY_KEY)
-        return self._inner.loads_typed(plain)
+        if self._hook is None or plain.tag != "msgpack":
+            return self._inner.loads_typed(plain)
+        if len(plain.data) < collector.SMALLEST_VALUE:
+            return self._unpacked(plain.data, address, channel)
+        with collector.deferred():
+            return self._unpacked(plain.data, address, channel)
+
+    def _unpacked(self, data: bytes, address: Address, channel: str | None) -> Any:
+        if self._lists is not None:
+            if channel is None:
+                if (checkpoint := self._with_known_list(self._lists, data, address)) is not None:
+                    return checkpoint
+            elif (known := self._lists.get(address, channel)) and known.data == data and (found := known.messages()):
+                return found
+        return ormsgpack.unpackb(data, ext_hook=self._hook, option=_ANY_KEY)
+
+    def _with_known_list(self, lists: MessageLists, data: bytes, address: Address) -> dict[str, Any] | None:
+        """A whole checkpoint, if its messages are the list that was packed last."""
+        if (known := lists.get(address, _MESSAGES)) is None:
+            return None
+        start = data.find(_MESSAGES_KEY + known.data[:64]) + len(_MESSAGES_KEY)
+        if start < len(_MESSAGES_KEY) or not data.startswith(known.data, start):
+            return None
+        # Those bytes could be inside another value. A mark that no stored value can hold shows where they are.
+        rest = b"".join((data[:start], ormsgpack.packb(_MARK), data[start + len(known.data) :]))
+        try:
+            checkpoint: dict[str, Any] = ormsgpack.unpackb(rest, ext_hook=self._hook, option=_ANY_KEY)
+            values = checkpoint["channel_values"]
+            if values[_MESSAGES] != _MARK or (messages := known.messages()) is None:
+                return None
+        except (ValueError, LookupError, TypeError):
+            return None
+        values[_MESSAGES] = messages
+        return checkpoint
 
     def _check_classes(self, plain: Serialized, address: Address, channel: str | None) -> None:
         """LangGraph hands back plain data, with no error, for an object that it cannot rebuild."""

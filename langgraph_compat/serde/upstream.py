@@ -5,6 +5,7 @@ caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, ar
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -38,9 +39,13 @@ def cursor_of(saver: Any) -> Any:
     return saver._cursor()
 
 
-def packing() -> tuple[Callable[[Any], Any], int]:
-    """The `default` and `option` that LangGraph's serializer gives to ormsgpack."""
-    return jsonplus._msgpack_default, jsonplus._option
+def packed_object(obj: Any) -> Any:
+    """The `default` that LangGraph's serializer gives to ormsgpack. Applications patch it."""
+    return jsonplus._msgpack_default(obj)
+
+
+def packing_option() -> int:
+    return jsonplus._option
 
 
 def default_ext_hook() -> ExtHook:
@@ -59,6 +64,7 @@ def has_own_ext_hook(serde: jsonplus.JsonPlusSerializer) -> bool:
 extra_fields: Callable[[BaseModel], Mapping[str, Any] | None] = attrgetter("__pydantic_extra__")
 
 
+@cache
 def slot_setters() -> list[Callable[[BaseModel, Any], None]]:
     """For a model's fields, the names given, its extra fields and its private ones, as `model_construct` sets them."""
     slots = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")

@@ -4,6 +4,7 @@ Format 2 is written, and formats 1 and 2 are read. docs/compact-layout.md specif
 """
 
 import hmac
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from hashlib import blake2b, sha256, shake_256
@@ -27,6 +28,8 @@ KEY_SIZE = 32
 # A read takes one query per level, so the height is bounded and the head takes any excess.
 MAX_HEIGHT = 4
 MAX_VALUE = 2**30  # what one Postgres value holds
+
+_SPLITTERS = {size: re.compile(b".{1,%d}" % size, re.DOTALL).findall for size in (HASH_SIZE, ID_SIZE)}
 
 _STOCK_CIPHER = (
     "langgraph.checkpoint.serde.encrypted",
@@ -129,7 +132,7 @@ def _damaged_piece(piece_id: PieceId) -> DamagedDataError:
 
 
 def ids_in(children: bytes, size: int = HASH_SIZE) -> list[PieceId]:
-    return [children[at : at + size] for at in range(0, len(children), size)]
+    return _SPLITTERS[size](children)
 
 
 def leaf_id(plain: bytes | memoryview, secret: bytes | None = None) -> PieceId:

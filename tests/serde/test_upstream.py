@@ -23,8 +23,8 @@ def test_the_classes_have_the_fields_that_we_use():
 
 
 def test_the_serializers_parts_give_its_bytes_and_objects():
-    serde, value, (default, option) = JsonPlusSerializer(), [HumanMessage("hi"), {1: {2}}], upstream.packing()
-    data = ormsgpack.packb(value, default=default, option=option)
+    serde, value = JsonPlusSerializer(), [HumanMessage("hi"), {1: {2}}]
+    data = ormsgpack.packb(value, default=upstream.packed_object, option=upstream.packing_option())
     assert serde.dumps_typed(value) == ("msgpack", data)
     for hook in upstream.default_ext_hook(), upstream.ext_hook_of(serde):
         assert ormsgpack.unpackb(data, ext_hook=hook, option=ormsgpack.OPT_NON_STR_KEYS) == value

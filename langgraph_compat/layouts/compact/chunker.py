@@ -66,6 +66,38 @@ def cut(value: Serialized, name: Callable[[bytes], PieceId], seed: int = 0, earl
     return _named(data, b"", list(_cut_bytes(data)), name)
 
 
+def appended(
+    data: bytes, name: Callable[[bytes], PieceId], seed: int, old: Leaves
+) -> tuple[Leaves, dict[PieceId, bytes]] | None:
+    """What `cut` gives for a MessagePack list that starts with all of `old`'s items, and the new leaves' contents."""
+    start = _LIST_HEADERS.get(data[0])
+    if not (
+        start
+        and old.ids
+        and old.start == _LIST_HEADERS.get(old.data[0])
+        and data.startswith(memoryview(old.data)[old.start :], start)
+        and _has_items(data)
+        and (between := old.between_items or _item_ends(old))
+    ):
+        return None
+    # Where a leaf ends can depend on the item after it, so the last ones are cut again.
+    kept = between.rindex(1, 0, -1)
+    ids, bounds, between, new = old.ids[:kept], old.bounds[: kept + 1], between[: kept + 1], {}
+    try:
+        for piece, ends_item in _cut_items(data, start + bounds[-1], seed, 0):
+            at, end = len(ids), bounds[-1] + len(piece)
+            if old.bounds[at : at + 2] == [bounds[-1], end]:
+                ids.append(old.ids[at])
+            else:
+                ids.append(piece_id := name(piece))
+                new[piece_id] = piece
+            bounds.append(end)
+            between += b"\1" if ends_item else b"\0"
+    except (*msgpack_codec.PARSE_ERRORS, IndexError):
+        return None
+    return Leaves(data, start, ids, bounds, between), new
+
+
 def _named(data: bytes, header: bytes, pieces: list[bytes], name: Callable[[bytes], PieceId]) -> Leaves:
     pieces = [piece for piece in pieces if piece]
     return Leaves.of(data, len(header), list(map(name, pieces)), pieces)
@@ -99,9 +131,9 @@ class _Cutter:
             earlier is not None
             and earlier.start == _CONTAINER_HEADERS.get(earlier.data[0] if earlier.data else -1)
             and (earlier.data[0] in MAP_MARKERS) == (data[0] in MAP_MARKERS)
-            and _has_items(earlier.data)
+            and _item_ends(earlier)
         )
-        self._earlier = _with_item_ends(earlier) if earlier is not None and is_alike else None
+        self._earlier = earlier if is_alike else None
 
     def run(self) -> Leaves:
         self._take_over(0)
@@ -142,9 +174,9 @@ class _Cutter:
         return True
 
 
-def _with_item_ends(leaves: Leaves) -> Leaves | None:
-    """Leaves that were read do not say which of their cuts fall between items."""
-    if leaves.between_items is None:
+def _item_ends(leaves: Leaves) -> bytes | None:
+    """Leaves that were read do not say which of their cuts fall between items. None if they are not cut by items."""
+    if leaves.between_items is None and _has_items(leaves.data):
         reader, size, ends = _cursor(leaves.data, leaves.start), leaves.bounds[-1], [0]
         try:
             while ends[-1] < size:
@@ -154,7 +186,7 @@ def _with_item_ends(leaves: Leaves) -> Leaves | None:
             return None
         between = set(ends[:: 2 if leaves.data[0] in MAP_MARKERS else 1])
         leaves.between_items = bytes(map(between.__contains__, leaves.bounds))
-    return leaves
+    return leaves.between_items
 
 
 def _cut_item(data: bytes, seed: int, nesting: int) -> list[bytes]:

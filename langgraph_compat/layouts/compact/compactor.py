@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from langgraph_compat.db.queries import Preconditions
 from langgraph_compat.layouts.compact import chunker
-from langgraph_compat.reader.pieces import KnownTree
+from langgraph_compat.reader.pieces import KnownTree, Leaves
 from langgraph_compat.wire import codec, compact
 from langgraph_compat.wire.compact import ID_SIZE, KEY_SIZE, MAX_HEIGHT, DataKey, Head, Small
 from langgraph_compat.wire.compact_frames import frame
@@ -21,24 +21,67 @@ _HEAD_WIDTH = 12
 _NODE = re.compile(rb"((?:.{17}){3}(?:.[\x40-\xff].{15}){0,28}+.{17})|.+", re.DOTALL)
 
 
+def _naming(key: DataKey | None) -> tuple[Callable[[bytes], PieceId], int]:
+    """How leaves are named, and the seed of the places of the cuts."""
+    if key is None:
+        return compact.leaf_id, 0
+    name = partial(compact.leaf_id, secret=key.secret)
+    return name, int.from_bytes(name(b"cuts")[-8:])
+
+
+def _grouped(levels: list[bytes], known: Mapping[bytes, PieceId]) -> tuple[bytes, dict[bytes, PieceId]]:
+    """A head's ids and the nodes that this makes, for the joined ids of each height, from 0, that no node holds."""
+    nodes: dict[bytes, PieceId] = {}
+    for height, level in enumerate(levels):
+        is_top = height == len(levels) - 1
+        if height == MAX_HEIGHT or (is_top and len(level) <= _HEAD_WIDTH * ID_SIZE):
+            break
+        if groups := list(filter(None, _NODE.findall(level))):
+            ids = [known.get(group) or compact.node_id(group) for group in groups]
+            nodes.update(zip(groups, ids, strict=True))
+            levels[height] = level[sum(map(len, groups)) :]
+            levels[height + 1 : height + 2] = [b"".join((*levels[height + 1 : height + 2], *ids))]
+    return b"".join(reversed(levels)), nodes
+
+
+def _tree(value: Serialized, leaves: Leaves, top: bytes, nodes: dict[bytes, PieceId], key: DataKey | None) -> KnownTree:
+    return KnownTree(
+        Head(value.tag, len(value.data), value.data[: leaves.start], top[0] if top else 0, top), nodes, leaves, key
+    )
+
+
 def build(value: Serialized, key: DataKey | None = None, earlier: KnownTree | None = None) -> KnownTree:
     """Cut a value. `key` keys both the leaves' names and the places of the cuts. The head is not sealed yet.
 
     `earlier` is another version under the same key. It only saves time.
     """
-    name = compact.leaf_id if key is None else partial(compact.leaf_id, secret=key.secret)
-    seed = 0 if key is None else int.from_bytes(name(b"cuts")[-8:])
-    leaves = chunker.cut(value, name, seed, earlier.leaves if earlier else None)
-    known_nodes = earlier.nodes if earlier else {}
-    level, lower, nodes = b"".join(leaves.ids), b"", dict[bytes, PieceId]()
-    while len(level) > _HEAD_WIDTH * ID_SIZE and level[0] < MAX_HEIGHT:
-        if not (groups := list(filter(None, _NODE.findall(level)))):
-            break
-        ids = [known_nodes.get(group) or compact.node_id(group) for group in groups]
-        nodes.update(zip(groups, ids, strict=True))
-        level, lower = b"".join(ids), level[sum(map(len, groups)) :] + lower
-    head = Head(value.tag, len(value.data), value.data[: leaves.start], level[0] if level else 0, level + lower)
-    return KnownTree(head, leaves.places.keys() | nodes.values(), nodes, leaves, key)
+    leaves = chunker.cut(value, *_naming(key), earlier.leaves if earlier else None)
+    return _tree(value, leaves, *_grouped([b"".join(leaves.ids)], earlier.nodes if earlier else {}), key)
+
+
+def extend(value: Serialized, earlier: KnownTree) -> tuple[KnownTree, dict[PieceId, bytes]] | None:
+    """What `build` gives for a list that only grew, and its new pieces as they are stored. Else None.
+
+    Apart from copies in C, it costs what was added.
+    """
+    old, key, top = earlier.leaves, earlier.key, earlier.head.top
+    if old is None or value.tag != "msgpack" or not (cut := chunker.appended(value.data, *_naming(key), old)):
+        return None
+    leaves, new = cut
+    heights, levels = top[::ID_SIZE], []
+    for height in range(top[0] + 1):
+        start = len(top) - heights.count(height) * ID_SIZE
+        levels.append(top[start:])
+        top = top[:start]
+    in_nodes = len(old.ids) - len(levels[0]) // ID_SIZE
+    if leaves.ids[:in_nodes] != old.ids[:in_nodes]:
+        return None
+    levels[0] = b"".join(leaves.ids[in_nodes:])
+    top, nodes = _grouped(levels, earlier.nodes)
+    for piece_id, content in new.items():
+        new[piece_id] = compact.stored_leaf(content, key)
+    new.update(zip(nodes.values(), nodes, strict=True))
+    return _tree(value, leaves, top, earlier.nodes | nodes if nodes else earlier.nodes, key), new
 
 
 def stored_pieces(tree: KnownTree, ids: Iterable[PieceId]) -> dict[PieceId, bytes]:
@@ -101,41 +144,56 @@ class Compactor:
         return compact.write_head(Small(value.tag, frame(value.data, self.compresses)))
 
     def _cut(self, channel: str, value: Serialized, base: KnownTree | None) -> Serialized:
-        cipher, key = self._cipher, None
+        cipher, key, sealing = self._cipher, None, None
         if base is not None and (base.head.version == 1 or (base.head.cipher is None) != (cipher is None)):
             base = None
         if cipher is not None:
-            key = None if base is None else base.key_for(base.head, cipher)
-            if key is None:
-                base, key = None, DataKey(os.urandom(KEY_SIZE))
+            base, key, sealing = _keyed(base, cipher)
         earlier = base if base is not None and base.key is key else None
+        new: dict[PieceId, bytes] = {}
         if earlier and earlier.leaves and key is None and (earlier.head.tag, earlier.leaves.data) == value:
-            tree = earlier  # SQLite stores every channel at each step, changed or not
+            # SQLite stores every channel at each step, changed or not.
+            tree = KnownTree(earlier.head, earlier.nodes, earlier.leaves, stored=earlier.stored)
+            self._count_on(earlier)
+        elif earlier and (grown := extend(value, earlier)):
+            tree, new = grown
+            self._count_on(earlier)
         else:
             tree = build(value, key, earlier if len(value.data) >= SMALLEST_TREE else None)
-        if cipher is not None and key is not None:
-            if base is not None and compact.has_one_key(cipher):
-                name, sealed_key = base.head.cipher, base.head.sealed_key
-            else:
-                name, sealed_key = cipher.encrypt(key.secret)
-            if base is not None and name != base.head.cipher:
-                return self._cut(channel, value, None)  # the retired key must not open what is written from now on
+            new = stored_pieces(tree, self._missing(tree.ids, base))
+        if key is not None and sealing is not None:
             prefix = key.encrypt(frame(tree.head.prefix, compress=False))
-            tree = tree._replace(head=tree.head._replace(prefix=prefix, cipher=name, sealed_key=sealed_key))
-        self._preconditions.new_pieces |= stored_pieces(tree, self._missing(tree.ids, base))
+            tree.head = tree.head._replace(prefix=prefix, cipher=sealing[0], sealed_key=sealing[1])
+        self._preconditions.new_pieces |= new
         self.trees[channel] = tree
-        return compact.write_head(tree.head)
+        tree.stored = tree.stored or compact.write_head(tree.head)
+        return tree.stored
 
     def _unbundled(self, channel: str, value: Serialized) -> Serialized:
         head, pieces = compact.unbundle(value.data)
         new = self._missing(set(pieces), self._base(channel, value))
-        self.trees[channel] = KnownTree(head, set(pieces), {})
+        self.trees[channel] = KnownTree(head, {}, unread=set(pieces))
         self._preconditions.new_pieces |= {piece_id: pieces[piece_id] for piece_id in new}
         return compact.write_head(head)
 
     def _missing(self, ids: set[PieceId], base: KnownTree | None) -> set[PieceId]:
-        if base is None or len(missing := ids - base.ids) == len(ids):
+        if base is None or len(missing := base.lacking(ids)) == len(ids):
             return ids
-        # Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it.
-        self._preconditions.old_pieces.update(base.head.top_ids)
+        self._count_on(base)
         return missing
+
+    def _count_on(self, base: KnownTree) -> None:
+        """Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it."""
+        self._preconditions.old_pieces.update(base.head.top_ids)
+
+
+def _keyed(base: KnownTree | None, cipher: Cipher) -> tuple[KnownTree | None, DataKey, tuple[str, bytes]]:
+    """`base` if its data key can stay, the data key, and that key as the cipher encrypts it."""
+    if base is not None and (key := base.key_for(base.head, cipher)) is not None:
+        if compact.has_one_key(cipher):
+            return base, key, (base.head.cipher or "", base.head.sealed_key)
+        # A retired key must not open what is written from now on.
+        if (sealing := cipher.encrypt(key.secret))[0] == base.head.cipher:
+            return base, key, sealing
+    key = DataKey(os.urandom(KEY_SIZE))
+    return None, key, cipher.encrypt(key.secret)

@@ -59,7 +59,8 @@ class _CompactAttempt(WriteAttempt):
     def on_commit(self) -> None:
         for channel, tree in self._compactor.trees.items():
             # A write in full follows a stale hint, which must go even if it is the channel's own.
-            self._cache.set(self.address.thread_id, channel, tree._replace(is_write=self._has_writes), self.in_full)
+            tree.is_write = self._has_writes
+            self._cache.set(self.address.thread_id, channel, tree, self.in_full)
 
 
 class CompactWriter(CheckpointWriter):

@@ -16,7 +16,7 @@ from psycopg.rows import DictRow, dict_row
 from sqlalchemy.util import await_only, greenlet_spawn
 
 from langgraph_compat.db.connect import borrowed_psycopg
-from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.postgres import connect, connecting
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.connection import Connection
@@ -97,7 +97,7 @@ class _OnPostgres(DropInSaver):
     @contextmanager
     def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self._cursor(pipeline=True) if write else self._cursor()
-        with entered(manager) if self._IS_ASYNC else manager as cursor, borrowed_psycopg.borrow_cursor(cursor) as conn:
+        with Entered(manager) if self._IS_ASYNC else manager as cursor, borrowed_psycopg.borrow_cursor(cursor) as conn:
             yield conn
 
     @contextmanager

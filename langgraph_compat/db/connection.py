@@ -4,8 +4,8 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sqlalchemy import Table, select, union_all
@@ -50,24 +50,35 @@ class ExtraTablesError(SchemaError):
 class _Transaction:
     """Marks its connection for as long as it lasts. A generator would cost each write several more calls."""
 
-    __slots__ = ("_atomic", "_conn")
+    __slots__ = ("_conn", "_write")
 
-    def __init__(self, conn: "Connection", atomic: AbstractContextManager[None]) -> None:
-        self._conn, self._atomic = conn, atomic
+    def __init__(self, conn: "Connection", write: bool) -> None:
+        self._conn, self._write = conn, write
 
     def __enter__(self) -> None:
         self._conn.in_transaction = True
         try:
-            self._atomic.__enter__()
-        except BaseException:
-            self._conn.in_transaction = False
+            self._conn._start(self._write)
+        except BaseException as error:
+            self.__exit__(None, error, None)
             raise
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        conn = self._conn
         try:
-            self._atomic.__exit__(*error)
+            if error is None:
+                conn._keep(self._write)
+        except BaseException as failure:
+            error = failure
+            raise
         finally:
-            self._conn.in_transaction = False
+            try:
+                if error is not None:
+                    # The first error is the one to report; a connection that is gone has rolled back already.
+                    with suppress(Exception):
+                        conn._undo(self._write)
+            finally:
+                conn.in_transaction = False
 
 
 _JOINED = nullcontext()
@@ -104,9 +115,11 @@ class Connection(ABC):
     @abstractmethod
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]: ...
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
+        """How many rows it changed, or 0 if the driver does not tell."""
         for row in rows:
             self.execute(text, row)
+        return 0
 
     def run(self, statement: Statement, *options: Hashable, **params: Any) -> list[Row]:
         compiled = sql.compiled(statement, self.tables, options)
@@ -118,7 +131,7 @@ class Connection(ABC):
             params = constants | params
         if _statements.isEnabledFor(logging.DEBUG):
             _statements.debug("%s", text)  # never the parameters, which hold users' values
-        args = [params[name] for name in names]
+        args = list(map(params.__getitem__, names))
         rows = self.execute(text, args)
         if (usage := telemetry.usage.get()) is not None:
             usage.bytes_read += telemetry.size_of(rows)
@@ -162,31 +175,29 @@ class Connection(ABC):
 
     def transaction(self, *, write: bool = True) -> AbstractContextManager[None]:
         """All or nothing. Without `write`, one snapshot. A nested use joins the outer one."""
-        return _JOINED if self.in_transaction else _Transaction(self, self._atomic(write))
+        return _JOINED if self.in_transaction else _Transaction(self, write)
 
-    @contextmanager
-    def _atomic(self, write: bool) -> Iterator[None]:
-        try:
-            self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
-            yield
-            if self.inherited:
-                self.execute("RELEASE SAVEPOINT compat")
-            elif write:
-                self._end(commit=True)
-            else:
-                self.dialect.end_snapshot(self, lambda: self._end(commit=True))
-        except BaseException:
-            # The first error is the one to report; a connection that is gone has rolled back already.
-            with suppress(Exception):
-                if self.inherited:
-                    self.execute("ROLLBACK TO SAVEPOINT compat")
-                    self.execute("RELEASE SAVEPOINT compat")
-                else:
-                    self._end(commit=False)
-            raise
+    def _start(self, write: bool) -> None:
+        self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
+
+    def _keep(self, write: bool) -> None:
+        if self.inherited:
+            self.execute("RELEASE SAVEPOINT compat")
+        elif write:
+            self._end(commit=True)
+        else:
+            self.dialect.end_snapshot(self, lambda: self._end(commit=True))
+
+    def _undo(self, write: bool) -> None:
+        """Also after a `_start` or a `_keep` that failed."""
+        if self.inherited:
+            self.execute("ROLLBACK TO SAVEPOINT compat")
+            self.execute("RELEASE SAVEPOINT compat")
+        else:
+            self._end(commit=False)
 
     def _begin(self, write: bool) -> None:
-        self.execute(self.dialect.begin(write))
+        self.execute(self.tables.dialect.begin(write))
 
     def _end(self, *, commit: bool) -> None:
         self.execute("COMMIT" if commit else "ROLLBACK")

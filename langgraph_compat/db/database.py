@@ -87,7 +87,7 @@ class Database:
     def read(self, operation: Callable[[Connection], T]) -> T:
         """Run `operation`, again if the connection broke. Its statements may see different moments."""
         try:
-            return self._retrying(lambda: self._run(operation, False, False))
+            return self._retrying(partial(self._run, operation, False, False))
         except DamagedDataError:
             # A prune between two statements looks like damage, so look again in one snapshot.
             return self.snapshot(operation)
@@ -196,7 +196,7 @@ class Database:
             self._retrying(self.readiness.prepare)
 
     def require_extra_tables(self, feature: str) -> None:
-        if (found := self.readiness.last) is not None and found.has_extra_tables:
+        if (found := self._current().readiness.last) is not None and found.has_extra_tables:
             return
         if not self._retrying(lambda: self.readiness.prepare(insist=True)).has_extra_tables:
             raise SchemaError(

@@ -49,6 +49,8 @@ def _callers_hold(key: tuple[object, str]) -> "Hold | None":
 
 def current_holder(db: Database, thread_id: str) -> str | None:
     """The token that a write must still hold, if it is made under a thread's lock."""
+    if not (_entered or _held.get({})):
+        return None
     key = db.identity, thread_id
     hold, lease = _callers_hold(key), _entered.get(key)
     # A block that ended elsewhere could not take itself out of this context. The writer is then a later request

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import select, tuple_
@@ -35,21 +34,23 @@ class StaleError(Exception):
     """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
 
 
-@dataclass(slots=True)
 class Preconditions:
     """What must hold, and what else is stored, in the same transaction as a write."""
 
-    # The token of the thread lock that the writer believes it holds.
-    holder: str | None = None
-    parent: bool = False
-    # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
-    blobs: dict[str, str] = field(default_factory=dict)
-    # Postgres: the same for channels whose version must have no blob yet, since a read would prefer that one.
-    no_blobs: dict[str, str] = field(default_factory=dict)
-    # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
-    unused: dict[str, str] = field(default_factory=dict)
-    old_pieces: set[PieceId] = field(default_factory=set)
-    new_pieces: dict[PieceId, bytes] = field(default_factory=dict)
+    __slots__ = ("blobs", "holder", "new_pieces", "no_blobs", "old_pieces", "parent", "unused")
+
+    def __init__(self, holder: str | None = None) -> None:
+        # The token of the thread lock that the writer believes it holds.
+        self.holder = holder
+        self.parent = False
+        # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
+        self.blobs: dict[str, str] = {}
+        # Postgres: the same for channels whose version must have no blob yet, since a read would prefer that one.
+        self.no_blobs: dict[str, str] = {}
+        # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
+        self.unused: dict[str, str] = {}
+        self.old_pieces: set[PieceId] = set()
+        self.new_pieces: dict[PieceId, bytes] = {}
 
 
 class Query(NamedTuple):

@@ -7,6 +7,7 @@ compiled once and then run on the driver's cursor, which saves Core's cost per c
 import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
 import orjson
@@ -66,7 +67,7 @@ def in_format_style(text: str) -> str:
 
 def by_number(args: Sequence[Any]) -> dict[str, Any]:
     """The arguments of a statement `in_format_style`."""
-    return {str(number): arg for number, arg in enumerate(args, 1)}
+    return dict(zip(map(str, count(1)), args, strict=False))
 
 
 def text_param(name: str) -> Expression:

@@ -23,7 +23,7 @@ from langgraph_compat.db.connect.connector import (
     running_loop,
     sync_call_on_loop,
 )
-from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Dialect
@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 # `conn` can be a property that gives each request another connection.
 _CONNECTIONS_REMEMBERED = 32
+_UNLOCKED = nullcontext()
 
 
 class _Unknown(Connector):
@@ -51,13 +52,28 @@ class _Unknown(Connector):
         raise InvalidInputError(self._message)
 
 
+class _Holding:
+    __slots__ = ("_connector", "_lock")
+
+    def __init__(self, connector: "DropInConnector", lock: Any) -> None:
+        self._connector, self._lock = connector, lock
+
+    def __enter__(self) -> None:
+        self._lock.__enter__()
+        self._connector.lock_owner = threading.get_ident()
+
+    def __exit__(self, *error: object) -> None:
+        self._connector.lock_owner = None
+        self._lock.__exit__(*error)
+
+
 class DropInConnector(Connector):
     follows_search_path = is_one_connection = True
 
     def __init__(self, saver: Any) -> None:
         self._saver = saver
         self._options = Options()
-        self._lock_owner: int | None = None
+        self.lock_owner: int | None = None
         self._known = LRUCache[int, tuple[Any, Connector]](_CONNECTIONS_REMEMBERED)
         self._last: tuple[Any, Connector] | None = None
         self.loop_runner = LoopRunner()
@@ -92,12 +108,10 @@ class DropInConnector(Connector):
     @property
     def runner(self) -> Runner:  # type: ignore[override]
         target = self.target
-        if isinstance(target, _Unknown):
+        if (kind := type(target)) is _Unknown:
             return self.loop_runner if self._saver._IS_ASYNC else self._thread_runner
         # One loop for every connection that the saver is given, as `saver.loop` says.
-        is_plain = isinstance(target, BorrowedConnector | BorrowedPoolConnector) and isinstance(
-            target.runner, LoopRunner
-        )
+        is_plain = kind in (BorrowedConnector, BorrowedPoolConnector) and type(target.runner) is LoopRunner
         return self.loop_runner if is_plain else target.runner
 
     description = property(lambda self: self.target.description)
@@ -123,40 +137,32 @@ class DropInConnector(Connector):
     @contextmanager
     def borrow_stock(self, write: bool, takes_lock: bool = True) -> Iterator[Connection]:
         target = self.target
-        with self._locked(target) if takes_lock else nullcontext(), target.borrow(write) as conn:
+        with self._locked(target) if takes_lock else _UNLOCKED, target.borrow(write) as conn:
             yield conn
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
         takes_lock, target = self._saver._compat_before_use(), self.target
         if self._saver._compat_borrow_through_override(write):
             return despite_interruptions(lambda: Connector.run(self, operation, write=write))
-        with self._locked(target) if takes_lock else nullcontext():
+        with self._locked(target) if takes_lock else _UNLOCKED:
             return target.run(operation, write=write, brief=brief)
 
     def _locked(self, target: Connector) -> AbstractContextManager[Any]:
         """A pool needs no lock, so its calls run in parallel."""
+        if type(target) is not BorrowedConnector:
+            return _UNLOCKED
         lock = self._saver.lock
-        if not isinstance(target, BorrowedConnector):
-            return nullcontext()
         if not hasattr(lock, "__aenter__"):
-            return self.holding(lock) if isinstance(target.runner, ThreadRunner) else nullcontext()
+            return self.holding(lock) if isinstance(target.runner, ThreadRunner) else _UNLOCKED
         if isinstance(target.runner, ThreadRunner):
-            return nullcontext()
+            return _UNLOCKED
         if getattr(lock, "_loop", None) not in (None, running_loop()) and not lock.locked():
             lock = self._saver.lock = asyncio.Lock()  # the old one is tied to an earlier loop
-        return entered(lock)
+        return Entered(lock)
 
-    @contextmanager
-    def holding(self, lock: Any) -> Iterator[None]:
-        if self._lock_owner == threading.get_ident():  # a progress callback of a copy may call the saver
-            yield
-            return
-        with lock:
-            self._lock_owner = threading.get_ident()
-            try:
-                yield
-            finally:
-                self._lock_owner = None
+    def holding(self, lock: Any) -> AbstractContextManager[None]:
+        # A progress callback of a copy may call the saver.
+        return _UNLOCKED if self.lock_owner == threading.get_ident() else _Holding(self, lock)
 
     def close(self) -> None:
         self.target.close()

@@ -25,7 +25,7 @@ class LanguageGuard:
 
     def note(self, address: Address, language: Language) -> None:
         self._own_checkpoints.set((address.thread_id, address.checkpoint_id), language == self.own)
-        if not address.namespace:
+        if not (address.namespace or (language == self.own and self._own_threads.get(address.thread_id))):
             self.note_thread(address.thread_id, language)
 
     def note_thread(self, thread_id: str, language: Language) -> None:
@@ -48,4 +48,5 @@ class LanguageGuard:
             raise RefusedError(f"Thread {thread_id!r} {_ADVICE[language]}")
 
     def before_writing(self, db: Database, thread_id: str, base_id: str | None, running: bool = False) -> None:
-        self.check(thread_id, self.language(db, thread_id, base_id, running))
+        if not (running and self._own_threads.get(thread_id)):
+            self.check(thread_id, self.language(db, thread_id, base_id, running))

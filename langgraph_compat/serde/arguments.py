@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 from uuid import UUID
 
@@ -19,6 +20,8 @@ from langgraph_compat.wire.ids import time_of
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Address, Metadata
 from langgraph_compat.wire.sqlite_document import has_field_types
+
+_MAPPINGS = dict, Mapping  # the first is quicker to test
 
 
 def identifier(value: Any, what: str) -> str:
@@ -43,17 +46,17 @@ def identifiers(values: Iterable[Any], what: str) -> list[str]:
 def place_of(config: RunnableConfig) -> tuple[str, str, str | None]:
     """The thread, the namespace and, if the config names one, the checkpoint."""
     given = (config or {}).get("configurable") or {}
-    checkpoint_id = given.get("checkpoint_id")
+    thread_id, namespace, checkpoint_id = given.get("thread_id"), given.get("checkpoint_ns"), given.get("checkpoint_id")
     return (
-        identifier(given.get("thread_id"), "thread_id in config['configurable']"),
-        identifier(given.get("checkpoint_ns") or "", "checkpoint_ns"),
+        identifier(thread_id, "thread_id in config['configurable']"),
+        identifier(namespace, "checkpoint_ns") if namespace else "",
         identifier(checkpoint_id, "checkpoint_id") if checkpoint_id else None,
     )
 
 
 def address_of(config: RunnableConfig) -> Address:
     thread_id, namespace, checkpoint_id = place_of(config)
-    return Address(thread_id, namespace, identifier(checkpoint_id, "checkpoint_id"))
+    return Address(thread_id, namespace, checkpoint_id or identifier(None, "checkpoint_id"))
 
 
 def config_of(thread_id: Any, namespace: str, checkpoint_id: str) -> RunnableConfig:
@@ -94,10 +97,10 @@ def limit_of(limit: Any) -> int | None:
 
 def check_checkpoint(checkpoint: Mapping[str, Any], address: Address) -> None:
     """Refuse what a read would call damage."""
-    if not all(isinstance(checkpoint.get(key), Mapping) for key in ("channel_values", "channel_versions")):
+    values = checkpoint.get("channel_values")
+    if not (isinstance(values, _MAPPINGS) and isinstance(checkpoint.get("channel_versions"), _MAPPINGS)):
         raise InvalidInputError(f"{address} lacks channel_values or channel_versions. Give each as a dict.")
-    names = (*checkpoint, *checkpoint["channel_values"])
-    if not has_field_types(checkpoint) or not all(isinstance(name, str) for name in names):
+    if not (has_field_types(checkpoint) and all(map(isinstance, (*checkpoint, *values), repeat(str)))):
         raise InvalidInputError(
             f"{address} does not have a checkpoint's shape. Give `v` as an int, `versions_seen` as a dict of "
             "dicts, and the name of each field and channel as a string."
@@ -106,7 +109,8 @@ def check_checkpoint(checkpoint: Mapping[str, Any], address: Address) -> None:
 
 def is_run(config: RunnableConfig | None) -> bool:
     """Whether a running graph calls, as opposed to `get_state`, `update_state` or a script."""
-    return not {upstream.RUNTIME_KEY, upstream.TASK_ID_KEY}.isdisjoint((config or {}).get("configurable") or ())
+    given = (config and config.get("configurable")) or ()
+    return upstream.RUNTIME_KEY in given or upstream.TASK_ID_KEY in given
 
 
 def parents_in(config: RunnableConfig | None) -> Mapping[str, str]:

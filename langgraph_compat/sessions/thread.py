@@ -177,7 +177,7 @@ class SessionThread:
             KEYS: list(spelled),
         }
         stored_metadata = self._metadata(now, state, changes, excluded)
-        self._writer.put(Put(address, parent_id, checkpoint, stored_metadata, changed, {}))
+        self._writer.put(Put(address, parent_id, checkpoint, stored_metadata, changed, {}, False))
         move_pending(self._conn, self._address, address.checkpoint_id)
 
     def _new_versions(self, before: Checkpoint, values: dict[str, Any]) -> dict[str, Version]:

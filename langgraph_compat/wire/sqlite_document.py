@@ -1,6 +1,7 @@
 """A checkpoint serialized in one piece, as SQLite holds it, to one with its values apart and back."""
 
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any
 
 import msgpack
@@ -19,6 +20,12 @@ COMPACT_CONTAINER_TAG = "compact-checkpoint-2"
 CONTAINER_TAGS = (CONTAINER_TAG, COMPACT_CONTAINER_TAG)
 _VALUES = "channel_values"
 _BIN_HEADER = {0xC4: 2, 0xC5: 3, 0xC6: 5}
+_PLAIN_ONLY = (
+    ormsgpack.OPT_PASSTHROUGH_DATACLASS
+    | ormsgpack.OPT_PASSTHROUGH_DATETIME
+    | ormsgpack.OPT_PASSTHROUGH_ENUM
+    | ormsgpack.OPT_PASSTHROUGH_UUID
+)
 _JS_BYTES = {"lc": 2, "type": "constructor", "id": ["Uint8Array"], "method": "from"}
 
 
@@ -68,7 +75,7 @@ def join(checkpoint: Checkpoint | Serialized, *, js: bool = False) -> Serialized
 def join_container(checkpoint: Checkpoint, *, is_compact: bool = False) -> Serialized:
     values = {name: tuple(codec.as_serialized(value)) for name, value in checkpoint.channel_values.items()}
     try:
-        data = msgpack.packb([checkpoint.fields, values])
+        data = ormsgpack.packb([checkpoint.fields, values], None, _PLAIN_ONLY)
     except TypeError:  # Old checkpoints keep objects in `pending_sends`, which only our packer knows.
         data = msgpack_codec.pack([checkpoint.fields, values])
     if is_compact or any(tag == compact.TAG_2 for tag, _ in values.values()):
@@ -83,7 +90,7 @@ def has_field_types(fields: Mapping[str, Any]) -> bool:
         isinstance(fields.get("v", 1), int)
         and isinstance(fields.get("channel_versions", {}), dict)
         and isinstance(seen, dict)
-        and all(isinstance(node, dict) for node in seen.values())
+        and all(map(isinstance, seen.values(), repeat(dict)))
     )
 
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -18,7 +18,7 @@ from langgraph_compat.db.connect.connector import (
     ThreadRunner,
     despite_interruptions,
 )
-from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.postgres import location_of
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.postgres import POSTGRES
@@ -26,6 +26,13 @@ from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import RefusedError
 
 T = TypeVar("T")
+
+
+@cache
+def _psycopg() -> Any:
+    from langgraph_compat.db.connect import borrowed_psycopg  # psycopg is optional
+
+    return borrowed_psycopg
 
 
 class _ConnectionLock:
@@ -38,7 +45,8 @@ class _ConnectionLock:
     def take(self, is_async: bool) -> AbstractContextManager[Any]:
         if not is_async:
             return self._thread_lock
-        return entered(self._loop_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()))
+        loop = asyncio.get_running_loop()
+        return Entered(self._loop_locks.get(loop) or self._loop_locks.setdefault(loop, asyncio.Lock()))
 
 
 # Savers that were lent the same connection share its turns. Keyed by id, as sqlite3's has no weak reference.
@@ -84,27 +92,27 @@ class BorrowedConnector(Connector):
             raise inherited(self.description)
         self._pid = pid
 
+    def _borrow(self, write: bool) -> AbstractContextManager[Connection]:
+        if self._is_psycopg:
+            borrow: AbstractContextManager[Connection] = _psycopg().borrow_shared(self._connection, write)
+            return borrow
+        return (borrowed_sqlite.borrow_aiosqlite if self._is_async else borrowed_sqlite.borrow_sqlite)(self._connection)
+
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
         self._check_process()
-        borrow: AbstractContextManager[Connection]
-        if self._is_psycopg:
-            from langgraph_compat.db.connect import borrowed_psycopg  # psycopg is optional
-
-            borrow = borrowed_psycopg.borrow_shared(self._connection, write)
-        else:
-            borrow = (borrowed_sqlite.borrow_aiosqlite if self._is_async else borrowed_sqlite.borrow_sqlite)(
-                self._connection
-            )
-        with self._lock.take(self._is_async), borrow as conn:
+        with self._lock.take(self._is_async), self._borrow(write) as conn:
             yield conn
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        if self._driver == "aiosqlite":
-            self._check_process()
+        self._check_process()
+        if self._is_psycopg:
+            with self._lock.take(self._is_async), self._borrow(write) as conn:
+                return operation(conn)
+        if self._is_async:
             return borrowed_sqlite.on_its_thread(self._connection, operation)
-        attempt = partial(super().run, operation, write=write)
-        return attempt() if self._is_psycopg else despite_interruptions(attempt)
+        with self._lock.take(False):
+            return despite_interruptions(partial(borrowed_sqlite.run_on, self._connection, operation))
 
     def _is_in_memory(self) -> bool:
         if self._driver != "pysqlite":
@@ -134,13 +142,17 @@ class BorrowedPoolConnector(Connector):
             return location_of(conninfo.conninfo_to_dict(self._pool.conninfo) | (self._pool.kwargs or {}))
         return Location()
 
+    def _connection(self) -> Any:
+        if self._pid not in (pid := os.getpid(), None):
+            raise inherited(self.description)
+        self._pid, self.pooled_connections = pid, self._pool.max_size
+        return Entered(self._pool.connection()) if self._is_async else self._pool.connection()
+
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
-        from langgraph_compat.db.connect import borrowed_psycopg  # psycopg is optional
-
-        if self._pid not in (os.getpid(), None):
-            raise inherited(self.description)
-        self._pid, self.pooled_connections = os.getpid(), self._pool.max_size
-        borrowed = entered(self._pool.connection()) if self._is_async else self._pool.connection()
-        with borrowed as connection, borrowed_psycopg.borrow_pooled(connection) as conn:
+        with self._connection() as connection, _psycopg().borrow_pooled(connection) as conn:
             yield conn
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        with self._connection() as connection, _psycopg().borrow_pooled(connection) as conn:
+            return operation(conn)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -13,7 +14,7 @@ from psycopg.rows import tuple_row
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db import sql
-from langgraph_compat.db.connect.drivers import entered
+from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
 from langgraph_compat.db.dialects.postgres import POSTGRES, isolation
@@ -24,6 +25,10 @@ from langgraph_compat.errors import RefusedError
 _PATIENCE = 1.0
 _RAW_CURSORS = psycopg.RawCursor, psycopg.AsyncRawCursor
 _CLIENT_CURSORS = psycopg.ClientCursor, psycopg.AsyncClientCursor
+_RAW_TWINS: dict[tuple[type, type], Any] = {
+    (psycopg.Connection, psycopg.Cursor): psycopg.RawCursor,
+    (psycopg.AsyncConnection, psycopg.AsyncCursor): psycopg.AsyncRawCursor,
+}
 _AS_IT_IS = nullcontext()
 
 _borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
@@ -35,7 +40,10 @@ def _done(result: Any) -> Any:
 
 def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
     """How the calling context has borrowed this connection, if it has."""
-    return next((conn for conn in _borrowed.get() if conn.connection is connection and conn.is_open), None)
+    for conn in _borrowed.get():
+        if conn.connection is connection and conn.is_open:
+            return conn
+    return None
 
 
 def is_in_block(connection: Any) -> bool:
@@ -85,13 +93,18 @@ class _HeldLock:
 
 
 class BorrowedPsycopgConnection(Connection):
+    tables = tables_for(POSTGRES, None)
+    is_open = False
+    # Whether `close` ends whatever transaction is left open.
+    ends_transaction = False
+    _lock: Any = None
+
     def __init__(self, connection: Any, cursor: Any = None) -> None:
         """`cursor` is one that the application made for us. It gets it back as it was."""
-        self.connection, self.is_open = connection, False
-        self.tables = tables_for(POSTGRES, None)
+        self.connection = connection
         self._is_async = isinstance(connection, psycopg.AsyncConnection)
         self.wait: Callable[[Any], Any] = await_only if self._is_async else _done
-        self.enter: Callable[[Any], Any] = entered if self._is_async else _done
+        self.enter: Callable[[Any], Any] = Entered if self._is_async else _done
         self._is_given = cursor is not None
         self._cursor = cursor
 
@@ -106,9 +119,8 @@ class BorrowedPsycopgConnection(Connection):
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         self.claim()
-        if self._cursor is None:
-            self._cursor = self.connection.cursor(row_factory=tuple_row)
-        cursor = self._cursor
+        if (cursor := self._cursor) is None:
+            cursor = self._cursor = self._new_cursor()
         params: Any = args or None
         if args and not isinstance(cursor, _RAW_CURSORS):
             text, params = sql.in_format_style(text), sql.by_number(args)
@@ -120,6 +132,14 @@ class BorrowedPsycopgConnection(Connection):
         # A wrapper around the cursor need not pass the row factory on.
         is_mapped = rows and type(rows[0]) is not tuple and isinstance(rows[0], Mapping)
         return [tuple(row.values()) for row in rows] if is_mapped else rows
+
+    def _new_cursor(self) -> Any:
+        """The application's kind. Where that is psycopg's own, the one that takes our placeholders as they are."""
+        connection = self.connection
+        raw = _RAW_TWINS.get((type(connection), connection.cursor_factory))
+        if raw is None or "cursor" in vars(connection):
+            return connection.cursor(row_factory=tuple_row)
+        return raw(connection, row_factory=tuple_row)
 
     @contextmanager
     def _as_tuples(self) -> Iterator[None]:
@@ -169,45 +189,41 @@ class BorrowedPsycopgConnection(Connection):
             with suppress(psycopg.Error):  # a broken connection takes no setting
                 self.wait(self.connection.set_autocommit(False))
 
-    @contextmanager
-    def opened(self, *, is_shared: bool) -> Iterator[None]:
-        connection, earlier = self.connection, _borrowed.get()
+    def open(self, *, is_shared: bool) -> None:
+        """Until `close`. Other users of a shared connection wait meanwhile."""
+        connection = self.connection
         # An open pipeline has a reference of its own to the lock, and would wait for us for ever.
-        holds = is_shared and not connection.pgconn.pipeline_status and current_borrow(connection) is None
-        lock = connection.lock
-        while isinstance(lock, _HeldLock):
-            lock = lock._lock
-        with self.enter(lock) if holds else nullcontext():
-            self.is_open = True
-            self.claim()
-            if holds:
-                connection.lock = _HeldLock(lock, self)
-            try:
-                yield
-            finally:
-                self.is_open = False
-                _borrowed.set(earlier)
-                if holds:
-                    connection.lock = lock
+        if is_shared and not connection.pgconn.pipeline_status and current_borrow(connection) is None:
+            lock = connection.lock
+            while type(lock) is _HeldLock:
+                lock = lock._lock
+            await_only(lock.__aenter__()) if self._is_async else lock.__enter__()
+            self._lock, connection.lock = lock, _HeldLock(lock, self)
+        self._earlier, self.is_open = _borrowed.get(), True
+        self.claim()
 
-    @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """End whatever transaction the block leaves open."""
+    def close(self, *, failed: bool) -> None:
         try:
-            yield
-        except BaseException:
-            with suppress(Exception):
-                self.finish(commit=False)
-            raise
-        self.finish(commit=True)
+            if self.ends_transaction and failed:
+                with suppress(Exception):
+                    self.finish(commit=False)
+            elif self.ends_transaction:
+                self.finish(commit=True)
+        finally:
+            self.is_open = False
+            _borrowed.set(self._earlier)
+            if (lock := self._lock) is not None:
+                self._lock, self.connection.lock = None, lock
+                await_only(lock.__aexit__(None, None, None)) if self._is_async else lock.__exit__(None, None, None)
 
     def settle(self) -> None:
         """Bring the connection's transaction status up to date."""
         if self.connection.closed:
             self.execute("SELECT 1")  # raises the driver's own error
         # A pipeline that has given results without a sync looks idle, while the server is inside a transaction.
-        with self.synced():
-            pass
+        if self.connection.pgconn.pipeline_status:
+            with self.synced():
+                pass
 
 
 def _nobody_would_commit() -> RefusedError:
@@ -218,52 +234,76 @@ def _nobody_would_commit() -> RefusedError:
     )
 
 
-@contextmanager
-def borrow_shared(connection: Any, write: bool) -> Iterator[BorrowedPsycopgConnection]:
-    """On a connection that other requests use too."""
-    conn, deadline = BorrowedPsycopgConnection(connection), time.monotonic() + _PATIENCE
+class Borrow:
+    """A context manager, and a class because generators would cost each call a tenth of its time."""
+
+    def __init__(self, conn: BorrowedPsycopgConnection, take: Callable[[BorrowedPsycopgConnection], None]) -> None:
+        self._conn, self._take = conn, take
+
+    def __enter__(self) -> BorrowedPsycopgConnection:
+        try:
+            self._take(self._conn)
+        except BaseException:
+            if self._conn.is_open:
+                self._conn.close(failed=True)
+            raise
+        return self._conn
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._conn.close(failed=kind is not None)
+
+
+def _take_shared(conn: BorrowedPsycopgConnection, write: bool) -> None:
+    connection, deadline = conn.connection, time.monotonic() + _PATIENCE
     while True:
-        with conn.opened(is_shared=True):
-            conn.settle()
-            conn.inherited = conn.in_callers_transaction = not conn.is_idle
-            if not (conn.inherited and write) or connection.autocommit or is_in_block(connection):
-                with nullcontext() if conn.inherited else conn.finishing():
-                    yield conn
-                return
+        conn.open(is_shared=True)
+        conn.settle()
+        conn.inherited = conn.in_callers_transaction = not conn.is_idle
+        if not (conn.inherited and write) or connection.autocommit or is_in_block(connection):
+            conn.ends_transaction = not conn.inherited
+            return
+        conn.close(failed=True)
         if time.monotonic() > deadline:
             raise _nobody_would_commit()
         conn.sleep(0.005)
 
 
-@contextmanager
-def borrow_pooled(connection: Any) -> Iterator[BorrowedPsycopgConnection]:
+def borrow_shared(connection: Any, write: bool) -> Borrow:
+    """On a connection that other requests use too."""
+    return Borrow(BorrowedPsycopgConnection(connection), partial(_take_shared, write=write))
+
+
+def _take_pooled(conn: BorrowedPsycopgConnection) -> None:
+    conn.open(is_shared=False)
+    conn.settle()
+    conn.inherited = not conn.is_idle
+    conn.in_callers_transaction = is_in_block(conn.connection)
+    conn.ends_transaction = not conn.in_callers_transaction
+
+
+def borrow_pooled(connection: Any) -> Borrow:
     """On a connection that is ours until we return it. A transaction is one that the pool began for this borrow."""
-    conn = BorrowedPsycopgConnection(connection)
-    with conn.opened(is_shared=False):
-        conn.settle()
-        conn.inherited = not conn.is_idle
-        conn.in_callers_transaction = is_in_block(connection)
-        with nullcontext() if conn.in_callers_transaction else conn.finishing():
-            yield conn
+    return Borrow(BorrowedPsycopgConnection(connection), _take_pooled)
 
 
-@contextmanager
-def borrow_cursor(cursor: Any) -> Iterator[BorrowedPsycopgConnection]:
-    """On a cursor from an application's `_cursor`, whose settings may last only as long as its transaction."""
-    connection = cursor.connection
-    conn, outer = BorrowedPsycopgConnection(connection, cursor), current_borrow(connection)
+def _take_cursors(conn: BorrowedPsycopgConnection) -> None:
+    connection = conn.connection
+    outer = current_borrow(connection)
     is_ours_outside = outer is not None and (outer.in_transaction or outer.inherited)
-    with conn.opened(is_shared=True):
-        is_implicit = connection.autocommit and not (is_in_block(connection) or is_ours_outside)
-        if connection.pgconn.pipeline_status and is_implicit:
-            # Our first sync would end the pipeline's implicit transaction, and with it a tenant set there.
-            with conn.finishing():
-                conn.wait(connection.execute("BEGIN"))
-                conn.inherited = True
-                yield conn
-            return
-        conn.settle()
-        conn.inherited = not conn.is_idle
-        conn.in_callers_transaction = conn.inherited if outer is None else outer.in_callers_transaction
-        with nullcontext() if conn.inherited else conn.finishing():
-            yield conn
+    conn.open(is_shared=True)
+    is_implicit = connection.autocommit and not (is_in_block(connection) or is_ours_outside)
+    if connection.pgconn.pipeline_status and is_implicit:
+        # Our first sync would end the pipeline's implicit transaction, and with it a tenant set there.
+        conn.ends_transaction = True
+        conn.wait(connection.execute("BEGIN"))
+        conn.inherited = True
+        return
+    conn.settle()
+    conn.inherited = not conn.is_idle
+    conn.in_callers_transaction = conn.inherited if outer is None else outer.in_callers_transaction
+    conn.ends_transaction = not conn.inherited
+
+
+def borrow_cursor(cursor: Any) -> Borrow:
+    """On a cursor from an application's `_cursor`, whose settings may last only as long as its transaction."""
+    return Borrow(BorrowedPsycopgConnection(cursor.connection, cursor), _take_cursors)

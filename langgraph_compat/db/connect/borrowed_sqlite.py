@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -17,6 +17,8 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
 
 T = TypeVar("T")
+
+_AS_IT_IS = nullcontext()
 
 
 class _StopBackupError(Exception):
@@ -40,13 +42,17 @@ def _has_written(connection: sqlite3.Connection) -> bool:
 
 
 class BorrowedSqliteConnection(Connection):
+    is_shared_with_threads = True
+    _is_writing = _has_joined = False
+    _own_changes = _changes_before = 0
+    _unfinished: sqlite3.Cursor | None = None
+
     def __init__(self, connection: sqlite3.Connection, cursor: Any = None) -> None:
         self._connection = connection
         self._cursor = connection.cursor() if cursor is None else cursor
         # An application's cursor may have been made for one request alone.
         self.shares_commits = cursor is None
         self._autocommit = getattr(connection, "autocommit", None)
-        self._own_changes: int | None = None
         self.inherited = self.in_callers_transaction = self._has_callers_work()
 
     def _has_callers_work(self) -> bool:
@@ -59,24 +65,25 @@ class BorrowedSqliteConnection(Connection):
             self._connection.commit()
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
-        return self._send(self._cursor.execute, text, args)
-
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._send(self._cursor.executemany, text, rows)
-
-    def _send(self, send: Callable[[str, Any], Any], text: str, args: Any) -> list[Row]:
-        cursor, is_writing = self._cursor, self._own_changes is not None
-        if is_writing and not self._connection.in_transaction:
+        cursor = self._cursor
+        if self._is_writing and not self._connection.in_transaction:
             raise InterruptedTransactionError
         factory, cursor.row_factory = cursor.row_factory, None
         try:
-            send(text, args)
+            cursor.execute(text, args)
             rows: list[Row] = cursor.fetchall()
         finally:
             cursor.row_factory = factory
-        if self._own_changes is not None:
-            self._own_changes += max(cursor.rowcount, 0)
+        self._own_changes += max(cursor.rowcount, 0)
         return rows
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
+        if self._is_writing and not self._connection.in_transaction:
+            raise InterruptedTransactionError
+        self._cursor.executemany(text, rows)
+        changed: int = max(self._cursor.rowcount, 0)
+        self._own_changes += changed
+        return changed
 
     def _control(self, statement: str) -> bool:
         """False if another thread has begun or ended the transaction first."""
@@ -108,54 +115,52 @@ class BorrowedSqliteConnection(Connection):
             self.inherited = self.in_callers_transaction = False
             yield
 
-    @contextmanager
-    def _atomic(self, write: bool) -> Iterator[None]:
-        if write:
-            with self._writing():
-                yield
-            return
-        # An unfinished SELECT holds a snapshot, as a transaction would, without drawing other threads' work in.
-        with closing(self._connection.cursor()) as unfinished:
-            unfinished.execute("SELECT 1 FROM sqlite_master")
-            yield
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _start(self, write: bool) -> None:
         """An open transaction is committed with our write, as by the official savers, and never rolled back."""
         connection = self._connection
-        joined, before = self._has_callers_work(), connection.total_changes
-        if not joined:
-            with self._between_transactions() if self._autocommit is False else ExitStack():
-                joined = not self._control("BEGIN IMMEDIATE")
-        self._own_changes = 0
+        if not write:
+            # An unfinished SELECT holds a snapshot, as a transaction would, without drawing other threads' work in.
+            self._unfinished = connection.cursor()
+            self._unfinished.execute("SELECT 1 FROM sqlite_master")
+            return
+        self._has_joined, self._changes_before = self._has_callers_work(), connection.total_changes
+        if not self._has_joined:
+            with self._between_transactions() if self._autocommit is False else _AS_IT_IS:
+                self._has_joined = not self._control("BEGIN IMMEDIATE")
+        self._is_writing, self._own_changes = True, 0
+        self._control("SAVEPOINT compat")
+
+    def _keep(self, write: bool) -> None:
+        if write and not self._control("RELEASE SAVEPOINT compat"):
+            raise InterruptedTransactionError
+        if write and not (self._has_joined and self._autocommit is True) and not self._control("COMMIT"):
+            raise InterruptedTransactionError
+        self._leave()
+
+    def _undo(self, write: bool) -> None:
         try:
-            self._control("SAVEPOINT compat")
-            yield
-            if not self._control("RELEASE SAVEPOINT compat"):
-                raise InterruptedTransactionError
-            if not (joined and self._autocommit is True) and not self._control("COMMIT"):
-                raise InterruptedTransactionError
-        except BaseException:
-            with suppress(sqlite3.Error):
-                self._undo(joined, connection.total_changes - before - self._own_changes)
-            raise
+            if self._is_writing and self._connection.in_transaction:
+                self._roll_back()
         finally:
-            self._own_changes = None
+            self._leave()
+
+    def _leave(self) -> None:
+        if self._unfinished is not None:
+            self._unfinished.close()
+        elif self._autocommit is False:
             with suppress(sqlite3.Error):
                 self._reopen()
+        self._is_writing, self._unfinished = False, None
 
-    def _undo(self, joined: bool, other_changes: int) -> None:
-        if not self._connection.in_transaction:
-            return
+    def _roll_back(self) -> None:
+        other_changes = self._connection.total_changes - self._changes_before - self._own_changes
         if other_changes > 0 and self.is_shared_with_threads and not self._has_side_effects():
             return  # the thread that made them ends the transaction
-        if joined:
+        if self._has_joined:
             self._control("ROLLBACK TO SAVEPOINT compat")
             self._control("RELEASE SAVEPOINT compat")
         else:
             self._control("ROLLBACK")
-
-    is_shared_with_threads = True
 
     def _has_side_effects(self) -> bool:
         """Whether our own statements can change more rows than they report."""
@@ -177,20 +182,26 @@ def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterato
             conn.renew_snapshot()
 
 
+def run_on(connection: sqlite3.Connection, operation: Callable[[Connection], T], *, is_shared: bool = True) -> T:
+    if getattr(connection, "autocommit", None) is not False:
+        conn = BorrowedSqliteConnection(connection)
+        conn.is_shared_with_threads = is_shared
+        return operation(conn)  # it has no snapshot to renew
+    with borrow_sqlite(connection) as conn:
+        conn.is_shared_with_threads = is_shared
+        return operation(conn)
+
+
 def on_its_thread(connection: Any, operation: Callable[[Connection], T]) -> T:
     """Run `operation` as one job of an aiosqlite connection, so that no other request's statement falls inside."""
     return await_only(_job(connection, operation))
 
 
 async def _job(connection: Any, operation: Callable[[Connection], T]) -> T:
-    def run() -> T:
-        with borrow_sqlite(connection._conn) as conn:
-            conn.is_shared_with_threads = False
-            return operation(conn)
-
     # `aiosqlite.connect()` starts its thread only when awaited, which the official saver does for its caller.
     if getattr(connection, "_thread", connection).ident is None:
         await connection
+    run = partial(run_on, connection._conn, operation, is_shared=False)
     result: T = await connection._execute(copy_context().run, run)
     return result
 
@@ -220,19 +231,17 @@ class _ServedConnection(Connection):
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         return self._ask(lambda conn: conn.execute(text, args))
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._ask(lambda conn: conn.execute_many(text, rows))
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
+        return self._ask(lambda conn: conn.execute_many(text, rows))
 
-    @contextmanager
-    def _atomic(self, write: bool) -> Iterator[None]:
-        stack = ExitStack()
-        self._ask(lambda conn: stack.enter_context(conn.transaction(write=write)))
-        try:
-            yield
-        except BaseException as error:
-            self._ask(partial(lambda failure, _: stack.__exit__(type(failure), failure, None), error))
-            raise
-        self._ask(lambda _: stack.close())
+    def _start(self, write: bool) -> None:
+        self._ask(lambda conn: conn._start(write))
+
+    def _keep(self, write: bool) -> None:
+        self._ask(lambda conn: conn._keep(write))
+
+    def _undo(self, write: bool) -> None:
+        self._ask(lambda conn: conn._undo(write))
 
 
 @contextmanager

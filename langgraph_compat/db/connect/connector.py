@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -254,6 +254,8 @@ class InterruptedTransactionError(DatabaseError):
 def despite_interruptions(attempt: Callable[[], T]) -> T:
     """Whether the other thread committed or rolled back, writing again gives the right result."""
     for _ in range(_MOST_INTERRUPTIONS):
-        with suppress(InterruptedTransactionError):
+        try:
             return attempt()
+        except InterruptedTransactionError:
+            continue
     return attempt()

@@ -4,16 +4,20 @@ LangGraph sends two or three writes of a run at once, each shorter than a login.
 a short-lived saver log in three times, and every idle process hold three sessions.
 """
 
+from __future__ import annotations
+
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import exc
 
 from langgraph_compat.db import driver_errors
-from langgraph_compat.db.connect.drivers import PsycopgConnection
+
+if TYPE_CHECKING:
+    from langgraph_compat.db.connect.own_psycopg import PsycopgConnection
 
 TIMEOUT = 60.0
 # However slow the last login was, callers wait no longer than this in all before one opens another connection.
@@ -76,6 +80,8 @@ class Pool:
     def _open(self) -> PsycopgConnection:
         started = time.monotonic()
         try:
+            from langgraph_compat.db.connect.own_psycopg import PsycopgConnection  # psycopg is optional
+
             conn = PsycopgConnection(self._connect())
         except BaseException:
             self._pass_on(None)

@@ -196,9 +196,9 @@ class SqliteConnector(Connector):
                     _set_busy_timeout(slot.connection, self._options.busy_timeout)
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        # Usually the writer is open and free, and none of `borrow` applies.
+        # Usually the writer is open, and free at once or soon, so that none of `borrow` applies.
         slot = self._writer
-        if (write or brief) and slot.lock.acquire(blocking=False):
+        if (write or brief) and slot.lock.acquire(timeout=_NOTICEABLE_WAIT if write else 0):
             try:
                 if slot.connection is not None and not (slot.users or slot.connection.in_transaction):
                     slot.users += 1

@@ -120,9 +120,9 @@ class SqliteQueries(CheckpointQueries):
 
     def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
         # A checkpoint that is stored again keeps its parent, unless the new one is older and so closes no loop.
-        is_older = record.parent_id and record.parent_id < record.address.checkpoint_id
-        replaced = CHECKPOINT_CONTENT if is_older else CHECKPOINT_CONTENT[1:]
-        self._insert(record.address, "checkpoints", [_row_of(record)], replaced, preconditions, record.parent_id)
+        address, parent_id = record.address, record.parent_id
+        replaced = CHECKPOINT_CONTENT if parent_id and parent_id < address.checkpoint_id else CHECKPOINT_CONTENT[1:]
+        self._insert(address, "checkpoints", [_row_of(record)], replaced, preconditions, parent_id)
 
     def put_writes(
         self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions

@@ -112,21 +112,19 @@ def _sealed_null(cipher: Cipher) -> Serialized:
 class Compactor:
     """Turns the values of one write into heads, and adds the pieces that they lack to `preconditions`."""
 
-    def __init__(
-        self,
-        preconditions: Preconditions,
-        base: Callable[[str, Serialized], KnownTree | None],
-        cipher: Cipher | None = None,
-    ) -> None:
-        """`base` gives the stored tree that a channel's new value most resembles."""
+    # False for values that are about to be compressed together.
+    compresses = True
+
+    def __init__(self, preconditions: Preconditions, cipher: Cipher | None = None) -> None:
         self._preconditions = preconditions
-        self._base = base
         self._cipher = cipher
         self.trees: dict[str, KnownTree] = {}
-        # False for values that are about to be compressed together.
-        self.compresses = True
 
-    def __call__(self, channel: str, value: Serialized) -> Serialized:
+    def _base(self, channel: str, value: Serialized) -> KnownTree | None:
+        """The stored tree that a channel's new value most resembles."""
+        return self.trees.get(channel)
+
+    def encode(self, channel: str, value: Serialized) -> Serialized:
         """`value` is plain; it is encrypted here if there is a cipher."""
         if value.tag in compact.BUNDLE_TAGS:
             return self._unbundled(channel, value)

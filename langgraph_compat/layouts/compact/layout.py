@@ -91,8 +91,7 @@ class CompactLayout(PythonLayout):
     encodes_each_value = True
 
     def encoder(self, preconditions: Preconditions, cipher: Cipher | None) -> Encoder:
-        compactor: Compactor = Compactor(preconditions, lambda channel, _: compactor.trees.get(channel), cipher)
-        return compactor
+        return Compactor(preconditions, cipher).encode
 
     def writer(self, db: Database, serializer: "Serializer", js: Callable[[], "JsReader"]) -> "CheckpointWriter":
         from langgraph_compat.layouts.compact.writer import CompactWriter

@@ -56,7 +56,7 @@ def resolve(
         elif task is None and parent_id and (step := thread.step(here, parent_id)):
             task = step.known(task_id)
             if task is None and own:
-                task = step.adopt(name, task_id) if language == "python" else step.entered(name, task_id)
+                task = step.adopt(name, task_id) if language == "python" else step.Entered(name, task_id)
         if task is None:
             return None
         here = task.namespace

@@ -111,7 +111,7 @@ class Step:
             self.adopted.add(node)
         return task
 
-    def entered(self, name: str, task_id: str) -> Task | None:
+    def Entered(self, name: str, task_id: str) -> Task | None:
         """The task of an entrypoint whose name only its namespace shows."""
         self._add_entrypoint(self.naming.stored_node(name))
         return self._by_id.get(task_id)

@@ -192,10 +192,7 @@ class JsWriter(CheckpointWriter):
                 "Choose another layout."
             )
         super().__init__(layout, db, serializer)
-        self._reader = reader
-
-    def _is_inline(self, value: Any) -> bool:
-        return False
+        self._reader, self._inlines = reader, False
 
     def _readable(self, conn: Connection, thread_id: str, channel: str, blob: Serialized) -> Serialized:
         return value_to_python(channel, blob, lambda _: None) or codec.NULL
@@ -225,7 +222,7 @@ class JsWriter(CheckpointWriter):
             self._write(put.address, put.parent_id, send)
 
     def _encoded(
-        self, put: Put, checkpoint: dict[str, Any], shared: Collection[str], attempt: WriteAttempt
+        self, put: Put, checkpoint: dict[str, Any], in_blobs: set[str], shared: Collection[str], attempt: WriteAttempt
     ) -> Checkpoint:
         values, losses = dict[str, Value](), Losses(put.address.thread_id)
         for channel, value in checkpoint["channel_values"].items():

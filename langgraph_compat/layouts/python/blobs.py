@@ -1,6 +1,6 @@
 """Which of a checkpoint's values Postgres already holds, and deleting those that none names any more."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -25,10 +25,12 @@ from langgraph_compat.wire.sqlite_document import CONTAINER_TAGS
 # Checkpoints share the blob of a channel's version, and a blob wins over an inline value. A caller can change
 # a value and keep its version, so a changed value moves to a version of its own.
 
+_PRIMITIVES = type(None), str, int, float
+
 
 def is_primitive(value: Any) -> bool:
     """Whether the official Postgres saver keeps it inline, and so stores it anew with each checkpoint."""
-    return value is None or isinstance(value, str | int | float)
+    return isinstance(value, _PRIMITIVES)
 
 
 def is_snapshot(value: Any) -> bool:
@@ -46,13 +48,11 @@ class KnownPrimitives:
     def __init__(self) -> None:
         self._known = LRUCache[Address, dict[str, tuple[Version, tuple[type, bytes]]]](16384)
 
-    def note(self, address: Address, checkpoint: Mapping[str, Any], in_blobs: Collection[str]) -> None:
-        versions = checkpoint.get("channel_versions") or {}
-        known = {
-            channel: (versions[channel], fingerprint(value))
-            for channel, value in checkpoint.get("channel_values", {}).items()
-            if channel in versions and channel in in_blobs and is_primitive(value)
-        }
+    def note(self, address: Address, checkpoint: Mapping[str, Any], in_blobs: Iterable[str]) -> None:
+        versions, values, known = checkpoint.get("channel_versions") or {}, checkpoint.get("channel_values", {}), {}
+        for channel in in_blobs:
+            if channel in values and channel in versions and isinstance(values[channel], _PRIMITIVES):
+                known[channel] = versions[channel], fingerprint(values[channel])
         # An id of another kind, such as "1", can name another tenant's checkpoint too.
         if known and ids.time_of(address.checkpoint_id) is not None:
             self._known.set(address, known)
@@ -63,9 +63,18 @@ class KnownPrimitives:
     def forget_thread(self, thread_id: str) -> None:
         self._known.drop(lambda address: address.thread_id == thread_id)
 
-    def has(self, address: Address, channel: str, version: Version, value: Any) -> bool:
-        known = (self._known.get(address) or {}).get(channel)
-        return known is not None and is_primitive(value) and known == (version, fingerprint(value))
+    def unchanged(self, address: Address, checkpoint: Mapping[str, Any]) -> Collection[str]:
+        """The channels whose version and value are those of a blob of the checkpoint at `address`."""
+        if (known := self._known.get(address)) is None:
+            return ()
+        values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
+        return {
+            channel
+            for channel, stored in known.items()
+            if channel in values
+            and is_primitive(values[channel])
+            and stored == (versions.get(channel), fingerprint(values[channel]))
+        }
 
 
 class Comparison:

@@ -1,5 +1,6 @@
 """The python layout, as `Layout` asks for it."""
 
+import os
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -19,8 +20,12 @@ if TYPE_CHECKING:
     from langgraph_compat.layouts.python.writer import CheckpointWriter
     from langgraph_compat.serde.serializer import Serializer
 
-# Forks are told apart by a version's random part, so a program's `random.seed` must not reach it.
-_random = random.SystemRandom().random
+# Forks are told apart by a version's random part, so a program's `random.seed` must not reach it. The system's
+# generator would hand the GIL over for each version.
+_generator = random.Random()
+_random = _generator.random
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_generator.seed)
 
 
 class PythonLayout:

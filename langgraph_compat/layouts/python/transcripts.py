@@ -1,6 +1,6 @@
 """LangGraph's rules for transcripts: append-only message lists that a checkpoint only points at."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from langgraph_compat.db import transcript_queries
@@ -16,6 +16,11 @@ from langgraph_compat.wire.records import Address, Serialized, Transcript, Trans
 
 # No pointer is this long, so larger values need not be decoded to look for one.
 _LONGEST_POINTER = 4096
+_KINDS = frozenset([TranscriptWrite, TranscriptRef])
+
+
+def has_any(values: Mapping[str, Any]) -> bool:
+    return not _KINDS.isdisjoint(map(type, values.values()))
 
 
 def replace_writes(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -25,10 +30,10 @@ def replace_writes(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
         if type(value) is TranscriptWrite
         else TranscriptWrite(value.transcript_id, value.head, value.head)
         for channel, value in values.items()
-        if type(value) is TranscriptWrite or type(value) is TranscriptRef
+        if type(value) in _KINDS
     }
     pointers = {channel: TranscriptRef(write.transcript_id, write.head) for channel, write in writes.items()}
-    return (values | pointers if writes else values), writes
+    return values | pointers, writes
 
 
 def _pointers(

@@ -19,9 +19,9 @@ from langgraph_compat.layouts.python.blobs import Comparison, KnownPrimitives, i
 from langgraph_compat.reader.pieces import PieceCache
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
-from langgraph_compat.serde.arguments import is_run
+from langgraph_compat.serde import upstream
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.wire import msgpack_codec, sqlite_document
+from langgraph_compat.wire import msgpack_codec
 from langgraph_compat.wire.postgres_document import belongs_inline, version_key
 from langgraph_compat.wire.records import (
     COPIED,
@@ -35,6 +35,7 @@ from langgraph_compat.wire.records import (
     Serialized,
     Value,
     Write,
+    encrypted,
     updates_in,
 )
 
@@ -51,11 +52,17 @@ class Put(NamedTuple):
     metadata: Metadata
     new_versions: ChannelVersions
     config: RunnableConfig
+    # Whether a running graph calls.
+    is_run: bool
+
+    @property
+    def parent(self) -> Address:
+        return Address(self.address.thread_id, self.address.namespace, self.parent_id or "")
 
     @property
     def checks_parent(self) -> bool:
         """A run stores its checkpoints in order, so only the one that it starts from can be made up."""
-        return self.parent_id is not None and (not is_run(self.config) or lineage.starts_empty(self.metadata))
+        return self.parent_id is not None and (not self.is_run or lineage.starts_empty(self.metadata))
 
     @property
     def lacks_ancestors(self) -> bool:
@@ -69,20 +76,15 @@ class Put(NamedTuple):
 class WriteAttempt:
     """One attempt at a write. The second is `in_full`: it counts on no stored value."""
 
-    def __init__(self, writer: "CheckpointWriter", address: Address, in_full: bool) -> None:
-        self.serializer = writer.serializer
-        self.address = address
-        self.in_full = in_full
+    def __init__(self, serializer: Serializer, address: Address, in_full: bool) -> None:
+        self.serializer, self.address, self.in_full = serializer, address, in_full
         self.preconditions = Preconditions()
-        self._layout = writer.layout
-        self._encode = self._layout.encoder(self.preconditions, self.serializer.cipher)
 
     def value(self, channel: str, value: Any) -> Serialized:
-        return self._encode(channel, self.serializer.dumps_plain(value, self.address, channel))
+        return encrypted(self.serializer.dumps_plain(value, self.address, channel), self.serializer.cipher)
 
-    def written(self, channel: str, value: Any) -> Serialized:
-        """The value of a pending write."""
-        return self.value(channel, value)
+    # The value of a pending write.
+    written = value
 
     def writes(self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> list[Write]:
         return [
@@ -92,11 +94,7 @@ class WriteAttempt:
 
     def document(self, checkpoint: dict[str, Any]) -> Serialized:
         """For a database that stores a checkpoint as one value."""
-        if not self._layout.encodes_each_value:
-            return self.serializer.dumps_checkpoint(checkpoint, self.address)
-        values: dict[str, Value] = {name: self.value(name, v) for name, v in checkpoint["channel_values"].items()}
-        fields = raw_fields(self.serializer, checkpoint, self.address)
-        return sqlite_document.join_container(Checkpoint(fields, values), is_compact=True)
+        return self.serializer.dumps_checkpoint(checkpoint, self.address)
 
     def on_commit(self) -> None:
         """Called once the write is committed."""
@@ -111,6 +109,8 @@ class CheckpointWriter:
     def __init__(self, layout: Layout, db: Database, serializer: Serializer) -> None:
         self.layout, self.db, self.serializer = layout, db, serializer
         self._primitives = KnownPrimitives()
+        # Whether primitives stay in the checkpoint's JSON, where no serializer sees them.
+        self._inlines = serializer.is_transparent
 
     def on(self, db: Database) -> Self:
         """The same writer, with what it remembers, on another view of its database."""
@@ -120,7 +120,7 @@ class CheckpointWriter:
 
     def attempt(self, address: Address, base_id: str | None, in_full: bool) -> WriteAttempt:
         """`base_id` is the checkpoint whose values these ones most resemble."""
-        return WriteAttempt(self, address, in_full)
+        return WriteAttempt(self.serializer, address, in_full)
 
     def note(self, record: CheckpointRecord, live: Mapping[str, Any]) -> None:
         """Remember a checkpoint that was read, and that a put may build on."""
@@ -136,17 +136,15 @@ class CheckpointWriter:
         if self.cache is not None:
             self.cache.forget(thread_id)
 
-    def _is_inline(self, value: Any) -> bool:
-        return self.serializer.is_transparent and belongs_inline(value)
-
     def _readable(self, conn: Connection, thread_id: str, channel: str, blob: Serialized) -> Serialized:
         """A blob as the serializer reads it."""
         return ThreadReader(conn, thread_id).values([blob])[0]
 
     def put(self, put: Put) -> None:
-        values, pointers = transcripts.replace_writes(put.checkpoint["channel_values"])
-        put = put._replace(checkpoint={**put.checkpoint, "channel_values": values})
-        if pointers:
+        pointers: dict[str, Any] = {}
+        if transcripts.has_any(put.checkpoint["channel_values"]):
+            values, pointers = transcripts.replace_writes(put.checkpoint["channel_values"])
+            put = put._replace(checkpoint={**put.checkpoint, "channel_values": values})
             self.db.require_extra_tables("A transcript")
 
         def send(attempt: WriteAttempt) -> None:
@@ -155,7 +153,7 @@ class CheckpointWriter:
             def write(conn: Connection) -> None:
                 if pointers:
                     transcripts.insert(conn, self.serializer, put.address, put.parent_id, pointers, put.new_versions)
-                plan(conn, put.address, lambda record: conn.checkpoints.put(record, attempt.preconditions))
+                plan(conn, put.address, partial(conn.checkpoints.put, preconditions=attempt.preconditions))
 
             (self.db.write if pointers or attempt.in_full else self.db.write_briefly)(write)
 
@@ -163,56 +161,61 @@ class CheckpointWriter:
 
     def _plan(self, put: Put, attempt: WriteAttempt) -> Plan:
         """The first attempt lists what it assumes in `preconditions`. The second reads the rows instead."""
-        preconditions = attempt.preconditions
-        preconditions.parent = put.parent_id is not None and builds_on_ancestors(put.checkpoint, put.metadata)
+        preconditions, checkpoint = attempt.preconditions, put.checkpoint
+        preconditions.parent = put.parent_id is not None and builds_on_ancestors(checkpoint, put.metadata)
         if attempt.in_full:
             return partial(self._put_after_reading, put, attempt)
         # A script's put with no new version is an edit: any value may have changed, and the id may be stored.
-        is_edit = not put.new_versions and bool(put.checkpoint["channel_versions"]) and not is_run(put.config)
-        if is_edit or put.lacks_ancestors:
+        is_edit = not (put.is_run or put.new_versions) and bool(checkpoint["channel_versions"])
+        if is_edit or (put.parent_id is None and put.lacks_ancestors):
             raise StaleError
-        preconditions.parent |= put.checks_parent
+        preconditions.parent = preconditions.parent or put.checks_parent
+        in_blobs = self._in_blobs(put)
         if self.db.dialect.stores_blobs_separately:
-            self._assume_blobs(put, preconditions)
-        stored = self._encoded(put, put.checkpoint, preconditions.blobs, attempt)
+            self._assume_blobs(put, in_blobs, preconditions)
+        stored = self._encoded(put, checkpoint, in_blobs, preconditions.blobs, attempt)
 
         def plan(conn: Connection, address: Address, insert: Callable[[CheckpointRecord], None]) -> None:
             insert(CheckpointRecord(address, put.parent_id, stored, put.metadata))
-            self._note_put(put, put.checkpoint, preconditions.blobs)
+            if self.db.dialect.stores_blobs_separately:
+                self._note_put(put, checkpoint, in_blobs.union(preconditions.blobs))
 
         return plan
 
     def _in_blobs(self, put: Put) -> set[str]:
-        return {name for name, value in put.checkpoint["channel_values"].items() if not self._is_inline(value)}
+        """The channels whose value the checkpoint's own row does not hold."""
+        if not self.db.dialect.stores_blobs_separately:
+            return set()
+        values = put.checkpoint["channel_values"]
+        return {name for name, value in values.items() if not (self._inlines and belongs_inline(value))}
 
-    def _note_put(self, put: Put, checkpoint: Mapping[str, Any], shared: Collection[str]) -> None:
-        if self.db.dialect.stores_blobs_separately:
-            self._primitives.forget(put.address._replace(checkpoint_id=put.parent_id or ""))
-            self._primitives.note(put.address, checkpoint, self._in_blobs(put).union(shared))
+    def _note_put(self, put: Put, checkpoint: Mapping[str, Any], in_blobs: Collection[str]) -> None:
+        self._primitives.forget(put.parent)
+        self._primitives.note(put.address, checkpoint, in_blobs)
 
     def _compared(self, put: Put) -> list[str]:
         """The channels that must not read another value's blob. A run leaves out none that it has a value for."""
         values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
-        if is_run(put.config):
-            return [channel for channel in values if channel in versions]
+        if put.is_run:
+            return list(filter(versions.__contains__, values))
         counters = put.metadata.get(DELTA_COUNTERS)
         rebuilt = counters if isinstance(counters, dict) else ()
         return [channel for channel in versions if channel in values or channel not in rebuilt]
 
-    def _assume_blobs(self, put: Put, preconditions: Preconditions) -> None:
+    def _assume_blobs(self, put: Put, in_blobs: set[str], preconditions: Preconditions) -> None:
         values, versions = put.checkpoint["channel_values"], put.checkpoint["channel_versions"]
-        parent, running = put.address._replace(checkpoint_id=put.parent_id or ""), is_run(put.config)
+        unchanged = self._primitives.unchanged(put.parent, put.checkpoint)
         for channel in self._compared(put):
-            value, key = values.get(channel), version_key(versions[channel])
-            if channel in values and self._primitives.has(parent, channel, versions[channel], value):
+            key = version_key(versions[channel])
+            if channel in unchanged:
                 preconditions.blobs[channel] = key
-            elif channel not in values or self._is_inline(value) or is_snapshot(value):
+            elif channel not in in_blobs or is_snapshot(values[channel]):
                 preconditions.no_blobs[channel] = key
             elif channel in put.new_versions:
                 preconditions.no_blobs[channel] = key
-                if not running:
+                if not put.is_run:
                     preconditions.unused[channel] = key
-            elif put.parent_id and not is_primitive(value):
+            elif put.parent_id and not is_primitive(values[channel]):
                 preconditions.blobs[channel] = key
             else:
                 raise StaleError
@@ -236,13 +239,13 @@ class CheckpointWriter:
             )
         if replaced and COPIED in replaced.metadata:
             metadata = {**metadata, COPIED: True}
-        checkpoint, shared, moved = put.checkpoint, set[str](), set[str]()
+        checkpoint, in_blobs, shared, moved = put.checkpoint, self._in_blobs(put), set[str](), set[str]()
         if self.db.dialect.stores_blobs_separately:
             readable = partial(self._readable, conn, address.thread_id)
             comparison = Comparison(conn, self.serializer, address, readable, checkpoint)
-            checkpoint = comparison.settle(self._compared(put), self._in_blobs(put))
+            checkpoint = comparison.settle(self._compared(put), in_blobs)
             shared, moved = comparison.shared, set(comparison.moved)
-        stored = self._encoded(put, checkpoint, shared, attempt)
+        stored = self._encoded(put, checkpoint, in_blobs, shared, attempt)
         if self.db.dialect.stores_blobs_separately and isinstance(stored, Checkpoint):
             # A value that the caller removed is recorded as such, or `verify` would take it for a lost blob.
             earlier = replaced.checkpoint if replaced else None
@@ -252,16 +255,17 @@ class CheckpointWriter:
         insert(CheckpointRecord(address, put.parent_id, stored, metadata))
         if replaced and (moved or not self.db.dialect.stores_blobs_separately):
             blobs.release(ThreadIndex(conn, address.thread_id), replaced)
-        self._note_put(put, checkpoint, shared)
+        if self.db.dialect.stores_blobs_separately:
+            self._note_put(put, checkpoint, in_blobs | shared)
 
     def _encoded(
-        self, put: Put, checkpoint: dict[str, Any], shared: Collection[str], attempt: WriteAttempt
+        self, put: Put, checkpoint: dict[str, Any], in_blobs: set[str], shared: Collection[str], attempt: WriteAttempt
     ) -> Checkpoint | Serialized:
         if not self.db.dialect.stores_blobs_separately:
             return attempt.document(checkpoint)
         values: dict[str, Value] = {}
         for channel, value in checkpoint["channel_values"].items():
-            if self._is_inline(value):
+            if channel not in in_blobs:
                 values[channel] = value
             elif channel not in shared:
                 values[channel] = attempt.value(channel, value)
@@ -304,12 +308,14 @@ class CheckpointWriter:
 
 def replaces_stored(writes: Sequence[tuple[str, Any]]) -> bool:
     """An error or an interrupt replaces the task's last one. Other output is written once and stays."""
-    return all(channel in SPECIAL_WRITE_INDEX for channel, _ in writes)
+    return SPECIAL_WRITE_INDEX.keys() >= dict(writes).keys()
 
 
 def builds_on_ancestors(checkpoint: Mapping[str, Any], metadata: Metadata) -> bool:
     # Even with a snapshot or no value yet: if the thread was just deleted, so were the writes that arrived first.
-    return bool(metadata.get(DELTA_COUNTERS)) or any(map(is_snapshot, checkpoint["channel_values"].values()))
+    return bool(metadata.get(DELTA_COUNTERS)) or upstream.DeltaSnapshot in map(
+        type, checkpoint["channel_values"].values()
+    )
 
 
 def raw_fields(serializer: Serializer, checkpoint: Mapping[str, Any], address: Address) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The table of compact pieces, which a write checks and fills in its own transaction."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -33,6 +34,7 @@ def _fetch(tables: Tables, size: int) -> Any:
     return select(positions.c.at, _lookup(tables, piece_id, tables.pieces.c.data).scalar_subquery())
 
 
+@lru_cache(maxsize=8)
 def any_missing(tables: Tables) -> Expression:
     """Whether one of `ids`, of the format that is written, is gone. The others are locked against deletion."""
     positions, piece_id = _given_ids(tables, ID_SIZE)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, count
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from langgraph_compat._util import ThreadCache
 from langgraph_compat.db import piece_queries
@@ -13,7 +13,7 @@ from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import compact, sqlite_document
 from langgraph_compat.wire.compact import DataKey, Decrypted, Head, Small
 from langgraph_compat.wire.compact_frames import unframe
-from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, Cipher, PieceId, Serialized, Value
+from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, Cipher, PieceId, Serialized, Value, Write
 
 CACHE_BYTES = 32 * 2**20
 _BYTES_PER_ID, _BYTES_PER_TREE = 320, 1024
@@ -189,26 +189,33 @@ def _whole(tree: KnownTree) -> Serialized:
     return (Serialized if tree.key is None else Decrypted)(tree.head.tag, tree.leaves.data)
 
 
-def _compact_values(record: CheckpointRecord) -> list[tuple[str, Serialized, bool]]:
-    """Each with its channel, and whether it is a write's."""
-    held = record.checkpoint.channel_values.items() if isinstance(record.checkpoint, Checkpoint) else ()
+# A compact value with its channel, and whether it is a write's.
+Found: TypeAlias = tuple[str, Serialized, bool]
+
+
+def compact_values(held: Iterable[tuple[str, Value]], writes: Iterable[Write]) -> list[Found]:
     found = [(channel, value, False) for channel, value in held if compact.is_compact(value)]
-    return found + [(write.channel, write.value, True) for write in record.writes if compact.is_compact(write.value)]
+    return found + [(write.channel, write.value, True) for write in writes if compact.is_compact(write.value)]
+
+
+def compact_values_of(record: CheckpointRecord) -> list[Found]:
+    """For an open record."""
+    held = record.checkpoint.channel_values.items() if isinstance(record.checkpoint, Checkpoint) else ()
+    return compact_values(held, record.writes)
 
 
 def read_through(
-    conn: Connection, record: CheckpointRecord, cache: PieceCache, cipher: Cipher | None
+    conn: Connection, thread_id: str, values: Iterable[Found], cache: PieceCache, cipher: Cipher | None
 ) -> tuple[dict[Serialized, Serialized], list[Serialized]]:
-    """The whole values of an open record's heads, fetching only what `cache` lacks, and noting them there.
+    """The whole values of these heads, fetching only what `cache` lacks, and noting them there.
 
     Second come those that `PieceResolver` must do: format 1, and what the cipher does not open.
     """
-    thread_id = record.address.thread_id
     whole: dict[Serialized, Serialized] = {}
     left: list[Serialized] = []
     unknown: list[tuple[_Stored, DataKey | None, KnownTree | None]] = []
     try:
-        for channel, value, is_write in _compact_values(record):
+        for channel, value, is_write in values:
             known, key = cache.get(thread_id, channel), None
             is_known = known is not None and known.stored == value
             head = known.head if known and is_known else compact.read_head(value.data)
@@ -260,7 +267,7 @@ def learn(conn: Connection, record: CheckpointRecord, cache: PieceCache) -> None
     thread_id = record.address.thread_id
     trees = [
         _Stored(channel, value, head, is_write)
-        for channel, value, is_write in _compact_values(with_open_container(record))
+        for channel, value, is_write in compact_values_of(with_open_container(record))
         if isinstance(head := compact.read_head(value.data), Head)
         and head.version > 1
         and not cache.get(thread_id, channel)

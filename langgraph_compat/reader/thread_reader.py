@@ -1,7 +1,7 @@
 """The one way from stored rows to a checkpoint, a delta history or a transcript."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
 from langgraph_compat.db import transcript_queries
@@ -9,7 +9,6 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.queries import ChannelHistory, Opener
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.pieces import PieceCache, PieceResolver
-from langgraph_compat.wire import compact
 from langgraph_compat.wire.records import (
     Address,
     CheckpointRecord,
@@ -17,7 +16,6 @@ from langgraph_compat.wire.records import (
     TranscriptEntry,
     Value,
     Write,
-    values_in,
     with_values,
 )
 
@@ -49,19 +47,17 @@ class ThreadReader:
     def resolved(self, records: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
         """For records as `CheckpointQueries` gives them."""
         opened = list(map(pieces.with_open_container, records))
-        whole: dict[Serialized, Serialized] = {}
-        left: list[Serialized] = []
-        for record in opened:
-            if self._cache is None:
-                left += [value for _, value in values_in(record) if compact.is_compact(value)]
-            else:
-                known, others = pieces.read_through(self.conn, record, self._cache, self._cipher)
-                whole |= known
-                left += others
-        if not (whole or left):
+        if not (found := [value for record in opened for value in pieces.compact_values_of(record)]):
             return opened
+        resolve = self._cached_resolver(found)
+        return [with_values(record, lambda _, value: resolve(value)) for record in opened]
+
+    def _cached_resolver(self, found: list[pieces.Found]) -> Callable[[Serialized], Serialized]:
+        if self._cache is None:
+            return self.resolver(value for _, value, _ in found)
+        whole, left = pieces.read_through(self.conn, self.thread_id, found, self._cache, self._cipher)
         resolve = self.resolver(left) if left else lambda value: value
-        return [with_values(record, lambda _, value: whole.get(value) or resolve(value)) for record in opened]
+        return lambda value: whole.get(value) or resolve(value)
 
     def resolver(self, values: Iterable[Value]) -> Callable[[Serialized], Serialized]:
         """Fetches what these values need together, and then resolves each on demand."""
@@ -83,9 +79,10 @@ class ThreadReader:
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         """What each delta channel is rebuilt from."""
         found = self.conn.checkpoints.history(address, channels, opener)
-        resolve = self.resolver(
-            value for seed, writes in found.values() for value in (*seed, *(w.value for w in writes))
-        )
+        seeds = ((channel, value) for channel, (seed, _) in found.items() for value in seed)
+        if not (values := pieces.compact_values(seeds, chain(*(writes for _, writes in found.values())))):
+            return found
+        resolve = self._cached_resolver(values)
         return {
             channel: ChannelHistory(
                 tuple(resolve(value) if isinstance(value, Serialized) else value for value in seed),

@@ -336,9 +336,8 @@ class SaverCore:
         if self.guard.language(self.db, address.thread_id, address.checkpoint_id, is_run(config)) == "js":
             return self._js().history(self.db, address, channels, config)
         opener = partial(self.serializer.open, address=address)
-        return self.db.read(
-            lambda conn: ThreadReader(conn, address.thread_id, self.serializer).history(address, channels, opener)
-        )
+        reader = partial(ThreadReader, thread_id=address.thread_id, serializer=self.serializer, cache=self.writer.cache)
+        return self.db.read(lambda conn: reader(conn).history(address, channels, opener))
 
     def transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         thread_id, namespace, _ = arguments.place_of(config)

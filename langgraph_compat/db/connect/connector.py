@@ -7,10 +7,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
 
@@ -45,6 +45,29 @@ def _context_for(call: _Call) -> Context:
     return context
 
 
+def _serve(body: Callable[[], T], outcome: "asyncio.Future[T]") -> None:
+    """What `run_in_executor` does, without a second future and the callbacks that tie the two together."""
+    if outcome.cancelled():
+        return
+    result = error = None
+    try:
+        result = body()
+    except BaseException as raised:
+        error = raised
+    with suppress(RuntimeError):  # the loop is closed
+        outcome.get_loop().call_soon_threadsafe(_settle, outcome, result, error)
+
+
+def _settle(outcome: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
+    if outcome.cancelled():
+        return
+    if error is None:
+        outcome.set_result(result)
+    else:
+        # A future refuses a StopIteration, and its caller would wait for ever.
+        outcome.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+
+
 class ThreadRunner:
     """For blocking drivers. Its own threads keep a slow database from starving the loop's executor."""
 
@@ -60,8 +83,10 @@ class ThreadRunner:
             pid, ThreadPoolExecutor(self._workers, "langgraph-compat")
         )
         call = _Call()
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         try:
-            return await asyncio.get_running_loop().run_in_executor(executor, _context_for(call).run, body)
+            executor.submit(_context_for(call).run, _serve, body, outcome)
+            return await outcome
         except asyncio.CancelledError:
             call.is_abandoned = True
             raise

@@ -131,6 +131,7 @@ def _insert_from(table: Table, rows: Select[Any], conflict: OnConflict) -> Any:
     return sql.on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict)
 
 
+@lru_cache(maxsize=64)
 def _bulk_source(table: Table) -> Select[Any]:
     """Any number of rows from two parameters: JSON for the text, and one buffer for all the bytes."""
     fields: list[Any] = []
@@ -207,6 +208,7 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
     return select(outcome.label("outcome"))
 
 
+@lru_cache(maxsize=512)
 def row_of_params(table: Table, prefix: str) -> list[Expression]:
     """A parameter for each column, named by the prefix and its position. JSON is sent as text."""
     return [

@@ -6,6 +6,7 @@ parameter, not with another table's column, since only that lets Citus send the 
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import FromClause, Integer, Text, case, cast, column, false, func, null, select, true, union_all
@@ -182,6 +183,7 @@ def _entry(document: Expression, field: str, operator: str, channel: Expression)
     return document.op("->")(constant(f"'{field}'")).op(operator)(channel)
 
 
+@lru_cache(maxsize=8)
 def any_unexpected(tables: Tables) -> Any:
     """Whether a blob is not as `expected_blobs` says. One lookup serves both kinds, since each is costly to start."""
     wanted = _listed("expected_blobs")

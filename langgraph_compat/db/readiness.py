@@ -5,6 +5,7 @@ remembered with the `Place` at which it was learned.
 """
 
 import logging
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -22,6 +23,8 @@ logger = logging.getLogger("langgraph_compat")
 
 MIGRATE = "Run `langgraph-compat migrate` once with a role that may create tables."
 _MOST_PLACES = 4096
+# Seconds that a caller waits for another's first look, which may be stuck, before it takes its own.
+_FIRST_LOOK = 0.2
 
 
 class UnpreparedError(SchemaError):
@@ -41,6 +44,7 @@ class Readiness:
         self._options = options
         self._given = tables_for(connector.dialect, schema_name)
         self.has_answered = False
+        self._first_look = threading.RLock()
         self.forget()
 
     def forget(self) -> None:
@@ -56,10 +60,22 @@ class Readiness:
         return list(dict.fromkeys(found.tables.schema for found in places))
 
     def ensure(self, write: bool) -> None:
+        if self.last is None and not self._connector.is_borrowed:
+            self._prepare_once()
         if self.last is None or (write and not self.last.has_task_path):
             self.prepare(insist=write and self.last is not None)
         if write and self._is_unconfigured and not self._options.read_only:
             self._connector.run(self._configure, write=True)
+
+    def _prepare_once(self) -> None:
+        """A server's first requests come together. Each would inspect the tables, on a connection of its own."""
+        is_first = self._first_look.acquire(timeout=_FIRST_LOOK)
+        try:
+            if self.last is None:
+                self.prepare()
+        finally:
+            if is_first:
+                self._first_look.release()
 
     def _configure(self, conn: Connection) -> None:
         """A file that was first used inside a transaction could not be put in WAL mode then."""

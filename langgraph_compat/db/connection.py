@@ -115,11 +115,9 @@ class Connection(ABC):
     @abstractmethod
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]: ...
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
-        """How many rows it changed, or 0 if the driver does not tell."""
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         for row in rows:
             self.execute(text, row)
-        return 0
 
     def run(self, statement: Statement, *options: Hashable, **params: Any) -> list[Row]:
         compiled = sql.compiled(statement, self.tables, options)

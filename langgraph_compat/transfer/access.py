@@ -98,8 +98,8 @@ class _RelayedConnection(Connection):
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         return self._relay(lambda: self._conn.execute(text, args))
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
-        return self._relay(lambda: self._conn.execute_many(text, rows))
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._relay(lambda: self._conn.execute_many(text, rows))
 
 
 @contextmanager

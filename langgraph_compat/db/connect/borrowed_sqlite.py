@@ -77,13 +77,11 @@ class BorrowedSqliteConnection(Connection):
         self._own_changes += max(cursor.rowcount, 0)
         return rows
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         if self._is_writing and not self._connection.in_transaction:
             raise InterruptedTransactionError
         self._cursor.executemany(text, rows)
-        changed: int = max(self._cursor.rowcount, 0)
-        self._own_changes += changed
-        return changed
+        self._own_changes += max(self._cursor.rowcount, 0)
 
     def _control(self, statement: str) -> bool:
         """False if another thread has begun or ended the transaction first."""
@@ -231,8 +229,8 @@ class _ServedConnection(Connection):
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         return self._ask(lambda conn: conn.execute(text, args))
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
-        return self._ask(lambda conn: conn.execute_many(text, rows))
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._ask(lambda conn: conn.execute_many(text, rows))
 
     def _start(self, write: bool) -> None:
         self._ask(lambda conn: conn._start(write))

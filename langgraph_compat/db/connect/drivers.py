@@ -42,5 +42,5 @@ class SqliteConnection(Connection):
             return cursor.execute(text, args).fetchall()
         return []
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
-        return self._cursor.executemany(text, rows).rowcount
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        self._cursor.executemany(text, rows)

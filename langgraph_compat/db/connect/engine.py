@@ -47,7 +47,7 @@ class EngineConnection(Connection):
         # Whether BEGIN and COMMIT are ours to send, since the driver sends none, or none that takes the write lock.
         self._is_manual = not self._is_server or bool(getattr(connection.connection.dbapi_connection, "autocommit", 0))
         self._ended_drivers_transaction = False
-        self._commits = self._changed = 0
+        self._commits = 0
 
     @property
     def _is_open(self) -> bool:
@@ -59,7 +59,6 @@ class EngineConnection(Connection):
     def _send(self, text: str, params: Any) -> list[Row]:
         try:
             result = self._connection.exec_driver_sql(text, params, _OPTIONS)
-            self._changed = 0 if result.returns_rows else max(result.rowcount, 0)
             return list(map(tuple, result.fetchall())) if result.returns_rows else []
         except exc.DBAPIError as error:
             if error.orig is None:
@@ -74,11 +73,10 @@ class EngineConnection(Connection):
             text = f"{text} /* {self._commits} */"
         return self._send(text, tuple(args))
 
-    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> int:
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         if self._is_server:
             return super().execute_many(text, rows)
         self._send(text, list(map(tuple, rows)))
-        return self._changed
 
     def sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds)) if self._connection.dialect.is_async else time.sleep(seconds)

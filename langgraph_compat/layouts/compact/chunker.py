@@ -32,6 +32,7 @@ _BITS = bytes(sha256(bytes([byte])).digest()[0] & 1 for byte in range(256))
 _ANCHOR = bytes([1, 1, 0, 1, 0, 0, 1, 0, 0, 0, 0])
 
 _LIST_HEADERS = {**dict.fromkeys(range(0x90, 0xA0), 1), 0xDC: 3, 0xDD: 5}
+_LIST_OF_ONE = 0x91
 _CONTAINER_HEADERS = {**_LIST_HEADERS, **dict.fromkeys(range(0x80, 0x90), 1), 0xDE: 3, 0xDF: 5}
 _STRING_HEADERS = {0xC5: 3, 0xC6: 5, 0xDA: 3, 0xDB: 5}
 _MESSAGE_MODULES = b"langchain_core.messages."
@@ -56,6 +57,8 @@ def cut(value: Serialized, name: Callable[[bytes], PieceId], seed: int = 0, earl
     """
     data = value.data
     if value.tag == "msgpack":
+        if 1 < len(data) <= LARGEST_ITEM and data[0] == _LIST_OF_ONE:  # as most writes are
+            return Leaves(data, 1, [name(data[1:])], [0, len(data) - 1], b"\1\1")
         try:
             if _has_items(data):
                 return _Cutter(data, name, seed, earlier).run()

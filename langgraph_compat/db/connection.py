@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from sqlalchemy import Table, select, union_all
 
 from langgraph_compat.db import sql, telemetry
-from langgraph_compat.db.dialects.base import Dialect, OnConflict, Row
+from langgraph_compat.db.dialects.base import Dialect, OnConflict, Place, Row
 from langgraph_compat.db.sql import Statement
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import SchemaError
@@ -92,6 +92,8 @@ class Connection(ABC):
     # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
+    # While `locate` is set: where it led the last few times, with the tables there, if all are usable.
+    usual_place: tuple[Place, Tables] | None = None
     # Set once no other schema is found to keep rows in our own tables here. None can start to.
     hosts_no_strays: threading.Event | None = None
     # An engine's `schema_translate_map`.
@@ -101,6 +103,8 @@ class Connection(ABC):
     # True if that transaction is the application's, which goes on after this call.
     in_callers_transaction = False
     in_transaction = False
+    # True if it is known that a statement that fails now leaves no transaction to roll back.
+    commits_each_statement = False
     # True if the writes of other callers may be stored through it, in its transaction.
     shares_commits = False
 
@@ -124,6 +128,9 @@ class Connection(ABC):
         if compiled.uses_extra_tables and (self.locate or self.extra_tables != "usable"):
             self._check_extra_tables(compiled.fills_extra_tables)
             compiled = sql.compiled(statement, self.tables, options)
+        return self.run_compiled(compiled, params)
+
+    def run_compiled(self, compiled: sql.Compiled, params: dict[str, Any]) -> list[Row]:
         text, names, constants, *_ = compiled
         if constants:
             params = constants | params

@@ -15,7 +15,7 @@ from langgraph_compat.db.connect.connector import Connector, Options, stop_if_ab
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Intent, Place
 from langgraph_compat.db.schema import SchemaState
-from langgraph_compat.db.tables import tables_for
+from langgraph_compat.db.tables import Tables, tables_for
 from langgraph_compat.errors import SchemaError
 
 T = TypeVar("T")
@@ -23,6 +23,8 @@ logger = logging.getLogger("langgraph_compat")
 
 MIGRATE = "Run `langgraph-compat migrate` once with a role that may create tables."
 _MOST_PLACES = 4096
+# Where tenants take turns, a guess at the place would mostly be wrong and cost a statement.
+_USUAL_AFTER = 3
 # Seconds that a caller waits for another's first look, which may be stuck, before it takes its own.
 _FIRST_LOOK = 0.2
 
@@ -51,6 +53,8 @@ class Readiness:
         self.last: SchemaState | None = None
         self._places: dict[Place, SchemaState] = {}
         self._may_assume = False
+        self._visits: tuple[Place | None, int] = None, 0
+        self._usual: tuple[Place, Tables] | None = None
         self._is_unconfigured = self._connector.is_borrowed and not self._connector.dialect.is_server
 
     @property
@@ -99,8 +103,9 @@ class Readiness:
         if self._connector.dialect.has_schemas and self._connector.is_borrowed:
             if may_assume and self._may_assume and not conn.in_callers_transaction:
                 conn.tables, conn.locate = self._given, partial(self.describe, write=write)
+                conn.usual_place = self._usual
                 return
-            found = self._places.get(self._given.dialect.find_place(conn, self._schema_name))
+            found = self._at(self._given.dialect.find_place(conn, self._schema_name))
         elif conn.schema_map:
             self._given.dialect.find_place(conn, self._schema_name)
         if found is None:
@@ -110,6 +115,13 @@ class Readiness:
         tables = found.tables
         conn.tables = tables if found.has_task_path else tables_for(tables.dialect, tables.schema, False)
         conn.extra_tables, conn.hosts_no_strays = found.extra_tables, found.hosts_no_strays
+
+    def _at(self, place: Place) -> SchemaState | None:
+        found, (last, repeats) = self._places.get(place), self._visits
+        self._visits = place, repeats + 1 if place == last else 1
+        is_usual = self._visits[1] >= _USUAL_AFTER and found and found.is_whole and found.extra_tables == "usable"
+        self._usual = (place, found.tables) if found and is_usual else None
+        return found
 
     def _first_use(self) -> Intent:
         follows = self._connector.follows_search_path or self._options.read_only or self._options.must_exist
@@ -185,7 +197,7 @@ class Readiness:
         if self._connector.dialect.has_schemas:
             if len(self._places) >= _MOST_PLACES:
                 self._places = {}
-            self._places[place] = found
+            self._places[place], self._usual = found, None
             is_named = self._schema_name is not None
             follows = self._connector.follows_search_path
             self._may_assume = follows and found.has_task_path and (is_named or bool(place.on_path))

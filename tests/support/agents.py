@@ -90,7 +90,6 @@ def _anthropic(generator, answer, arguments, read, written):
         content,
         id=f"lc_{_uuid(generator)}",
         tool_calls=calls,
-        usage_metadata=_tokens(read, written) | {"input_token_details": details},
         response_metadata={
             "model_provider": "anthropic",
             "finish_reason": reason,
@@ -98,6 +97,8 @@ def _anthropic(generator, answer, arguments, read, written):
             "finish_state": "complete",
         },
     )
+    # Assigned, as the integration does, so that no validator puts the details in its own order.
+    message.usage_metadata = _tokens(read, written) | {"input_token_details": details}
     usage = {
         "cache_creation": {"ephemeral_1h_input_tokens": 0, "ephemeral_5m_input_tokens": fresh - 3},
         "cache_creation_input_tokens": fresh - 3,

@@ -1,4 +1,4 @@
-"""Using an application's psycopg connection: through its own cursors, and with its settings as they are."""
+"""Using an application's psycopg connection: with its settings as they are, and through any cursors of its own."""
 
 import asyncio
 import time
@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
+from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -14,6 +16,7 @@ from psycopg.rows import tuple_row
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db import sql
+from langgraph_compat.db.connect import libpq
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
@@ -25,17 +28,37 @@ from langgraph_compat.errors import RefusedError
 _PATIENCE = 1.0
 _RAW_CURSORS = psycopg.RawCursor, psycopg.AsyncRawCursor
 _CLIENT_CURSORS = psycopg.ClientCursor, psycopg.AsyncClientCursor
-_RAW_TWINS: dict[tuple[type, type], Any] = {
-    (psycopg.Connection, psycopg.Cursor): psycopg.RawCursor,
-    (psycopg.AsyncConnection, psycopg.AsyncCursor): psycopg.AsyncRawCursor,
-}
+_STOCK: dict[type, type[Any]] = {psycopg.Connection: psycopg.Cursor, psycopg.AsyncConnection: psycopg.AsyncCursor}
 _AS_IT_IS = nullcontext()
 
 _borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
 
+_statements = WeakKeyDictionary[Any, libpq.Statements | None]()
+
 
 def _done(result: Any) -> Any:
     return result
+
+
+def _is_psycopgs(method: object) -> bool:
+    return type(method) is FunctionType and method.__globals__["__name__"].startswith("psycopg.")
+
+
+def _direct(connection: Any) -> libpq.Statements | None:
+    """The way around its cursors, unless the application could tell: it has its own kind, or has patched psycopg's."""
+    kind = type(connection)
+    if not (
+        (cursor := _STOCK.get(kind)) is connection.cursor_factory
+        and _is_psycopgs(cursor.execute)
+        and _is_psycopgs(kind.cursor)
+        and "cursor" not in vars(connection)
+        and connection.pgconn.parameter_status(b"client_encoding") == b"UTF8"
+    ):
+        return None
+    try:
+        return _statements[connection]
+    except KeyError:
+        return _statements.setdefault(connection, libpq.Statements())
 
 
 def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
@@ -112,6 +135,11 @@ class BorrowedPsycopgConnection(Connection):
     def is_idle(self) -> bool:
         return bool(self.connection.pgconn.transaction_status == TransactionStatus.IDLE)
 
+    @property
+    def commits_each_statement(self) -> bool:  # type: ignore[override]
+        pgconn = self.connection.pgconn
+        return bool(self.connection.autocommit) and not (pgconn.transaction_status or pgconn.pipeline_status)
+
     def claim(self) -> None:
         """A streamed transaction makes each of its calls in a new context."""
         if self not in (borrowed := _borrowed.get()):
@@ -119,8 +147,16 @@ class BorrowedPsycopgConnection(Connection):
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         self.claim()
+        if args and self.commits_each_statement and not self._is_given and (sent := _direct(self.connection)):
+            try:
+                return sent.execute(self.connection, text, args)
+            except psycopg.Error as error:
+                if error.sqlstate not in libpq.LOST_TRACK:
+                    raise
+                # The application deallocates or discards statements, which only psycopg's own cursors learn of.
+                _statements[self.connection] = None
         if (cursor := self._cursor) is None:
-            cursor = self._cursor = self._new_cursor()
+            cursor = self._cursor = self.connection.cursor(row_factory=tuple_row)
         params: Any = args or None
         if args and not isinstance(cursor, _RAW_CURSORS):
             text, params = sql.in_format_style(text), sql.by_number(args)
@@ -132,14 +168,6 @@ class BorrowedPsycopgConnection(Connection):
         # A wrapper around the cursor need not pass the row factory on.
         is_mapped = rows and type(rows[0]) is not tuple and isinstance(rows[0], Mapping)
         return [tuple(row.values()) for row in rows] if is_mapped else rows
-
-    def _new_cursor(self) -> Any:
-        """The application's kind. Where that is psycopg's own, the one that takes our placeholders as they are."""
-        connection = self.connection
-        raw = _RAW_TWINS.get((type(connection), connection.cursor_factory))
-        if raw is None or "cursor" in vars(connection):
-            return connection.cursor(row_factory=tuple_row)
-        return raw(connection, row_factory=tuple_row)
 
     @contextmanager
     def _as_tuples(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ from sqlalchemy import exc
 from langgraph_compat.db import driver_errors
 
 if TYPE_CHECKING:
-    from langgraph_compat.db.connect.own_psycopg import PsycopgConnection
+    from langgraph_compat.db.connect.libpq import PsycopgConnection
 
 TIMEOUT = 60.0
 # However slow the last login was, callers wait no longer than this in all before one opens another connection.
@@ -80,7 +80,7 @@ class Pool:
     def _open(self) -> PsycopgConnection:
         started = time.monotonic()
         try:
-            from langgraph_compat.db.connect.own_psycopg import PsycopgConnection  # psycopg is optional
+            from langgraph_compat.db.connect.libpq import PsycopgConnection  # psycopg is optional
 
             conn = PsycopgConnection(self._connect())
         except BaseException:

@@ -44,6 +44,8 @@ class Place(NamedTuple):
     # Whether the search path finds the other official tables in the same schema.
     on_path: bool | None = None
     has_citus: bool = False
+    # All that the server told, as it spells it, for a statement to compare with.
+    spelled: str | None = None
 
     @property
     def has_strays(self) -> bool:

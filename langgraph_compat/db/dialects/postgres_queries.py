@@ -1,6 +1,6 @@
 """Checkpoints and writes in the official Postgres tables."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 from zlib import crc32
@@ -27,7 +27,7 @@ from langgraph_compat.db import driver_errors, piece_queries, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects import postgres_reads
 from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
-from langgraph_compat.db.dialects.postgres_schemas import HAS_CITUS
+from langgraph_compat.db.dialects.postgres_schemas import HAS_CITUS, has_moved
 from langgraph_compat.db.queries import (
     Ancestor,
     ChannelHistory,
@@ -117,7 +117,7 @@ def _has_room(conn: Connection, thread_id: str) -> bool:
 # Rows by the attribute name of their table, and what to do with those that are stored already.
 Inserts: TypeAlias = dict[tuple[str, OnConflict], list[Row]]
 
-STORED, _LOCK_LOST, _STALE, _FOUND_CITUS = range(4)
+STORED, _LOCK_LOST, _STALE, _FOUND_CITUS, _MOVED = range(5)
 _WRITE_VALUE = ("channel", "type", "blob")
 
 
@@ -181,6 +181,7 @@ class Checks(NamedTuple):
     blobs: bool
     unused: bool
     pieces: bool
+    place: bool = False
 
 
 def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Select[Any]:
@@ -193,6 +194,8 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
     checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
     if not expects_citus:
         checks.append((constant(HAS_CITUS), _FOUND_CITUS))
+    if wanted.place:
+        checks.append((has_moved(), _MOVED))
     if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
     if wanted.parent:
@@ -363,9 +366,12 @@ class PostgresQueries(CheckpointQueries):
                 params.update(zip(param_names(name, len(rows[0])), rows[0], strict=True))
             else:
                 params |= bulk_params(getattr(conn.tables, name), rows)
-        lock = self._writer_key(params["thread"])
+        params["lock"], outcome = self._writer_key(params["thread"]), _MOVED
         try:
-            [(outcome,)] = conn.run(_guarded_insert, tuple(shapes), checks, lock=lock, **params)
+            if conn.locate and (checks.pieces or ("pieces", "keep") in inserts):
+                outcome = self._insert_in_usual_place(tuple(shapes), checks, params)
+            if outcome == _MOVED:
+                [(outcome,)] = conn.run(_guarded_insert, tuple(shapes), checks, **params)
         except Exception as error:
             # Citus refuses most forms of this statement on distributed tables.
             if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
@@ -373,6 +379,21 @@ class PostgresQueries(CheckpointQueries):
             raise
         _check_no_citus(outcome == _FOUND_CITUS)
         return int(outcome)
+
+    def _insert_in_usual_place(self, shapes: Hashable, checks: Checks, params: dict[str, Any]) -> int:
+        """Saves asking an application's connection where our own tables are: the statement checks a guess."""
+        conn = self.conn
+        if conn.usual_place is None or not conn.commits_each_statement:
+            return _MOVED
+        place, tables = conn.usual_place
+        compiled = sql.compiled(_guarded_insert, tables, (shapes, checks._replace(place=True)))
+        try:
+            return int(conn.run_compiled(compiled, params | {"named": place.named, "place": place.spelled})[0][0])
+        except Exception as error:
+            # Another tenant's role may not touch those tables, or they are gone.
+            if driver_errors.code(error) not in ("42501", "42P01", "42703", "3F000"):
+                raise
+        return _MOVED
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address

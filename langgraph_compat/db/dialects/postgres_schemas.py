@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import Table
+from sqlalchemy import Boolean, Table, Text, bindparam, cast, text
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Intent, Place
+from langgraph_compat.db.dialects.base import Expression, Intent, Place
 from langgraph_compat.db.tables import CREATED_MARK, Tables, tables_for
 from langgraph_compat.errors import SchemaError
 
 HAS_CITUS = "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
-_PLACE = f"""
+_PLACE_PARTS = f"""
 SELECT current_schema()::text AS first_schema, nspname::text AS home, current_user::text AS role,
     pg_class.oid::bigint AS checkpoints, row_security_active(pg_class.oid) AS secured,
     to_regclass(quote_ident(nspname) || '.compat_pieces')::oid::bigint AS pieces,
@@ -20,6 +20,7 @@ SELECT current_schema()::text AS first_schema, nspname::text AS home, current_us
      FROM unnest(ARRAY['checkpoint_blobs', 'checkpoint_writes']) AS name) AS on_path, {HAS_CITUS} AS has_citus
 FROM to_regclass(concat(quote_ident($1::text) || '.', 'checkpoints')) AS found
 LEFT JOIN pg_class ON pg_class.oid = found LEFT JOIN pg_namespace ON pg_namespace.oid = relnamespace"""
+_PLACE = f"SELECT *, place::text AS spelled FROM ({_PLACE_PARTS}) AS place"
 _ORIGIN = """
 SELECT has_table_privilege($2::bigint::oid, 'SELECT') AS readable, version IS NOT NULL AS migrated,
     obj_description(version, 'pg_class') AS mark, has_schema_privilege(current_schema(), 'CREATE') AS may_create
@@ -85,6 +86,13 @@ def note_migrated(conn: Connection) -> None:
 def find(conn: Connection, schema: str | None) -> Place:
     named = conn.schema_map.get(schema, schema)
     return Place(named, *conn.execute(_PLACE, (named,))[0])
+
+
+def has_moved() -> Expression:
+    """Whether `find`, for the parameter `named`, would now give another place than the one that `place` spells."""
+    parts = _PLACE_PARTS.replace("$1::text", "CAST(:named AS text)")
+    moved = text(f"(SELECT place::text FROM ({parts}) AS place) IS DISTINCT FROM :place")
+    return cast(moved.bindparams(bindparam("named", type_=Text), bindparam("place", type_=Text)), Boolean)
 
 
 def schema_for(conn: Connection, place: Place, given: str | None, intent: Intent) -> str | None:

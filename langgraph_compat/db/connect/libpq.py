@@ -1,0 +1,129 @@
+"""Statements through psycopg's `pq` layer, since a cursor costs a short write a fifth of its time."""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from psycopg import AsyncConnection, OperationalError, errors, generators
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq import ConnStatus, ExecStatus, Format
+from sqlalchemy.util import await_only
+from xxhash import xxh3_64_hexdigest
+
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.dialects.base import Row
+
+MOST_STATEMENTS = 100
+# The session has lost a prepared statement, or has one of its name, or a table changed the type of its result.
+LOST_TRACK = ("26000", "42P05", "0A000")
+_SUCCEEDED = frozenset([ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK])
+_numbers = count()
+
+
+class _Statement:
+    def __init__(self, connection: Any, text: str, size: int) -> None:
+        self.text, self.formats = text.encode(), [PyFormat.AUTO] * size
+        # Not the connection itself, which must stay free to be collected.
+        self.adapter = Transformer(connection.adapters)
+        # By the types of the parameters. None once it has run with those, and is prepared the next time.
+        self.names: dict[Any, bytes | None] = {}
+        self.loads_for: bytes | None = None
+
+
+def _may_block(connection: Any) -> bool:
+    """libpq's own wait hands the GIL over once, not five times. But it lets no Ctrl-C, task or greenlet in."""
+    modules = sys.modules
+    return not (
+        threading.get_ident() == threading.main_thread().ident
+        or isinstance(connection, AsyncConnection)
+        or "gevent" in modules
+        or "eventlet" in modules
+    )
+
+
+def _awaited(connection: Any) -> Any:
+    results = connection.wait(generators.execute(connection.pgconn))
+    if isinstance(connection, AsyncConnection):
+        results = await_only(results)
+    return next((result for result in results if result.status not in _SUCCEEDED), results[-1])
+
+
+def _error(connection: Any, result: Any) -> Exception:
+    error = errors.error_from_result(result)
+    if error.sqlstate is None and connection.pgconn.status == ConnStatus.BAD:
+        return OperationalError(str(error))
+    return error
+
+
+class Statements:
+    """Those of one connection, whose encoding is UTF-8. The caller sees to it that nobody else is using it."""
+
+    def __init__(self) -> None:
+        self._known: OrderedDict[str, _Statement] = OrderedDict()
+
+    def execute(self, connection: Any, text: str, args: Sequence[Any]) -> list[Row]:
+        if (statement := self._known.get(text)) is not None:
+            self._known.move_to_end(text)
+        else:
+            statement = self._new(connection, text, len(args))
+        adapter, pgconn, blocks = statement.adapter, connection.pgconn, _may_block(connection)
+        values = adapter.dump_sequence(args, statement.formats)
+        types, formats = adapter.types, adapter.formats
+        if name := statement.names.get(types) or self._prepared(connection, statement, types):
+            send = pgconn.exec_prepared if blocks else pgconn.send_query_prepared
+            result = send(name, values, formats, Format.BINARY)
+        else:
+            send = pgconn.exec_params if blocks else pgconn.send_query_params
+            result = send(statement.text, values, types, formats, Format.BINARY)
+        if not blocks:
+            result = _awaited(connection)
+        if result.status not in _SUCCEEDED:
+            if getattr(error := _error(connection, result), "sqlstate", None) in LOST_TRACK:
+                self._known.pop(text, None)
+            raise error
+        if not (size := result.ntuples):
+            return []
+        adapter.set_pgresult(result, set_loaders=name is None or name is not statement.loads_for)
+        statement.loads_for = name
+        try:
+            return adapter.load_rows(0, size, tuple)
+        finally:
+            result.clear()  # the adapter outlives the call
+
+    def _new(self, connection: Any, text: str, size: int) -> _Statement:
+        """One with no parameters is never prepared. It may be the ROLLBACK before which nothing else can run."""
+        statement = _Statement(connection, text, size)
+        if size:
+            if len(self._known) >= MOST_STATEMENTS:
+                for name in filter(None, self._known.popitem(last=False)[1].names.values()):
+                    self.execute(connection, f"DEALLOCATE {name.decode()}", ())
+            self._known[text] = statement
+        return statement
+
+    def _prepared(self, connection: Any, statement: _Statement, types: Any) -> bytes | None:
+        if types not in statement.names or connection.prepare_threshold is None:
+            statement.names[types] = None
+            return None
+        # Behind a pooler the session may be another client's, so a name must never stand for another statement.
+        name = f"compat_{xxh3_64_hexdigest(repr((statement.text, types)).encode())}_{next(_numbers)}".encode()
+        connection.pgconn.send_prepare(name, statement.text, types)
+        if (result := _awaited(connection)).status not in _SUCCEEDED:
+            raise _error(connection, result)
+        statement.names[types] = name
+        return name
+
+
+class PsycopgConnection(Connection):
+    """Over a connection that nobody else uses."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._statements = connection, Statements()
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        return self._statements.execute(self._connection, text, args)
+
+    def close(self) -> None:
+        self._connection.close()

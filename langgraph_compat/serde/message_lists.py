@@ -109,7 +109,7 @@ class MessageLists:
         earlier = self._lists.get(place)
         try:
             packed = _packed(value.copy(), earlier or _NONE)
-        except (AttributeError, ormsgpack.MsgpackEncodeError):
+        except (AttributeError, ValueError, ormsgpack.MsgpackEncodeError):
             return None
         if packed is None:
             return None

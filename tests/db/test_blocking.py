@@ -1,12 +1,15 @@
 """What a call holds, what it waits for, and what a failed one leaves behind."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat import SQLSaver
+from langgraph_compat.db import readiness, schema
+from langgraph_compat.db.connect.connector import ThreadRunner
 from langgraph_compat.errors import DatabaseError
 from tests.support import connect, run_sql
 from tests.support.goldens import rows_of
@@ -111,3 +114,19 @@ def test_rejected_writes_store_no_part(saver, kind, database):
     with pytest.raises(DatabaseError):
         saver.put_writes(where, [("good", LARGE), ("bad", 1)], "task")
     assert rows_of(database) == before
+
+
+async def test_first_requests_that_come_together_inspect_the_tables_once(database, monkeypatch):
+    with SQLSaver(database) as saver:
+        saver.setup()
+    looks, inspect = [], schema.inspect
+    monkeypatch.setattr(readiness, "_FIRST_LOOK", 30)
+    monkeypatch.setattr(schema, "inspect", lambda *given: looks.append(time.sleep(0.05)) or inspect(*given))
+    async with SQLSaver(database) as saver:
+        await asyncio.gather(*(saver.aget_tuple(config(number)) for number in range(8)))
+    assert len(looks) == 1
+
+
+async def test_a_worker_that_raises_stop_iteration_does_not_leave_its_caller_waiting():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await asyncio.wait_for(ThreadRunner(1).acall(iter(()).__next__), 30)

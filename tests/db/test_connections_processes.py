@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import multiprocessing
+import random
 import sqlite3
 import subprocess
 import sys
@@ -152,3 +154,17 @@ def test_a_process_exits_cleanly_with_savers_locks_and_listings_open(postgres_ur
     for database, count in (postgres_url, 6), (sqlite_path, 4):
         with SQLSaver(database) as saver:
             assert len(list(saver.list(None))) == count
+
+
+@needs_fork
+def test_neither_a_fork_nor_a_seed_repeats_a_version():
+    saver, versions = SQLSaver(":memory:"), multiprocessing.get_context("fork").SimpleQueue()
+
+    def next_version():
+        random.seed(0)
+        versions.put(saver.get_next_version(None))
+
+    for _ in range(2):
+        (child := multiprocessing.get_context("fork").Process(target=next_version)).start()
+        child.join()
+    assert len({versions.get(), versions.get(), saver.get_next_version(None)}) == 3

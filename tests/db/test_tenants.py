@@ -12,10 +12,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
+from langgraph_compat.db.dialects import postgres_schemas
 from langgraph_compat.errors import InvalidInputError, LockLostError, LockTimeoutError, SchemaError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
 from tests.support import official_saver, run_sql
-from tests.support.agents import question, stock_agent
+from tests.support.agents import converse, question, stock_agent
 from tests.support.cli import run
 from tests.support.savers import config, put, put_arguments, values_at
 from tests.support.tenants import as_tenant, count, create_schemas, document, role, tenant, with_path
@@ -356,3 +357,35 @@ async def test_a_cancelled_call_does_not_follow_its_connection_to_the_next_tenan
             await connection.execute("SET search_path = b")
         await asyncio.sleep(0.1)
         assert [found.thread_id for found in await saver.alist_threads()] == ["t"]
+
+
+@pytest.mark.parametrize("change", ["search path", "role and search path", "policy", "dropped schema"])
+def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(change, postgres_url, monkeypatch):
+    create_schemas(postgres_url)
+    with role(postgres_url) as name, psycopg.connect(postgres_url, autocommit=True) as connection:
+        saver = PostgresSaver(connection, layout="compact")
+        for schema in "ba":
+            connection.execute(f"SET search_path = {schema}")
+            saver.setup()
+        converse(agent := stock_agent(saver), 1, "first")
+        with monkeypatch.context() as patch:
+            patch.setattr(postgres_schemas, "find", None)  # each write is one statement
+            converse(agent, 1, "first", start=1)
+        pieces = count(postgres_url, "a.compat_pieces")
+        for schema in "ab" if change == "policy" else "b":
+            connection.execute(f"GRANT USAGE ON SCHEMA {schema} TO {name}")
+            connection.execute(f"GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {name}")
+        if change == "policy":
+            connection.execute("ALTER TABLE checkpoints ENABLE ROW LEVEL SECURITY")
+            connection.execute(f"CREATE POLICY everyone ON checkpoints USING (true); SET ROLE {name}")
+            with pytest.raises(SchemaError, match="same policy"):
+                put(saver, document("b"))
+        else:
+            connection.execute("SET search_path = b")
+            connection.execute(
+                {"role and search path": f"SET ROLE {name}", "dropped schema": "DROP SCHEMA a CASCADE"}.get(change, "")
+            )
+            put(saver, document("b"))
+            with SQLSaver(postgres_url, schema="b") as other:
+                assert values_at(other) == document("b")
+        assert change == "dropped schema" or count(postgres_url, "a.compat_pieces") == pieces

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -22,6 +23,7 @@ from langgraph_compat.reader import pieces
 from langgraph_compat.wire import compact, compact_frames
 from langgraph_compat.wire.records import Serialized
 from tests.support import connect, official_saver, run_sql
+from tests.support.agents import converse, deep_agent, stock_agent
 from tests.support.graphs import log_graph, prose, states, talk, transcript_graph
 from tests.support.savers import config, put, values_at
 
@@ -93,8 +95,54 @@ def test_reusing_an_earlier_version_changes_no_cut(parts, as_dict, was_read):
     assert compactor.build(new, earlier=earlier) == compactor.build(new)
 
 
+@settings(max_examples=60)
+@given(st.lists(some_items, min_size=2, max_size=5), st.sampled_from([0, 150, 900]), st.booleans(), st.booleans())
+def test_appending_gives_the_same_tree_and_every_new_piece(additions, length, was_read, is_keyed):
+    items, key = [*chat(length), "first"], compact.DataKey(bytes(32)) if is_keyed else None
+    tree = compactor.build(Serialized(*JsonPlusSerializer().dumps_typed(items)), key)
+    pieces = compactor.stored_pieces(tree, tree.ids)
+    for added in additions:
+        value = Serialized(*JsonPlusSerializer().dumps_typed(items := items + added))
+        if was_read:
+            tree.leaves.between_items = None
+        built = compactor.build(value, key)
+        # It declines if the last leaf grew, and an inner piece names it.
+        tree, new = compactor.extend(value, tree) or (built, compactor.stored_pieces(built, built.ids))
+        assert tree == built
+        pieces |= new
+        assert compact.leaves_of(tree.head, pieces, {}, compact.leaf_opener(key), b"-" * tree.leaves.start)[1] == [
+            *map(built.leaves.content, built.leaves.ids)
+        ]
+
+
+def test_an_agents_turn_cuts_no_list_anew(database, monkeypatch):
+    cut, sizes = chunker.cut, []
+    with SQLSaver(database, layout="compact") as saver:
+        converse(agent := stock_agent(saver), 5)
+        monkeypatch.setattr(chunker, "cut", lambda value, *rest: sizes.append(len(value.data)) or cut(value, *rest))
+        converse(agent, 15, start=5)
+        assert saver.verify() == []
+    assert max(sizes, default=0) < 4000
+
+
+def test_a_delta_channels_snapshot_is_taken_from_memory(database, monkeypatch):
+    with SQLSaver(database, layout="compact") as saver:
+        said = converse(agent := deep_agent(saver), 14)
+        assert piece_data(database)
+        with monkeypatch.context() as patch:
+            patch.setattr(piece_queries, "fetch", None)
+            assert agent.get_state(config()).values["messages"] == said
+    with SQLSaver(database) as saver:
+        assert deep_agent(saver).get_state(config()).values["messages"] == said
+
+
+@cache
+def _said(number):
+    return prose(number, 60)
+
+
 def chat(length):
-    return [HumanMessage(prose(n, 60), id=str(n)) for n in range(length)]
+    return [HumanMessage(_said(n), id=str(n)) for n in range(length)]
 
 
 @pytest.mark.parametrize("serde", [lambda: None, encrypting], ids=["plain", "encrypted"])

@@ -105,6 +105,9 @@ def described(value):
         return repr(value)
     # A message that is stored without an id gets a random one on each read.
     fields = {**vars(value), "id": "minted"} if str(value.id).startswith("lc_") else vars(value)
+    if isinstance(usage := fields.get("usage_metadata"), dict):  # only the order of its details may differ
+        ordered = {key: sorted(part.items(), key=repr) if type(part) is dict else part for key, part in usage.items()}
+        fields = {**fields, "usage_metadata": ordered}
     return type(value), repr(fields), value.model_fields_set, repr(value.model_extra), value.__pydantic_private__
 
 
@@ -153,6 +156,14 @@ def test_no_providers_message_takes_the_slow_path(provider, monkeypatch):
     assert message_codec.pack(said) == expected
     assert [message_codec.pack(message) in expected for message in said] == [True] * 8
     assert ormsgpack.unpackb(expected, ext_hook=message_codec.ext_hook(None)) == said
+
+
+def test_usage_details_keep_their_stored_order_so_that_a_message_keeps_its_bytes():
+    ours, said = Serializer(JsonPlusSerializer(), False), converse(stock_agent(InMemorySaver()), 1)
+    stored = ours.dumps(said, HERE, "m")
+    theirs = JsonPlusSerializer().loads_typed(stored)
+    assert ours.loads(stored, HERE, "m") == theirs
+    assert ours.dumps(ours.loads(stored, HERE, "m"), HERE, "m") == stored != ours.dumps(theirs, HERE, "m")
 
 
 def test_two_reads_share_nothing():

@@ -58,7 +58,9 @@ def _direct(connection: Any) -> libpq.Statements | None:
     try:
         return _statements[connection]
     except KeyError:
-        return _statements.setdefault(connection, libpq.Statements())
+        # psycopg deallocates every statement after a rollback, and then empties this list of its own.
+        names = getattr(getattr(connection, "_prepared", None), "_names", None)
+        return _statements.setdefault(connection, libpq.Statements(names) if isinstance(names, dict) else None)
 
 
 def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
@@ -149,11 +151,12 @@ class BorrowedPsycopgConnection(Connection):
         self.claim()
         if args and self.commits_each_statement and not self._is_given and (sent := _direct(self.connection)):
             try:
-                return sent.execute(self.connection, text, args)
+                with _AS_IT_IS if self._lock is not None else self.enter(self.connection.lock):
+                    return sent.execute(self.connection, text, args)
             except psycopg.Error as error:
                 if error.sqlstate not in libpq.LOST_TRACK:
                     raise
-                # The application deallocates or discards statements, which only psycopg's own cursors learn of.
+                # Someone drops statements behind psycopg's back. Its own cursors at least fail as the application's do.
                 _statements[self.connection] = None
         if (cursor := self._cursor) is None:
             cursor = self._cursor = self.connection.cursor(row_factory=tuple_row)

@@ -2,9 +2,11 @@
 
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 from psycopg import AsyncConnection, OperationalError, errors, generators
@@ -26,10 +28,11 @@ _numbers = count()
 class _Statement:
     def __init__(self, connection: Any, text: str, size: int) -> None:
         self.text, self.formats = text.encode(), [PyFormat.AUTO] * size
-        # Not the connection itself, which must stay free to be collected.
-        self.adapter = Transformer(connection.adapters)
-        # By the types of the parameters. None once it has run with those, and is prepared the next time.
-        self.names: dict[Any, bytes | None] = {}
+        # A proxy, so that the connection stays free to be collected. Bytes in an array are escaped by its settings.
+        context: Any = SimpleNamespace(adapters=connection.adapters, connection=weakref.proxy(connection))
+        self.adapter = Transformer(context)
+        # The types of the parameters with which it has run. With the same ones again, it is prepared.
+        self.types: set[Any] = set()
         self.loads_for: bytes | None = None
 
 
@@ -61,8 +64,10 @@ def _error(connection: Any, result: Any) -> Exception:
 class Statements:
     """Those of one connection, whose encoding is UTF-8. The caller sees to it that nobody else is using it."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: dict[tuple[bytes, Any], bytes]) -> None:
+        """`names` holds the prepared ones, by their text and types. Whoever deallocates one takes it out."""
         self._known: OrderedDict[str, _Statement] = OrderedDict()
+        self._names = names
 
     def execute(self, connection: Any, text: str, args: Sequence[Any]) -> list[Row]:
         if (statement := self._known.get(text)) is not None:
@@ -72,7 +77,7 @@ class Statements:
         adapter, pgconn, blocks = statement.adapter, connection.pgconn, _may_block(connection)
         values = adapter.dump_sequence(args, statement.formats)
         types, formats = adapter.types, adapter.formats
-        if name := statement.names.get(types) or self._prepared(connection, statement, types):
+        if name := self._names.get((statement.text, types)) or self._prepared(connection, statement, types):
             send = pgconn.exec_prepared if blocks else pgconn.send_query_prepared
             result = send(name, values, formats, Format.BINARY)
         else:
@@ -82,7 +87,7 @@ class Statements:
             result = _awaited(connection)
         if result.status not in _SUCCEEDED:
             if getattr(error := _error(connection, result), "sqlstate", None) in LOST_TRACK:
-                self._known.pop(text, None)
+                self._names.pop((statement.text, types), None)
             raise error
         if not (size := result.ntuples):
             return []
@@ -98,21 +103,23 @@ class Statements:
         statement = _Statement(connection, text, size)
         if size:
             if len(self._known) >= MOST_STATEMENTS:
-                for name in filter(None, self._known.popitem(last=False)[1].names.values()):
-                    self.execute(connection, f"DEALLOCATE {name.decode()}", ())
+                _, oldest = self._known.popitem(last=False)
+                for types in oldest.types:
+                    if name := self._names.pop((oldest.text, types), None):
+                        self.execute(connection, f"DEALLOCATE {name.decode()}", ())
             self._known[text] = statement
         return statement
 
     def _prepared(self, connection: Any, statement: _Statement, types: Any) -> bytes | None:
-        if types not in statement.names or connection.prepare_threshold is None:
-            statement.names[types] = None
+        if types not in statement.types or connection.prepare_threshold is None:
+            statement.types.add(types)
             return None
         # Behind a pooler the session may be another client's, so a name must never stand for another statement.
         name = f"compat_{xxh3_64_hexdigest(repr((statement.text, types)).encode())}_{next(_numbers)}".encode()
         connection.pgconn.send_prepare(name, statement.text, types)
         if (result := _awaited(connection)).status not in _SUCCEEDED:
             raise _error(connection, result)
-        statement.names[types] = name
+        self._names[statement.text, types] = name
         return name
 
 
@@ -120,7 +127,7 @@ class PsycopgConnection(Connection):
     """Over a connection that nobody else uses."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection, self._statements = connection, Statements()
+        self._connection, self._statements = connection, Statements({})
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         return self._statements.execute(self._connection, text, args)

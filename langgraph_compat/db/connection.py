@@ -92,8 +92,8 @@ class Connection(ABC):
     # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
-    # While `locate` is set: where it led the last few times, with the tables there, if all are usable.
-    usual_place: tuple[Place, Tables] | None = None
+    # While `locate` is set: where it led the last few times, if `tables` names usable ones there.
+    usual_place: Place | None = None
     # Set once no other schema is found to keep rows in our own tables here. None can start to.
     hosts_no_strays: threading.Event | None = None
     # An engine's `schema_translate_map`.

@@ -15,7 +15,7 @@ from langgraph_compat.db.connect.connector import Connector, Options, stop_if_ab
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Intent, Place
 from langgraph_compat.db.schema import SchemaState
-from langgraph_compat.db.tables import Tables, tables_for
+from langgraph_compat.db.tables import tables_for
 from langgraph_compat.errors import SchemaError
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Readiness:
         self._places: dict[Place, SchemaState] = {}
         self._may_assume = False
         self._visits: tuple[Place | None, int] = None, 0
-        self._usual: tuple[Place, Tables] | None = None
+        self._usual: Place | None = None
         self._is_unconfigured = self._connector.is_borrowed and not self._connector.dialect.is_server
 
     @property
@@ -119,8 +119,9 @@ class Readiness:
     def _at(self, place: Place) -> SchemaState | None:
         found, (last, repeats) = self._places.get(place), self._visits
         self._visits = place, repeats + 1 if place == last else 1
-        is_usual = self._visits[1] >= _USUAL_AFTER and found and found.is_whole and found.extra_tables == "usable"
-        self._usual = (place, found.tables) if found and is_usual else None
+        is_usable = found is not None and found.is_whole and found.extra_tables == "usable"
+        is_named = place.named is not None or (place.on_path and not place.has_strays)
+        self._usual = place if is_usable and is_named and self._visits[1] >= _USUAL_AFTER else None
         return found
 
     def _first_use(self) -> Intent:

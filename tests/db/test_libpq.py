@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,6 +12,7 @@ import pytest
 
 from langgraph_compat.db.connect import libpq
 from langgraph_compat.db.connect.libpq import PsycopgConnection
+from langgraph_compat.errors import DatabaseError
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import run_sql
 from tests.support.agents import converse, stock_agent
@@ -124,3 +126,33 @@ def test_a_lent_connection_is_not_kept_alive(postgres_url):
     del connection
     gc.collect()
     assert reference() is None
+
+
+def test_closing_a_lent_connection_during_a_call_ends_the_call(connection, postgres_url):
+    put(saver := PostgresSaver(connection), {"n": 1})
+    pid = connection.info.backend_pid
+    for _ in range(3):
+        values_at(saver)
+    with ThreadPoolExecutor(1) as threads, psycopg.connect(postgres_url) as blocker:
+        blocker.execute("LOCK TABLE checkpoints")
+        call = threads.submit(values_at, saver)
+        while not blocker.execute("SELECT 1 FROM pg_locks WHERE NOT granted AND pid = %s", [pid]).fetchall():
+            time.sleep(0.005)
+        connection.close()
+        with pytest.raises(DatabaseError) as raised:
+            call.result(10)
+    assert "out of memory" not in str(raised.value)
+
+
+def test_a_lent_connection_delivers_notifications_during_a_call(connection, postgres_url):
+    put(saver := PostgresSaver(connection), {"n": 1})
+    heard = []
+    connection.add_notify_handler(heard.append)
+    connection.execute("LISTEN news")
+    with ThreadPoolExecutor(1) as threads:
+        for _ in range(3):
+            threads.submit(values_at, saver).result()
+        run_sql(postgres_url, "NOTIFY news")
+        for _ in range(3):
+            threads.submit(values_at, saver).result()
+    assert len(heard) == 1

@@ -359,6 +359,11 @@ async def test_a_cancelled_call_does_not_follow_its_connection_to_the_next_tenan
         assert [found.thread_id for found in await saver.alist_threads()] == ["t"]
 
 
+FROZEN = """
+CREATE FUNCTION {0}.frozen() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'frozen'; END$$;
+CREATE TRIGGER frozen BEFORE INSERT ON {0}.checkpoints EXECUTE FUNCTION {0}.frozen()"""
+
+
 @pytest.mark.parametrize("change", ["search path", "role and search path", "policy", "dropped schema"])
 def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(change, postgres_url, monkeypatch):
     create_schemas(postgres_url)
@@ -372,6 +377,7 @@ def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(ch
             patch.setattr(postgres_schemas, "find", None)  # each write is one statement
             converse(agent, 1, "first", start=1)
         pieces = count(postgres_url, "a.compat_pieces")
+        connection.execute(FROZEN.format("a") if change != "policy" else "")
         for schema in "ab" if change == "policy" else "b":
             connection.execute(f"GRANT USAGE ON SCHEMA {schema} TO {name}")
             connection.execute(f"GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {name}")
@@ -385,7 +391,21 @@ def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(ch
             connection.execute(
                 {"role and search path": f"SET ROLE {name}", "dropped schema": "DROP SCHEMA a CASCADE"}.get(change, "")
             )
-            put(saver, document("b"))
+            saver.get_tuple(config("second"))
+            put(saver, document("b"), config("second"))
             with SQLSaver(postgres_url, schema="b") as other:
-                assert values_at(other) == document("b")
+                assert values_at(other, config("second")) == document("b")
         assert change == "dropped schema" or count(postgres_url, "a.compat_pieces") == pieces
+
+
+def test_a_compact_write_does_not_use_tables_that_its_prepared_statement_found_earlier(postgres_url):
+    create_schemas(postgres_url)
+    with psycopg.connect(with_path(postgres_url, "a,public"), autocommit=True) as connection:
+        saver = PostgresSaver(connection, layout="compact")
+        for schema in "public", "a":
+            with SQLSaver(postgres_url, schema=schema) as other:
+                other.setup()
+            for number in range(8):
+                put(saver, document(schema), config(f"{schema} {number}"))
+            with SQLSaver(postgres_url, schema=schema) as other:
+                assert [values_at(other, config(f"{schema} {n}")) for n in range(8)] == [document(schema)] * 8

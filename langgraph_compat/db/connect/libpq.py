@@ -36,15 +36,10 @@ class _Statement:
         self.loads_for: bytes | None = None
 
 
-def _may_block(connection: Any) -> bool:
-    """libpq's own wait hands the GIL over once, not five times. But it lets no Ctrl-C, task or greenlet in."""
+def _may_block() -> bool:
+    """libpq's own wait hands the GIL over once, not five times. But it lets no Ctrl-C and no other greenlet in."""
     modules = sys.modules
-    return not (
-        threading.get_ident() == threading.main_thread().ident
-        or isinstance(connection, AsyncConnection)
-        or "gevent" in modules
-        or "eventlet" in modules
-    )
+    return threading.get_ident() != threading.main_thread().ident and not ("gevent" in modules or "eventlet" in modules)
 
 
 def _awaited(connection: Any) -> Any:
@@ -69,12 +64,13 @@ class Statements:
         self._known: OrderedDict[str, _Statement] = OrderedDict()
         self._names = names
 
-    def execute(self, connection: Any, text: str, args: Sequence[Any]) -> list[Row]:
+    def execute(self, connection: Any, text: str, args: Sequence[Any], blocks: bool = False) -> list[Row]:
+        """`blocks` waits inside libpq, where it would crash the process if another thread closed the connection."""
         if (statement := self._known.get(text)) is not None:
             self._known.move_to_end(text)
         else:
             statement = self._new(connection, text, len(args))
-        adapter, pgconn, blocks = statement.adapter, connection.pgconn, _may_block(connection)
+        adapter, pgconn = statement.adapter, connection.pgconn
         values = adapter.dump_sequence(args, statement.formats)
         types, formats = adapter.types, adapter.formats
         if name := self._names.get((statement.text, types)) or self._prepared(connection, statement, types):
@@ -124,13 +120,13 @@ class Statements:
 
 
 class PsycopgConnection(Connection):
-    """Over a connection that nobody else uses."""
+    """Over a connection that nobody else uses or closes."""
 
     def __init__(self, connection: Any) -> None:
         self._connection, self._statements = connection, Statements({})
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
-        return self._statements.execute(self._connection, text, args)
+        return self._statements.execute(self._connection, text, args, _may_block())
 
     def close(self) -> None:
         self._connection.close()

@@ -195,7 +195,7 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
     if not expects_citus:
         checks.append((constant(HAS_CITUS), _FOUND_CITUS))
     if wanted.place:
-        checks.append((has_moved(), _MOVED))
+        checks.append((has_moved(tables), _MOVED))
     if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
     if wanted.parent:
@@ -381,17 +381,19 @@ class PostgresQueries(CheckpointQueries):
         return int(outcome)
 
     def _insert_in_usual_place(self, shapes: Hashable, checks: Checks, params: dict[str, Any]) -> int:
-        """Saves asking an application's connection where our own tables are: the statement checks a guess."""
-        conn = self.conn
-        if conn.usual_place is None or not conn.commits_each_statement:
+        """Saves asking an application's connection where our own tables are: the statement checks a guess.
+
+        It follows the search path, so that a wrong guess touches no other tenant's checkpoint tables.
+        """
+        conn, place = self.conn, self.conn.usual_place
+        if place is None or not conn.commits_each_statement:
             return _MOVED
-        place, tables = conn.usual_place
-        compiled = sql.compiled(_guarded_insert, tables, (shapes, checks._replace(place=True)))
+        compiled = sql.compiled(_guarded_insert, conn.tables, (shapes, checks._replace(place=True)))
         try:
             return int(conn.run_compiled(compiled, params | {"named": place.named, "place": place.spelled})[0][0])
         except Exception as error:
-            # Another tenant's role may not touch those tables, or they are gone.
-            if driver_errors.code(error) not in ("42501", "42P01", "42703", "3F000"):
+            # This tenant has none of our tables yet, or may not use them.
+            if driver_errors.code(error) not in ("42501", "42P01", "42703"):
                 raise
         return _MOVED
 

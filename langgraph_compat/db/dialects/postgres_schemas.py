@@ -88,10 +88,15 @@ def find(conn: Connection, schema: str | None) -> Place:
     return Place(named, *conn.execute(_PLACE, (named,))[0])
 
 
-def has_moved() -> Expression:
+def has_moved(tables: Tables) -> Expression:
     """Whether `find`, for the parameter `named`, would now give another place than the one that `place` spells."""
     parts = _PLACE_PARTS.replace("$1::text", "CAST(:named AS text)")
-    moved = text(f"(SELECT place::text FROM ({parts}) AS place) IS DISTINCT FROM :place")
+    tests = [f"(SELECT place::text FROM ({parts}) AS place) IS DISTINCT FROM :place"]
+    if tables.schema is None:
+        # A prepared statement keeps the tables that it first found, also once nearer ones are made. So does a literal.
+        names = tables.checkpoints.name, tables.pieces.name
+        tests += [f"'{name}'::regclass IS DISTINCT FROM to_regclass('{name}')" for name in names]
+    moved = text(" OR ".join(tests))
     return cast(moved.bindparams(bindparam("named", type_=Text), bindparam("place", type_=Text)), Boolean)
 
 

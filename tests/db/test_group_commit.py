@@ -159,3 +159,17 @@ def test_a_transaction_that_is_rolled_back_takes_no_other_write_with_it(sqlite_p
             raise KeyError
         other.join()
     assert stored(sqlite_path) == {NAMES[0]}
+
+
+def test_an_earlier_borrow_that_is_collected_late_leaves_a_running_insert_alone():
+    class Collecting:
+        def __conform__(self, protocol):
+            earlier.clear()  # as the garbage collector may do, in another thread
+            return 2
+
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+        connection.execute("CREATE TABLE numbers (n)")
+        earlier = [SqliteConnection(connection)]
+        earlier[0].execute_many("INSERT INTO numbers VALUES (?)", [(1,)])
+        SqliteConnection(connection).execute_many("INSERT INTO numbers VALUES (?)", [(Collecting(),), (3,)])
+        assert connection.execute("SELECT n FROM numbers").fetchall() == [(1,), (2,), (3,)]

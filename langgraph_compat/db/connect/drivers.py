@@ -43,4 +43,5 @@ class SqliteConnection(Connection):
         return []
 
     def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
-        self._cursor.executemany(text, rows)
+        # A cursor of its own. It keeps the statement, and resets it once freed, though another thread is running it.
+        self._cursor.connection.executemany(text, rows)

@@ -21,7 +21,7 @@ logger = logging.getLogger("langgraph_compat")
 REVISIONS = ("0001", "0002")
 _MIGRATION_WAIT = 120.0
 # Another starter, ours or official, made the same object first, or held a lock that we needed.
-_LOST_RACE = ("23505", "42P07", "42P06", "42710", "55P03")
+_LOST_RACE = ("23505", "42P07", "42701", "42P06", "42710", "55P03")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from langgraph.checkpoint.postgres.base import MIGRATIONS
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.db import revisions
+from langgraph_compat.db import schema as migrating
 from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.db.schema import REVISIONS
@@ -198,3 +199,16 @@ def test_a_newer_schema_of_ours_is_refused(database):
 def test_a_newer_official_schema_is_refused(postgres_url):
     run_sql(set_up(postgres_url), f"INSERT INTO checkpoint_migrations VALUES ({len(MIGRATIONS)})")
     assert_refused_untouched(postgres_url, "newer.*checkpoint_migrations")
+
+
+def test_ours_succeeds_if_the_official_setup_adds_a_column_after_we_looked(make_database, monkeypatch):
+    database, pending = restore("savers-2.0.4", make_database("postgres")), migrating.pending_statements
+
+    def overtaken(*given, **options):
+        monkeypatch.undo()
+        statements = pending(*given, **options)
+        run_sql(database, "ALTER TABLE checkpoint_writes ADD COLUMN task_path TEXT NOT NULL DEFAULT ''")
+        return statements
+
+    monkeypatch.setattr(migrating, "pending_statements", overtaken)
+    assert ledger(set_up(database)) == list(range(len(MIGRATIONS)))

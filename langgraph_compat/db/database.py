@@ -196,7 +196,7 @@ class Database:
             self._retrying(self.readiness.prepare)
 
     def require_extra_tables(self, feature: str) -> None:
-        if (found := self._current().readiness.last) is not None and found.has_extra_tables:
+        if (found := self.readiness.last) is not None and found.has_extra_tables:
             return
         if not self._retrying(lambda: self.readiness.prepare(insist=True)).has_extra_tables:
             raise SchemaError(

@@ -39,9 +39,9 @@ class Preconditions:
 
     __slots__ = ("blobs", "holder", "new_pieces", "no_blobs", "old_pieces", "parent", "unused")
 
-    def __init__(self, holder: str | None = None) -> None:
+    def __init__(self) -> None:
         # The token of the thread lock that the writer believes it holds.
-        self.holder = holder
+        self.holder: str | None = None
         self.parent = False
         # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
         self.blobs: dict[str, str] = {}

@@ -281,10 +281,9 @@ class SaverCore:
         parent_id = None if base_id == address.checkpoint_id else base_id
         arguments.check_order(address, parent_id)
         running = is_run(config)
-        if self.limits.are_set:
-            # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
-            values = checkpoint["channel_values"].items()
-            self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
+        values = checkpoint["channel_values"].items()
+        # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
+        self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
         writer, excluded = self.writer, self.excluded
         # Old releases list channel values under this key, and metadata is never encrypted.
         if self.db.dialect.drops_writes_metadata or not self.serializer.is_transparent:
@@ -304,8 +303,7 @@ class SaverCore:
     ) -> None:
         address = arguments.address_of(config)
         if named := [(identifier(channel, "channel's name"), value) for channel, value in writes]:
-            if self.limits.are_set:
-                self.limits.check(self.serializer, address, named)
+            self.limits.check(self.serializer, address, named)
             self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, is_run(config))
             self.writer.put_writes(
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config

@@ -88,7 +88,6 @@ _KINDS = (
 )
 KINDS = {kind.cls: kind for kind in _KINDS}
 _BY_NAME = {kind.name: (kind.cls, kind.module, kind.fields, set(kind.fields).copy) for kind in _KINDS}
-_LABELS = {kind.cls: kind.label for kind in _KINDS}
 _MESSAGE_MODULES = b"langchain_core.messages."
 # What `pack` may be given. The serializer has tags of its own for some other types.
 PACKED_TYPES = frozenset([list, dict, str, int, float, bool, DeltaSnapshot, *KINDS]) - {None}
@@ -143,14 +142,14 @@ def _default(obj: Any) -> Any:
 
 
 def pack(value: Any) -> bytes:
-    return ormsgpack.packb(prepared(value) if type(value) is list else value, _default, upstream.packing_option())
+    return ormsgpack.packb(prepared(value), _default, upstream.packing_option())
 
 
 def is_plain(cls: type, fields: Fields) -> bool:
     """For all the fields of a known class: whether its validators would leave their values as they are."""
     content, speaker = fields["content"], fields["name"]
     if not (
-        fields["type"] == _LABELS[cls]
+        fields["type"] == KINDS[cls].label
         and (type(content) is str or (type(content) is list and _BLOCKS.issuperset(map(type, content))))
         and type(fields["id"]) is str
         and (speaker is None or type(speaker) is str)

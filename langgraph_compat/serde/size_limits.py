@@ -22,11 +22,12 @@ class SizeLimits:
             if limit is not None:
                 at_least(1, limit, name, int)
         self._warn_bytes, self._max_bytes = warn_bytes, max_bytes
-        self.are_set = warn_bytes is not None or max_bytes is not None
         self._warned = LRUCache[tuple[str, str], bool](16384)
 
     def check(self, serializer: Serializer, address: Address, values: Iterable[tuple[str, Any]]) -> None:
-        for channel, size in _sizes(serializer, address, values) if self.are_set else ():
+        if self._warn_bytes is None and self._max_bytes is None:
+            return
+        for channel, size in _sizes(serializer, address, values):
             if self._max_bytes is not None and size > self._max_bytes:
                 raise RefusedError(
                     f"A value of channel {channel!r} in {address} has {size:,} bytes, and `max_value_bytes` is "

@@ -80,7 +80,7 @@ def appended(
         and old.start == _LIST_HEADERS.get(old.data[0])
         and data.startswith(memoryview(old.data)[old.start :], start)
         and _has_items(data)
-        and (between := old.between_items or _item_ends(old))
+        and (between := _item_ends(old))
     ):
         return None
     # Where a leaf ends can depend on the item after it, so the last ones are cut again.

@@ -26,7 +26,7 @@ LAYERS = """
     serde
     db
     wire
-    errors _util
+    errors _util _json
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}
 MODULES = {
@@ -96,3 +96,10 @@ def test_the_default_layout_loads_no_js_code():
         waiting += imports[name] - reached
     assert "layouts.python.writer" in reached
     assert [name for name in reached if name.startswith("layouts.js")] == []
+
+
+def test_one_module_imports_the_json_library():
+    importers = [
+        name for name, path in MODULES.items() if re.search(r"^\s*(import|from) \w*orjson", path.read_text(), re.M)
+    ]
+    assert importers == ["_json"]

@@ -10,7 +10,6 @@ from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
-import orjson
 from sqlalchemy import (
     BigInteger,
     FromClause,
@@ -24,6 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.sql import ClauseElement
 
+from langgraph_compat._json import orjson
 from langgraph_compat.db.dialects.base import Expression, OnConflict
 from langgraph_compat.db.tables import Tables, tables_for
 

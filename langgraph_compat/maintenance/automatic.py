@@ -17,9 +17,9 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import orjson
 from sqlalchemy import Double, bindparam, cast, func, select
 
+from langgraph_compat._json import orjson
 from langgraph_compat._util import LRUCache
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection

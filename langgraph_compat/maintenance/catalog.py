@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-import orjson
 from sqlalchemy import Table, and_, case, func, or_, select, union
 
+from langgraph_compat._json import orjson
 from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database

@@ -9,9 +9,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import orjson
 from sqlalchemy import case, func, select, tuple_
 
+from langgraph_compat._json import orjson
 from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database

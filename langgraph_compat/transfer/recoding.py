@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
 from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
+from langgraph_compat._json import orjson
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import (
     Checkpoint,

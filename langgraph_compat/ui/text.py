@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-import orjson
 import xxhash
 from markupsafe import Markup
 from rich.filesize import decimal
+
+from langgraph_compat._json import orjson
 
 # Control characters, those that reorder text, and surrogates, which cannot be encoded.
 _UNSEEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-import orjson
-
+from langgraph_compat._json import orjson
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire.values import too_deep
 

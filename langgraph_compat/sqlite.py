@@ -14,6 +14,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db.connect.borrowed_sqlite import borrow_sqlite
+from langgraph_compat.db.connect.sqlite_files import file_named
 from langgraph_compat.db.connect.targets import Target, require_path
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.sqlite import SQLITE
@@ -79,8 +80,14 @@ class _OnSqlite(DropInSaver):
                 await_only(started)
 
 
-def _settings(options: SaverOptions) -> dict[str, Any]:
-    return {"timeout": options.get("busy_timeout", 30.0), "check_same_thread": False}
+def _prepare(conn_string: str, options: SaverOptions) -> dict[str, Any]:
+    """Check the name and create its file. Returns the settings to connect with."""
+    require_path(name := os.fsdecode(conn_string))
+    # Some builds of SQLite have let an official saver take "file:a.db" for a file's name.
+    is_uri = not os.path.exists(name)
+    if file := file_named(name, is_uri=is_uri):
+        file.create()
+    return {"timeout": options.get("busy_timeout", 30.0), "check_same_thread": False, "uri": is_uri}
 
 
 class SqliteSaver(_OnSqlite, SyncDropInSaver):
@@ -89,9 +96,8 @@ class SqliteSaver(_OnSqlite, SyncDropInSaver):
     @classmethod
     @contextmanager
     def from_conn_string(cls, conn_string: str, **options: Unpack[OpeningOptions]) -> Iterator[Self]:
-        require_path(os.fspath(conn_string))
         with translate_errors(f"SQLite database {conn_string!r}"):
-            conn = sqlite3.connect(conn_string, **_settings(options))
+            conn = sqlite3.connect(conn_string, **_prepare(conn_string, options))
         with closing(conn), cls(conn, **options) as saver:
             yield saver
 
@@ -130,9 +136,8 @@ class AsyncSqliteSaver(_OnSqlite, AsyncDropInSaver):
     @classmethod
     @asynccontextmanager
     async def from_conn_string(cls, conn_string: str, **options: Unpack[OpeningOptions]) -> AsyncIterator[Self]:
-        require_path(os.fspath(conn_string))
         with translate_errors(f"SQLite database {conn_string!r}"):
-            conn = await aiosqlite.connect(conn_string, **_settings(options))
+            conn = await aiosqlite.connect(conn_string, **_prepare(conn_string, options))
         try:
             async with cls(conn, **options) as saver:
                 yield saver

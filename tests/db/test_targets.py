@@ -46,7 +46,7 @@ SHARED = {
     "memory": (None, lambda _: ":memory:"),
     "memory engine": (
         None,
-        lambda _: create_engine("sqlite://", poolclass=StaticPool, connect_args={"check_same_thread": False}),
+        lambda _: create_engine("sqlite:///:memory:", poolclass=StaticPool, connect_args={"check_same_thread": False}),
     ),
 }
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
-from urllib.parse import unquote
 from weakref import WeakKeyDictionary, WeakSet
 
 import sqlalchemy
@@ -26,7 +25,7 @@ from langgraph_compat.db.connect.connector import (
     on_loop,
     running_loop,
 )
-from langgraph_compat.db.connect.sqlite import is_in_memory
+from langgraph_compat.db.connect.sqlite_files import SqliteFile, file_named
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
 from langgraph_compat.db.dialects.postgres import POSTGRES
@@ -159,6 +158,17 @@ _DRIVERS = {
 _loop_of: WeakKeyDictionary[Pool, asyncio.AbstractEventLoop] = WeakKeyDictionary()
 
 
+def _has_creator(engine: Engine) -> bool:
+    """Whether a function of the application makes its connections, wherever the URL may point."""
+    return getattr(getattr(engine.pool, "_creator", None), "__module__", None) != "sqlalchemy.engine.create"
+
+
+def _file_of(engine: Engine) -> SqliteFile | None:
+    [name], options = engine.dialect.create_connect_args(engine.url)
+    # SQLAlchemy turns a URL without a path into ":memory:".
+    return file_named(name if engine.url.database else "", is_uri=bool(options.get("uri")))
+
+
 class _WrongLoopError(Exception):
     """The pool's connections turned out to be another loop's. Nothing was sent."""
 
@@ -170,8 +180,7 @@ class _EngineRunner(LoopRunner):
         super().__init__()
         self._engine = engine
         # An `async_creator` may use clients that are tied to the application's loop.
-        creator = getattr(engine.pool, "_creator", None)
-        self._has_creator = getattr(creator, "__module__", None) != "sqlalchemy.engine.create"
+        self._has_creator = _has_creator(engine)
 
     def home(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop:
         pool = self._engine.pool
@@ -209,6 +218,11 @@ class EngineConnector(Connector):
                 f"The engine uses the {engine.dialect.driver} driver. Use psycopg, asyncpg, sqlite3 or aiosqlite, "
                 "or pass the database's URL instead."
             )
+        self.dialect = _DRIVERS[engine.dialect.driver]
+        is_unknown = _has_creator(engine) and not engine.url.database
+        file = None if self.dialect.is_server or is_unknown else _file_of(engine)
+        self._is_in_memory = not (self.dialect.is_server or file)
+        self._to_create = None if _has_creator(engine) or options.read_only or options.must_exist else file
         if isinstance(engine.pool, SingletonThreadPool):
             raise InvalidInputError(
                 "This engine gives each thread an in-memory database of its own, so checkpoints would vanish. "
@@ -220,15 +234,11 @@ class EngineConnector(Connector):
         self.is_one_connection = self._lock is not None
         self._twins: dict[int, Pool] = {}
         self._pid = os.getpid()
-        self.dialect = _DRIVERS[engine.dialect.driver]
         self.runner = _EngineRunner(engine) if self._is_async else ThreadRunner(options.pool_size)
         self.description = engine.url.set(query={}).render_as_string(hide_password=True)
         self.location = Location(os.path.basename(engine.url.database or ""), engine.url.host, engine.url.port)
-        self._is_in_memory = not self.dialect.is_server and (
-            not engine.url.database or is_in_memory(unquote(str(engine.url)))
-        )
         self._was_open_at_fork = self._is_unsafe = False
-        if not (self.dialect.is_server or self._is_in_memory):
+        if file:
             _on_sqlite_files.add(self)
 
     def _connect(self) -> sqlalchemy.Connection:
@@ -237,6 +247,9 @@ class EngineConnector(Connector):
         Async connections belong to the loop that opened them, and inherited ones to the parent process.
         """
         engine, pid = self._engine, os.getpid()
+        if file := self._to_create:
+            file.create()
+            self._to_create = None
         if self._lock is None and (pid != self._pid or (self._is_async and is_background())):
             twin = self._twins.get(pid) or self._twins.setdefault(pid, engine.pool.recreate())
             return sqlalchemy.Connection(engine, twin.connect())

@@ -15,6 +15,7 @@ from langgraph_compat.db.connect.connector import Connector, Location, Options, 
 from langgraph_compat.db.connect.pool import Pool
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.postgres import POSTGRES
+from langgraph_compat.errors import InvalidInputError
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ _DEFAULTS = {
 }
 # libpq reads these when the address leaves an option out, so a default of ours must not hide them.
 _VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "target_session_attrs": "PGTARGETSESSIONATTRS"}
+_PLACE = {"host": "PGHOST", "hostaddr": "PGHOSTADDR", "dbname": "PGDATABASE", "service": "PGSERVICE"}
 
 
 class _Params(conninfo.Parameters):
@@ -109,6 +111,11 @@ class PostgresConnector(Connector):
 
     def __init__(self, target: str, options: Options) -> None:
         given = conninfo.parse(target)
+        if not any(given.get(key) or os.environ.get(variable) for key, variable in _PLACE.items()):
+            raise InvalidInputError(
+                "The Postgres address names no host, database or service, as happens when a variable is not set, so "
+                "threads would go to whichever database is this machine's default. Name the one that you mean."
+            )
         defaults = _DEFAULTS | ({"target_session_attrs": "primary"} if _host_count(given) > 1 else {})
         defaults = {key: value for key, value in defaults.items() if not os.environ.get(_VARIABLES.get(key, ""))}
         self.params = params = _Params(defaults | given | {"client_encoding": "utf8"})

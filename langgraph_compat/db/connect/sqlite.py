@@ -13,6 +13,7 @@ from typing import TypeVar
 from langgraph_compat.db.advice import CHANGED_WHILE_READ
 from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
 from langgraph_compat.db.connect.drivers import SqliteConnection
+from langgraph_compat.db.connect.sqlite_files import file_named
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import InvalidInputError
@@ -70,13 +71,8 @@ def one_read(path: Path) -> Iterator[str]:
         raise ConnectionError(CHANGED_WHILE_READ)
 
 
-MEMORY = ":memory:"
 # A shorter wait for the connection is not worth two more statements.
 _NOTICEABLE_WAIT = 0.05
-
-
-def is_in_memory(uri: str) -> bool:
-    return any(word in uri for word in (MEMORY, "mode=memory", "vfs=memdb"))
 
 
 class _Slot:
@@ -135,30 +131,33 @@ class SqliteConnector(Connector):
     reconnects = True
 
     def __init__(self, path: str, options: Options) -> None:
-        self._path = path if path == MEMORY or path.startswith("file:") else Path(path).expanduser().absolute()
+        self._name, self._file = path, file_named(os.path.expanduser(path))
+        # A URI's options, such as a shared cache, are the user's to choose, and may rule out a second connection.
+        self._path = self._file.path if self._file and not self._file.query else None
         self._options = options
         self._writer = _Slot()
         # A second connection lets reads go on while a write waits for another process.
-        self._reader = _Slot() if isinstance(self._path, Path) else self._writer
-        if isinstance(self._path, Path) or not is_in_memory(path):
+        self._reader = _Slot() if self._path else self._writer
+        if self._file:
             with _forking:
                 _file_slots.update((self._writer, self._reader))
         weakref.finalize(self, _close_all, self._reader, self._writer)
         self.runner = ThreadRunner(options.pool_size)
-        self.description = f"SQLite database {str(self._path)!r}"
+        self.description = f"SQLite database {str(self._path or path)!r}"
         self.location = Location(os.path.basename(path.partition("?")[0]))
 
     def _uri(self) -> str:
-        path = self._path
-        if isinstance(path, str):
-            return path
+        if self._file is None:
+            return self._name
+        path, query = self._file
         if path.is_dir() or not path.parent.is_dir():
             problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
             raise InvalidInputError(f"{self.description} {problem}. Give the path of a file in a folder.")
         if (self._options.read_only or self._options.must_exist) and not path.exists():
             raise InvalidInputError(f"{self.description} does not exist. Check the path.")
+        self._file.create()
         # Without a log, `mode=ro` would create one and leave it behind.
-        return f"{path.as_uri()}?mode=ro" if self._options.read_only and has_log(path) else path.as_uri()
+        return f"{path.as_uri()}?{query or ('mode=ro' if self._options.read_only and has_log(path) else '')}"
 
     def _open(self, uri: str) -> sqlite3.Connection:
         connection = sqlite3.connect(uri, isolation_level=None, check_same_thread=False, uri=True)
@@ -177,7 +176,7 @@ class SqliteConnector(Connector):
         with slot.lock:
             waited = time.monotonic() - asked
             if slot.connection is None:
-                if isinstance(self._path, Path) and is_unwritable(self._path):
+                if self._path and is_unwritable(self._path):
                     with one_read(self._path) as uri, closing(self._open(uri)) as connection:
                         yield SqliteConnection(connection)
                     return

@@ -13,7 +13,7 @@ from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPool
 from langgraph_compat.db.connect.connector import Connector, Options
 from langgraph_compat.db.connect.engine import EngineConnector
 from langgraph_compat.db.connect.postgres import PostgresConnector
-from langgraph_compat.db.connect.sqlite import MEMORY, SqliteConnector
+from langgraph_compat.db.connect.sqlite import SqliteConnector
 from langgraph_compat.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _from_text(target: str, options: Options) -> Connector:
                 "A SQLite URL takes no host or options. Write sqlite:///relative.db or "
                 "sqlite:////absolute.db, or pass a file: URI."
             )
-        return SqliteConnector(url.database or MEMORY, options)
+        return SqliteConnector(url.database or "", options)
     require_path(target)
     return SqliteConnector(target, options)
 

@@ -38,6 +38,13 @@ class SqliteFile(NamedTuple):
                 os.unlink(temporary)
 
 
+def no_file_named() -> InvalidInputError:
+    return InvalidInputError(
+        "The SQLite address names no file, as happens when a variable is not set, so every thread would vanish "
+        'on close. Give the path of a file, or ":memory:" for a database that may vanish.'
+    )
+
+
 def file_named(name: str, *, is_uri: bool = True) -> SqliteFile | None:
     """None if `name` asks for memory. One that SQLite would take for a temporary database is refused."""
     query = ""
@@ -51,8 +58,5 @@ def file_named(name: str, *, is_uri: bool = True) -> SqliteFile | None:
         if os.name == "nt":
             name = re.sub(r"^/(?=\w:)", "", name)
     if not name.strip():
-        raise InvalidInputError(
-            "The SQLite address names no file, as happens when a variable is not set, so every thread would vanish "
-            'on close. Give the path of a file, or ":memory:" for a database that may vanish.'
-        )
+        raise no_file_named()
     return None if name == MEMORY else SqliteFile(Path(name).absolute(), query)

@@ -35,6 +35,7 @@ from langgraph_compat.inspection.lineage import Node, Step, walk
 from langgraph_compat.inspection.messages import MESSAGES, conversation
 from langgraph_compat.inspection.stored import KEY_VARIABLE, StoredThread
 from langgraph_compat.maintenance import catalog
+from langgraph_compat.wire import secrets
 from langgraph_compat.wire.tagged_json import to_json
 
 T = TypeVar("T")
@@ -157,7 +158,7 @@ def _as_json(node: Node, step: Step) -> dict[str, Any]:
         "name": node.name,
         "time": _iso(node.time),
         "seconds": step.seconds,
-        "metadata": to_json(node.metadata),
+        "metadata": to_json(secrets.shown(node.metadata)),
         "tasks": list(map(task_json, step.tasks)),
         "stopped": list(map(task_json, step.stopped)),
         "tool_calls": step.calls,

@@ -12,7 +12,7 @@ from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.inspection import brief, tasks
 from langgraph_compat.inspection.stored import UNREADABLE, NotFoundError, StoredThread
-from langgraph_compat.wire import codec
+from langgraph_compat.wire import codec, secrets
 from langgraph_compat.wire.records import DELTA_COUNTERS, Checkpoint, CheckpointRecord, Value
 from langgraph_compat.wire.tagged_json import to_json
 
@@ -63,7 +63,7 @@ def describe(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
         **record.address._asdict(),
         "parent_id": record.parent_id,
         "time": checkpoint.ts if isinstance(checkpoint, Checkpoint) else None,
-        "metadata": to_json(record.metadata),
+        "metadata": to_json(secrets.shown(record.metadata)),
         "status": progress.status,
         "next": list(progress.next),
         "values": channel_values(thread, record) if isinstance(checkpoint, Checkpoint) else None,

@@ -23,7 +23,8 @@ from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, S
 from langgraph_compat.inspection.tasks import Progress, Status
 from langgraph_compat.maintenance import catalog, listing
 from langgraph_compat.maintenance.listing import Order, Outline
-from langgraph_compat.wire.records import COPIED, ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
+from langgraph_compat.wire import secrets
+from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 _GLIMPSE = 120
@@ -61,6 +62,8 @@ class ThreadQuery(NamedTuple):
     metadata: Metadata | None = None
     status: Status | None = None
     search: str | None = None
+    # The keys that are shown although they look like secrets.
+    keep_metadata: frozenset[str] = frozenset()
 
 
 class Page(NamedTuple):
@@ -166,7 +169,7 @@ class _Describer:
         self, thread: StoredThread, outline: Outline, record: CheckpointRecord | None
     ) -> ThreadInfo | bool | None:
         """False if the thread does not match, and None if that cannot be told."""
-        _, _, status, search = self._query
+        status, search = self._query.status, self._query.search
         # A run that is stored only inside a subgraph has not ended.
         progress, entries = Progress(None if outline.root_id else "unfinished"), None
         with suppress(*UNREADABLE):
@@ -185,7 +188,7 @@ class _Describer:
         except UNREADABLE:
             if search:
                 return None
-        created_at = None
+        created_at, metadata = None, secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
         with suppress(*UNREADABLE):
             created_at = thread.time("", outline.first_id)
         return ThreadInfo(
@@ -199,7 +202,7 @@ class _Describer:
             [{"error": stop["message"], "node": stop["node"]} for stop in progress.errors],
             title,
             preview,
-            {name: as_plain(value) for name, value in record.metadata.items() if name != COPIED} if record else {},
+            {name: as_plain(value) for name, value in metadata.items()},
             created_at,
             listing.cursor_of(self._query.order, outline),
         )

@@ -17,7 +17,7 @@ from langgraph_compat.db.queries import Query, metadata_of
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire import ids, json_codec, sqlite_document
+from langgraph_compat.wire import ids, json_codec, secrets, sqlite_document
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Metadata, Serialized
 
@@ -197,18 +197,19 @@ def parse_metadata(pairs: Iterable[str]) -> Metadata:
     return wanted
 
 
-def _choices(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, OneOf) else (value,)
+def _choices(key: str, value: Any) -> list[Any]:
+    given = value if isinstance(value, OneOf) else (value,)
+    return [form for one in given for form in secrets.stored_forms(key, one)]
 
 
 def has_metadata(metadata: Metadata, wanted: Metadata) -> bool:
-    return all(any(json_codec.contains(metadata, {key: one}) for one in _choices(wanted[key])) for key in wanted)
+    return all(any(json_codec.contains(metadata, {key: one}) for one in _choices(key, wanted[key])) for key in wanted)
 
 
-def _spellings(value: Any) -> list[str]:
+def _spellings(choices: list[Any]) -> list[str]:
     """Each text that `indexes.metadata_text` may give for a matching value. Empty if they cannot be listed."""
     found = [indexes.UNPARSABLE]
-    for one in _choices(value):
+    for one in choices:
         if isinstance(one, bool):
             found += str(one).lower(), str(int(one))
         elif isinstance(one, int) and abs(one) < 10**15:
@@ -243,10 +244,11 @@ def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among
 def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:
     keys, params = [], {"threads": sql.json_text(among), "limit": limit}
     for at, (key, value) in enumerate(wanted.items()):
-        spellings = _spellings(value) if indexes.can_index(key) else []
-        keys.append((key if spellings else "", len(spellings), len(_choices(value))))
+        choices = _choices(key, value)
+        spellings = _spellings(choices) if indexes.can_index(key) else []
+        keys.append((key if spellings else "", len(spellings), len(choices)))
         params |= {f"text{at}_{n}": text for n, text in enumerate(spellings)}
-        params |= {f"json{at}_{n}": json_codec.render({key: one}).decode() for n, one in enumerate(_choices(value))}
+        params |= {f"json{at}_{n}": json_codec.render({key: one}).decode() for n, one in enumerate(choices)}
     return conn.run(_with_metadata, tuple(keys), among is not None, limit is not None, **params)
 
 

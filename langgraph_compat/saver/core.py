@@ -47,6 +47,7 @@ from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import (
     COPIED,
     DELTA_COUNTERS,
+    KEPT,
     TASKS,
     Address,
     Checkpoint,
@@ -71,6 +72,7 @@ class SaverCore:
         serde: SerializerProtocol,
         strict: bool,
         excluded: frozenset[str],
+        kept: frozenset[str],
         graph: object,
         accept_loss: bool,
         worker: RetentionWorker | None,
@@ -78,7 +80,7 @@ class SaverCore:
         limits: SizeLimits,
     ) -> None:
         self.worker = worker
-        self.db, self.layout, self.serde, self.excluded = db, layout, serde, excluded
+        self.db, self.layout, self.serde, self.excluded, self.kept = db, layout, serde, excluded, kept
         self.guard = LanguageGuard(layout.language)
         self._copies = WeakValueDictionary({id(self): self})
         self._strict, self._requires_encryption, self.limits = strict, requires_encryption, limits
@@ -216,8 +218,8 @@ class SaverCore:
             self._awaiting_history.set(record.address, True)
         address, loads = record.address, self.serializer.loads
         metadata = record.metadata
-        if COPIED in metadata:
-            metadata = {key: value for key, value in metadata.items() if key != COPIED}
+        if COPIED in metadata or KEPT in metadata:
+            metadata = {key: value for key, value in metadata.items() if key not in (COPIED, KEPT)}
         return CheckpointTuple(
             config_of(*address),
             cast(Any, self._live_checkpoint(record)),
@@ -288,7 +290,7 @@ class SaverCore:
         # Old releases list channel values under this key, and metadata is never encrypted.
         if self.db.dialect.drops_writes_metadata or not self.serializer.is_transparent:
             excluded = excluded | {"writes"}
-        stored_metadata = arguments.stored_metadata(config, metadata, excluded)
+        stored_metadata = arguments.stored_metadata(config, metadata, excluded, self.kept)
         self.guard.before_writing(self.db, thread_id, base_id, running)
         writer.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running))
         self.guard.note(address, self.guard.own)

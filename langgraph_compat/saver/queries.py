@@ -97,7 +97,7 @@ def _list_threads(
     if not isinstance(metadata, Mapping | None):
         raise InvalidInputError(f"`metadata` is a {type(metadata).__name__}. Give a dict, such as {{'user_id': '42'}}.")
     start = None if after is None else identifier(after, "cursor in `after`")
-    query = ThreadQuery(order, as_json(metadata or {}), status, search)
+    query = ThreadQuery(order, as_json(metadata or {}), status, search, core.kept)
     adapt = partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
     found = threads.page(core.db, query, core.serializer, start, limit, adapt=adapt)
     if found.unreadable:

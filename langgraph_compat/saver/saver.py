@@ -43,6 +43,7 @@ class SaverOptions(TypedDict, total=False):
     schema: str | None
     strict: bool
     exclude_metadata: Collection[str]
+    keep_metadata: Collection[str]
     graph: GraphLike | None
     accept_loss: bool
     retention: Retention | None
@@ -73,6 +74,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         schema: The Postgres schema of the tables. By default, the search path decides.
         strict: Raise where LangGraph would return plain data for a class that it cannot rebuild.
         exclude_metadata: Keys that are never stored in a checkpoint's metadata.
+        keep_metadata: Keys that are stored and shown as they are, although they look like secrets.
         graph: For threads in JS form, what their rows cannot tell: a graph, a function that returns one,
             or `Hints`.
         accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
@@ -94,6 +96,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         schema: str | None = None,
         strict: bool = False,
         exclude_metadata: Collection[str] = (),
+        keep_metadata: Collection[str] = (),
         graph: GraphLike | None = None,
         accept_loss: bool = False,
         retention: Retention | None = None,
@@ -112,9 +115,10 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         limits = SizeLimits(warn_value_bytes, max_value_bytes)
         db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout, repair=repair))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
+        kept = frozenset(identifiers(keep_metadata, "metadata key"))
         worker = None if retention is None else RetentionWorker(retention)
         self._compat_core = SaverCore(
-            db, chosen, self.serde, strict, excluded, graph, accept_loss, worker, require_encryption, limits
+            db, chosen, self.serde, strict, excluded, kept, graph, accept_loss, worker, require_encryption, limits
         )
 
     @property

@@ -16,6 +16,7 @@ from langgraph_compat._json import orjson
 from langgraph_compat.db.queries import Query
 from langgraph_compat.errors import InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.serde import upstream
+from langgraph_compat.wire import secrets
 from langgraph_compat.wire.ids import time_of
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Address, Metadata
@@ -123,12 +124,14 @@ def at_least(minimum: float, value: Any, name: str, kind: Any = int | float) -> 
         raise InvalidInputError(f"`{name}` is {value!r}. Give a {number} of at least {minimum}.")
 
 
-def stored_metadata(config: RunnableConfig, metadata: CheckpointMetadata, excluded: Collection[str]) -> Metadata:
-    """LangGraph's metadata with the config's scalar keys added, as the official savers store it."""
+def stored_metadata(
+    config: RunnableConfig, metadata: CheckpointMetadata, excluded: Collection[str], kept: Collection[str]
+) -> Metadata:
+    """LangGraph's metadata with the config's scalar keys added, as the official savers store it, but no secret."""
     merged: Any = get_checkpoint_metadata(config, metadata)
     for key in excluded:
         merged.pop(key, None)
-    return merged if _is_plain_json(merged) else as_json(merged)
+    return secrets.masked(merged if _is_plain_json(merged) else as_json(merged), kept)
 
 
 def _is_plain_json(metadata: Mapping[str, Any]) -> bool:
@@ -190,8 +193,9 @@ def check_order(address: Address, parent_id: str | None) -> None:
     made, parent_made = time_of(address.checkpoint_id), time_of(parent_id)
     problem = f"The id of {address} sorts before its parent's, {parent_id!r}, so it would never be read as the latest"
     if made is None or parent_made is None:
-        logger.warning("%s. Use time-ordered ids.", problem)
-        return
-    message = f"{problem}. Its writer's clock is at least {parent_made - made:.1f} s ahead: synchronize the clocks."
+        fix = "Nothing was stored. Give each checkpoint an id that sorts after its parent's, as LangGraph's uuid6 does."
+    else:
+        fix = f"Its writer's clock is at least {parent_made - made:.1f} s ahead: synchronize the clocks."
+    message = f"{problem}. {fix}"
     logger.error("%s", message)  # LangGraph can swallow an error from a subgraph's put
     raise RefusedError(message)

@@ -21,6 +21,8 @@ UNFINISHED_WRITES = (ERROR, "__error_source_node__", INTERRUPT, RESUME)
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 # The metadata key that marks a run's checkpoint in a thread that `copy_thread` made. Reads leave it out.
 COPIED = "compat_copied_1"
+# The metadata key that lists the secrets that `keep_metadata` left readable. Reads leave it out.
+KEPT = "compat_kept_1"
 
 
 class Serialized(NamedTuple):

@@ -1,22 +1,26 @@
 """OpenTelemetry spans and metrics for the saver's operations.
 
 Nothing here imports OpenTelemetry before the application has set a provider. No stored value is ever recorded, and
-no error's message, which could quote one.
+no error's message, which could quote one. Providers, processors and samplers are the application's code, of any
+release, so each call into OpenTelemetry is under `_failure_logged`.
 """
 
 import inspect
+import logging
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 
 from langgraph_compat.db import driver_errors, telemetry
 from langgraph_compat.db.database import Database
 
 C = TypeVar("C", bound=type)
+logger = logging.getLogger("langgraph_compat")
 
 _SCOPE = "langgraph_compat"
 _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10)
@@ -33,29 +37,58 @@ def _is_on() -> bool:
     )
 
 
-class _Instruments(NamedTuple):
-    tracer: Any
-    duration: Any
-    wait: Any
-    written: Any
+@cache
+def _warn_once(what: str, error_name: str) -> None:
+    logger.warning("OpenTelemetry raised %s while the saver was %s. The saver's calls go on.", error_name, what)
+
+
+@contextmanager
+def _failure_logged(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _warn_once(what, type(error).__name__)
+
+
+@dataclass
+class _Instruments:
+    """An instrument is None if its provider failed to make it."""
+
+    tracer: Any = None
+    duration: Any = None
+    wait: Any = None
+    written: Any = None
+
+
+def _seconds_histogram(meter: Any, name: str, description: str) -> Any:
+    try:
+        return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=_SECONDS)
+    except TypeError:  # OpenTelemetry takes advice on buckets only from 1.30
+        return meter.create_histogram(name, "s", description)
 
 
 @cache
 def _instruments() -> _Instruments:
     """Each follows a provider that is set later."""
-    from opentelemetry import metrics, trace
+    made = _Instruments()
+    with _failure_logged("getting a tracer"):
+        from opentelemetry import trace
 
-    meter = metrics.get_meter(_SCOPE)
+        made.tracer = trace.get_tracer(_SCOPE)
+    with _failure_logged("creating its metrics"):
+        from opentelemetry import metrics
 
-    def seconds(name: str, description: str) -> Any:
-        return meter.create_histogram(name, "s", description, explicit_bucket_boundaries_advisory=_SECONDS)
-
-    return _Instruments(
-        trace.get_tracer(_SCOPE),
-        seconds("db.client.operation.duration", "Duration of database client operations."),
-        seconds("db.client.connection.wait_time", "The time it took to obtain an open connection from the pool."),
-        meter.create_counter("langgraph_compat.bytes_written", "By", "Bytes sent to the database to be stored."),
-    )
+        meter = metrics.get_meter(_SCOPE)
+        made.duration = _seconds_histogram(
+            meter, "db.client.operation.duration", "Duration of database client operations."
+        )
+        made.wait = _seconds_histogram(
+            meter, "db.client.connection.wait_time", "The time it took to obtain an open connection from the pool."
+        )
+        made.written = meter.create_counter(
+            "langgraph_compat.bytes_written", "By", "Bytes sent to the database to be stored."
+        )
+    return made
 
 
 def _ids(given: Any) -> dict[str, str]:
@@ -70,35 +103,41 @@ class _Operation:
     """A listing runs in several steps, between which the caller's own work is neither timed nor under its span."""
 
     def __init__(self, db: Database, name: str, subject: Any) -> None:
-        from opentelemetry.trace import SpanKind
-
         location = db.connector.target.location
         known = {"db.namespace": location.database, "server.address": location.host, "server.port": location.port}
         self._labels: dict[str, Any] = {"db.system.name": db.dialect.name, "db.operation.name": name}
         self._labels |= {key: value for key, value in known.items() if value}
         self._pool = "/".join(str(part) for part in (location.host, location.port, location.database) if part)
         self._usage, self._seconds = telemetry.Usage(), 0.0
-        self._span = _instruments().tracer.start_span(
-            f"{name} {location.database}" if location.database else name,
-            kind=SpanKind.CLIENT,
-            attributes=self._labels | _ids(subject),
-        )
+        self._span: Any = None
+        if (tracer := _instruments().tracer) is not None:
+            with _failure_logged("starting a span"):
+                from opentelemetry.trace import SpanKind
+
+                self._span = tracer.start_span(
+                    f"{name} {location.database}" if location.database else name,
+                    kind=SpanKind.CLIENT,
+                    attributes=self._labels | _ids(subject),
+                )
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        from opentelemetry import trace
-
-        started, token = time.perf_counter(), telemetry.usage.set(self._usage)
+        started, token, current = time.perf_counter(), telemetry.usage.set(self._usage), ExitStack()
         try:
-            with trace.use_span(self._span, record_exception=False, set_status_on_exception=False):
-                yield
+            if self._span is not None:
+                with _failure_logged("entering a span"):
+                    from opentelemetry.trace import use_span
+
+                    current.enter_context(use_span(self._span))
+            yield
         except Exception as error:
             self._labels["error.type"] = f"{type(error).__module__}.{type(error).__qualname__}"
             if code := driver_errors.code(error.__cause__):
                 self._labels["db.response.status_code"] = code
-            self._span.set_status(trace.StatusCode.ERROR)
             raise
         finally:
+            with _failure_logged("leaving a span"):
+                current.close()  # `use_span` is not shown the call's error, whose message it would record
             telemetry.usage.reset(token)
             self._seconds += time.perf_counter() - started
 
@@ -109,13 +148,21 @@ class _Operation:
             "langgraph_compat.bytes_written": usage.bytes_written,
             "langgraph_compat.retries": usage.retries,
         }
-        self._span.set_attributes(self._labels | counts)
-        self._span.end()
-        instruments.duration.record(self._seconds, self._labels)
-        if usage.bytes_written:
-            instruments.written.add(usage.bytes_written, self._labels)
-        for wait in usage.waits:
-            instruments.wait.record(wait, {"db.client.connection.pool.name": self._pool or _SCOPE})
+        if self._span is not None:
+            with _failure_logged("ending a span"):
+                from opentelemetry.trace import Status, StatusCode
+
+                self._span.set_attributes(self._labels | counts)
+                if "error.type" in self._labels:
+                    self._span.set_status(Status(StatusCode.ERROR))
+                self._span.end()
+        if instruments.written is not None:  # the last one that is made
+            with _failure_logged("recording a metric"):
+                instruments.duration.record(self._seconds, self._labels)
+                if usage.bytes_written:
+                    instruments.written.add(usage.bytes_written, self._labels)
+                for wait in usage.waits:
+                    instruments.wait.record(wait, {"db.client.connection.pool.name": self._pool or _SCOPE})
 
 
 @contextmanager

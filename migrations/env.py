@@ -22,6 +22,8 @@ context.configure(
     found=given["found"],
     features=given["features"],
 )
+# Alembic's insert of the revision would have a RETURNING clause, which SQLite has only from 3.35.
+context.get_context().dialect.insert_returning = False
 if not given["features"].has_schema:
     context.execute(sa.schema.CreateSchema(tables.schema))
 if given["from_scratch"] and VERSION_TABLE in given["found"].columns:

@@ -24,6 +24,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import sqlite
 
 from langgraph_compat.db import driver_errors, piece_queries, sql
+from langgraph_compat.db.connect.sqlite_files import no_file_named
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects import sqlite_space
 from langgraph_compat.db.dialects.base import Dialect, Expression, Intent, OnConflict, Place, Row, ServerFeatures, Stage
@@ -43,10 +44,12 @@ from langgraph_compat.db.queries import (
 )
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.records import Address, CheckpointRecord, Write
 
+# The first release with `pragma_table_xinfo`. Upserts came in 3.24, and window functions in 3.25.
+OLDEST_SQLITE = (3, 26)
 CHECKPOINT_CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
 _WRITE_VALUE = ("task_path", "channel", "type", "value")
 _WALK_BYTES = 2**20
@@ -210,6 +213,16 @@ def _insert_row(tables: Tables, name: str, conflict: OnConflict) -> Any:
     )
 
 
+def _require_supported_library(conn: Connection) -> None:
+    """The connection is asked, since an application's driver can bring a SQLite of its own."""
+    [(version,)] = conn.execute("SELECT sqlite_version()")
+    if tuple(map(int, version.split("."))) < OLDEST_SQLITE:
+        raise RefusedError(
+            f"This Python uses SQLite {version}, and the saver needs {'.'.join(map(str, OLDEST_SQLITE))} or later. "
+            "Upgrade the system's SQLite library, or use a Python that brings its own, as those of uv and conda do."
+        )
+
+
 class Sqlite(Dialect):
     name, title = "sqlite", "SQLite"
     compiler = sqlite.dialect()
@@ -299,6 +312,7 @@ class Sqlite(Dialect):
         return []
 
     def columns(self, conn: Connection, names: Sequence[str]) -> list[Row]:
+        _require_supported_library(conn)
         return conn.execute(_COLUMNS, (sql.json_text(names),))
 
     def features(self, conn: Connection) -> ServerFeatures:
@@ -313,8 +327,8 @@ class Sqlite(Dialect):
         while True:
             try:
                 with conn.outside_transaction():
-                    conn.execute("PRAGMA journal_mode=WAL")
-                return
+                    [(mode,)] = conn.execute("PRAGMA journal_mode=WAL")
+                break
             except Exception as error:
                 if driver_errors.is_denied(error):
                     return
@@ -322,6 +336,9 @@ class Sqlite(Dialect):
                 if driver_errors.code(error) != "SQLITE_BUSY" or time.monotonic() > deadline:
                     raise
             conn.sleep(0.02)
+        # `sqlite3.connect("")` gives a temporary database, which has no file name and, unlike ":memory:", a journal.
+        if mode == "delete" and not conn.execute("PRAGMA database_list")[0][2]:
+            raise no_file_named()
 
     def try_migration_lock(self, conn: Connection) -> bool:
         return True  # the write transaction is the lock

@@ -150,17 +150,17 @@ class Readiness:
         self.has_answered = True
         return place, found, conn.in_callers_transaction
 
-    def _migrate(self, intent: Intent, conn: Connection) -> tuple[Place, SchemaState, bool]:
+    def _migrate(self, intent: Intent, conn: Connection, accept_loss: bool = False) -> tuple[Place, SchemaState, bool]:
         last_migration = self._connector.last_official_migration
         self._aim(conn, intent)
         schema.inspect(conn, last_migration)  # a foreign database is refused before it is touched
         conn.dialect.configure(conn, self._options.busy_timeout)
-        schema.migrate(conn, last_migration, self._options.repair)
+        schema.migrate(conn, last_migration, self._options.repair, accept_loss=accept_loss)
         return self._inspect(intent, conn)
 
     def migrate(self) -> SchemaState:
         def run(conn: Connection) -> tuple[Place, SchemaState]:
-            place, found, _ = self._migrate("setup", conn)
+            place, found, _ = self._migrate("setup", conn, accept_loss=True)
             conn.dialect.note_migrated(conn)
             return place, found
 

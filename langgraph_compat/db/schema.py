@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from sqlalchemy import func, select
+from sqlalchemy import Table, func, select, union_all
 
-from langgraph_compat.db import driver_errors
+from langgraph_compat.db import driver_errors, sql
 from langgraph_compat.db.connection import Connection, ExtraTables
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION, LEDGER_TABLE, VERSION_TABLE, Tables, tables_for
 from langgraph_compat.errors import DatabaseError, SchemaError
@@ -22,6 +22,8 @@ REVISIONS = ("0001", "0002")
 _MIGRATION_WAIT = 120.0
 # Another starter, ours or official, made the same object first, or held a lock that we needed.
 _LOST_RACE = ("23505", "42P07", "42701", "42P06", "42710", "55P03")
+# The rows of each table that are searched for compact values. Adopting a large database must not scan all of it.
+_SAMPLED_ROWS = 20_000
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,6 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     for table_name, column, *_ in rows:
         columns.setdefault(table_name, set()).add(column)
     _refuse_other_shapes(tables, columns)
-    for table in owned:
-        if table.name in columns and (missing := set(table.c.keys()) - columns[table.name] - {"task_path"}):
-            raise SchemaError(
-                f"The table {table.name!r} is not a LangGraph checkpoint table with history: it has no column "
-                f"{min(missing)!r}. Use another database, or another Postgres schema with `schema=`."
-            )
     unreadable = frozenset(name for name, _, readable, *_ in rows if not readable)
     readable = columns.keys() - unreadable
     revision = conn.run(_revision)[0][0] if VERSION_TABLE in readable else None
@@ -130,7 +126,16 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     if revision is not None and revision not in REVISIONS:
         raise _newer(f"{VERSION_TABLE} is at {revision!r}, and this release knows up to {REVISIONS[-1]!r}")
     if migration is not None and migration > last_migration:
-        raise _newer(f"{LEDGER_TABLE} is at {migration}, and this release knows up to {last_migration}")
+        for table in tables.official:
+            key = {column for name, column, _, _, is_key in rows if name == table.name and is_key}
+            if change := _breaking_change(conn, table, key):
+                raise _newer(f"{LEDGER_TABLE} is at {migration}, past the known {last_migration}, and {change}")
+    for table in owned:
+        if table.name in columns and (missing := set(table.c.keys()) - columns[table.name] - {"task_path"}):
+            raise SchemaError(
+                f"The table {table.name!r} is not a LangGraph checkpoint table with history: it has no column "
+                f"{min(missing)!r}. Use another database, or another Postgres schema with `schema=`."
+            )
     secured = {name for name, _, _, is_secured, _ in rows if is_secured}
     for table in tables.extra:
         # With a tenant column outside the key, one tenant's piece would block another's, unseen.
@@ -138,6 +143,25 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
         if added and not any(added):
             secured.discard(table.name)
     return SchemaState(tables, columns, unreadable, revision, migration, frozenset(secured))
+
+
+def _breaking_change(conn: Connection, table: Table, key: set[str]) -> str | None:
+    """What an unknown migration did to an official table that our statements cannot work with, if anything."""
+    found = {name: facts for name, *facts in conn.dialect.catalog(conn, table, "columns")}
+    if not found:
+        return f"the table {table.name} is gone"
+    for column in table.c:
+        if column.name not in found:
+            return f"the column {table.name}.{column.name} is gone"
+        kind, is_generated, *_ = found.pop(column.name)
+        if is_generated or kind.upper() != column.type.compile(conn.dialect.compiler):
+            return f"the column {table.name}.{column.name} is now {'generated' if is_generated else kind}"
+    for name, (_, _, has_default, is_required) in found.items():
+        if is_required and not has_default:
+            return f"the new column {table.name}.{name} needs a value"
+    if key != set(table.primary_key.columns.keys()):
+        return f"the table {table.name} has another primary key"
+    return None
 
 
 def _newer(detail: str) -> SchemaError:
@@ -153,10 +177,28 @@ def pending_statements(
     from langgraph_compat.db import revisions  # Alembic is slow to import
 
     shown = found if qualified else replace(found, tables=tables_for(conn.dialect, None))
-    # Each revision does only what `found` lacks, so starting over repairs tables that were dropped.
+    # Each revision does only what `found` lacks, so starting over makes tables that were dropped again.
     start = None if found.revision == REVISIONS[-1] else found.revision
     distribution = conn.dialect.distribution(conn, start=distribute)
     return revisions.render(shown, conn.dialect.features(conn), start) + distribution
+
+
+def _compact_thread(tables: Tables) -> Any:
+    samples = (select(t.c.thread_id, t.c.type).limit(sql.constant(_SAMPLED_ROWS)).subquery() for t in tables.official)
+    row = union_all(*map(select, samples)).subquery().c
+    return select(row.thread_id).where(row.type.like(sql.constant("'compact-%'"))).limit(sql.constant(1))
+
+
+def _refuse_lost_pieces(conn: Connection) -> None:
+    """Call it once `compat_pieces` is made beside existing checkpoints. An empty one could hide that it was dropped."""
+    if conn.execute(f"SELECT 1 FROM {sql.quoted(conn.tables.pieces)} LIMIT 1"):
+        return
+    for (thread_id,) in conn.run(_compact_thread):
+        raise SchemaError(
+            f"The table compat_pieces is gone, and compact threads such as {thread_id!r} keep their text in it. If a "
+            "migration of the application dropped the compat_* tables, restore them from a backup. To go on without "
+            "that text, run `langgraph-compat migrate`, and `langgraph-compat verify` then lists the damaged threads."
+        )
 
 
 def migrate(
@@ -165,6 +207,7 @@ def migrate(
     repair: Callable[[Connection], None] | None = None,
     *,
     distribute: bool = False,
+    accept_loss: bool = False,
 ) -> None:
     """Make the schema current in one transaction, however many processes try at once."""
     deadline = time.monotonic() + _MIGRATION_WAIT
@@ -179,6 +222,8 @@ def migrate(
                         conn.execute(statement)
                     if repair and found.has_official_tables:
                         repair(conn)
+                    if found.has_official_tables and found.tables.pieces.name not in found.columns and not accept_loss:
+                        _refuse_lost_pieces(conn)
                     return
         except Exception as error:
             if driver_errors.code(error) not in _LOST_RACE:

@@ -2,10 +2,11 @@
 
 import json
 import re
+import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from alembic.script import ScriptDirectory
@@ -19,7 +20,8 @@ from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.db.schema import REVISIONS
 from langgraph_compat.db.tables import VERSION_TABLE, tables_for
-from langgraph_compat.errors import SchemaError
+from langgraph_compat.errors import InvalidInputError, SchemaError
+from langgraph_compat.sqlite import SqliteSaver
 from tests.support import KINDS, ROOT, connect, is_postgres, official_saver, run_sql
 from tests.support.exercise import exercise
 from tests.support.goldens import SCHEMA_RELEASES, load, restore, rows_of, schema_of
@@ -191,14 +193,14 @@ def test_the_shallow_savers_tables_are_refused(postgres_url):
     assert_refused_untouched(postgres_url, "'checkpoints'")
 
 
+def test_a_lent_temporary_database_is_refused():
+    with closing(sqlite3.connect("")) as connection, pytest.raises(InvalidInputError, match="names no file"):
+        put(SqliteSaver(connection), {"n": 1})
+
+
 def test_a_newer_schema_of_ours_is_refused(database):
     run_sql(set_up(database), f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
     assert_refused_untouched(database, "newer.*9999")
-
-
-def test_a_newer_official_schema_is_refused(postgres_url):
-    run_sql(set_up(postgres_url), f"INSERT INTO checkpoint_migrations VALUES ({len(MIGRATIONS)})")
-    assert_refused_untouched(postgres_url, "newer.*checkpoint_migrations")
 
 
 def test_ours_succeeds_if_the_official_setup_adds_a_column_after_we_looked(make_database, monkeypatch):

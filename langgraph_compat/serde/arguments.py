@@ -114,6 +114,12 @@ def is_run(config: RunnableConfig | None) -> bool:
     return upstream.RUNTIME_KEY in given or upstream.TASK_ID_KEY in given
 
 
+def is_root_run(config: RunnableConfig) -> bool:
+    """Whether the outermost graph of a run calls, as opposed to a subgraph or code in a node."""
+    given = (config and config.get("configurable")) or {}
+    return upstream.RUNTIME_KEY in given and upstream.TASK_ID_KEY not in given and not given.get("checkpoint_ns")
+
+
 def parents_in(config: RunnableConfig | None) -> Mapping[str, str]:
     return (config or {}).get("configurable", {}).get("checkpoint_map") or {}
 
@@ -149,6 +155,11 @@ def as_json(metadata: Mapping[str, Any]) -> Metadata:
     for key, value in metadata.items():
         try:
             result[_key(key)] = _json(value)
+        except UnicodeEncodeError:
+            raise SerializationError(
+                f"The metadata key {key!r} holds a lone surrogate, which databases reject. Escape it, or name the "
+                "key in `exclude_metadata`."
+            ) from None
         except (TypeError, RecursionError) as error:
             raise SerializationError(
                 f"The metadata key {key!r} holds something that is not JSON ({error}). Store JSON values only."
@@ -164,7 +175,8 @@ def _key(key: Any) -> str:
 def _json(value: Any) -> Any:
     kind = type(value)
     if kind is str:
-        return value if survives_jsonb(value) else value.replace("\0", "").encode(errors="replace").decode()
+        # The official savers remove a NUL too. Encoding raises for a lone surrogate.
+        return value if survives_jsonb(value) else value.replace("\0", "").encode().decode()
     if value is None or kind is int or kind is bool:
         return value
     if isinstance(value, float):

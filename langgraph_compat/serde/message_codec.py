@@ -14,7 +14,7 @@ import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde import jsonplus
 
-from langgraph_compat.serde import upstream
+from langgraph_compat.serde import surrogates, upstream
 from langgraph_compat.serde.upstream import DeltaSnapshot, ExtHook
 from langgraph_compat.wire.values import Code
 
@@ -138,6 +138,8 @@ def _default(obj: Any) -> Any:
                 pass
     elif type(obj) is DeltaSnapshot:
         return ormsgpack.Ext(_SNAPSHOT, pack(obj.value))
+    if surrogates.are_in(obj):
+        raise TypeError("a lone surrogate")  # LangGraph's own code would replace it
     return upstream.packed_object(obj)
 
 

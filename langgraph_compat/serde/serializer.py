@@ -1,8 +1,6 @@
 """The user's serializer, with the fast message codec where it applies, and errors that say where."""
 
-import io
 import os
-import pickle
 from typing import Any
 
 import ormsgpack
@@ -12,42 +10,20 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
-from langgraph_compat.serde import cipher_names, collector, message_codec, message_lists, upstream
+from langgraph_compat.serde import (
+    cipher_names,
+    collector,
+    message_codec,
+    message_lists,
+    rebuilding,
+    surrogates,
+    upstream,
+)
 from langgraph_compat.serde.message_lists import MessageLists
-from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
+from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.compact import Decrypted, has_one_key
 from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
-from langgraph_compat.wire.values import Code, Ext
 
-
-class _Replacing(pickle.Pickler):
-    """Pickle is the one walker that reaches every string in any object. Its bytes never leave this module."""
-
-    replaced = False
-
-    def persistent_id(self, obj: Any) -> bytes | None:
-        if type(obj) is not str or (data := obj.encode(errors="replace")).decode() == obj:
-            return None
-        self.replaced = True
-        return data
-
-
-class _Rebuilding(pickle.Unpickler):
-    def persistent_load(self, pid: bytes) -> str:
-        return pid.decode()
-
-
-def without_surrogates(value: Any) -> Any:
-    """A copy with "?" for each lone surrogate, or `value` itself if it has none or cannot be copied."""
-    pickler = _Replacing(buffer := io.BytesIO())
-    try:
-        pickler.dump(value)
-        return _Rebuilding(io.BytesIO(buffer.getvalue())).load() if pickler.replaced else value
-    except Exception:  # the caller reports the serializer's own error
-        return value
-
-
-_PLAIN_TYPES = (type(None), bool, int, float, str, bytes, list, dict)
 _ANY_KEY = ormsgpack.OPT_NON_STR_KEYS
 _MESSAGES = "messages"
 _MESSAGES_KEY = ormsgpack.packb(_MESSAGES)
@@ -71,6 +47,14 @@ def _is_plaintext(value: Value) -> bool:
 
 def _where(address: Address, channel: str | None) -> str:
     return str(address) if channel is None else f"channel {channel!r} of {address}"
+
+
+def _lone_surrogate(address: Address, channel: str | None) -> SerializationError:
+    return SerializationError(
+        f"The text in {_where(address, channel)} has a lone surrogate, as half an emoji or a file name that is not "
+        'UTF-8 does. It would be stored as "?", so it was refused. Keep such a name as bytes, with `os.fsencode`, or '
+        'mend the text with `text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")`.'
+    )
 
 
 def _unreadable(error: Exception, value: Serialized, address: Address, channel: str | None) -> CompatError:
@@ -117,13 +101,10 @@ class Serializer:
         # Any other serializer may hide what it is given, so nothing may go around it.
         self.is_transparent = stock and self.cipher is None
         self._fast = stock and message_codec.is_usable() and not upstream.has_own_ext_hook(inner)
+        rebuilding.check_hooks_of(inner)
         self._hook = message_codec.ext_hook(upstream.ext_hook_of(inner)) if self._fast else None
         self._lists = lists if self._fast else None
         self._strict = strict
-        if strict and not isinstance(inner, JsonPlusSerializer):
-            raise InvalidInputError(
-                "strict=True works with JsonPlusSerializer, alone or in EncryptedSerializer. Leave it out."
-            )
         self._requires_encryption = requires_encryption
         if requires_encryption and not (isinstance(serde, EncryptedSerializer) or "+" in inner.dumps_typed([])[0]):
             raise InvalidInputError(
@@ -139,7 +120,7 @@ class Serializer:
             return Serialized("msgpack", data)
         try:
             return self._dumps(value, value, address, channel)
-        except RefusedError:
+        except CompatError:
             raise
         except Exception as error:
             raise SerializationError(
@@ -161,10 +142,17 @@ class Serializer:
                 pass  # LangGraph's serializer has its own fallback and its own error
         try:
             tag, data = self._inner.dumps_typed(value)
-        except TypeError:
-            if (mended := without_surrogates(value)) is value:
-                raise
-            tag, data = self._inner.dumps_typed(mended)
+        except (TypeError, ValueError):
+            if surrogates.are_in(value):
+                raise _lone_surrogate(address, channel) from None
+            raise
+        may_have_changed = not self.has_stock_bytes or (tag == "msgpack" and b"?" in data)
+        if (
+            may_have_changed
+            and surrogates.are_in(value)
+            and not surrogates.are_in(self._inner.loads_typed((tag, data)))
+        ):
+            raise _lone_surrogate(address, channel)
         if self._requires_encryption and self.cipher is None and "+" not in tag:
             raise RefusedError(
                 f"The serializer left {_where(address, channel)} unencrypted, as {tag!r}, and "
@@ -204,7 +192,7 @@ class Serializer:
         if not isinstance(value, Serialized):
             return value
         try:
-            return self._loads(self.decrypt(value), address, channel)
+            return (self.loads_plain if self._strict else self._loads)(self.decrypt(value), address, channel)
         except CompatError:
             raise
         except Exception as error:
@@ -284,13 +272,25 @@ class Serializer:
 
     def loads_plain(self, plain: Serialized, address: Address, channel: str | None) -> Any:
         """The object in bytes that `decrypt` gave. It raises where LangGraph would give plain data instead."""
-        if self.has_stock_bytes and plain.tag == "msgpack" and not self._strict:
-            self._check_classes(plain, address, channel)
-        return self._loads(plain, address, channel)
+        token = rebuilding.current.set(read := rebuilding.StrictRead())
+        try:
+            live = self._loads(plain, address, channel)
+        finally:
+            rebuilding.current.reset(token)
+        if not read.failures:
+            return live
+        if channel is None and isinstance(whole := self._split(plain), Checkpoint):
+            for name, value in whole.channel_values.items():  # only to name the channel
+                self.loads_plain(codec.as_serialized(value), address, name)
+        name, reason = read.failures[0]
+        raise SerializationError(
+            f"Could not rebuild {name} in {_where(address, channel)}: {reason}. Nothing was changed. "
+            "Import a class that has moved into its old module too, map a renamed field in a "
+            '`model_validator(mode="before")`, or add a blocked class to `allowed_msgpack_modules`. '
+            "With `strict=False` the saver returns what LangGraph makes of it, which the next turn then stores."
+        )
 
     def _loads(self, plain: Serialized, address: Address, channel: str | None) -> Any:
-        if self._strict and plain.tag == "msgpack":
-            self._check_classes(plain, address, channel)
         if self._hook is None or plain.tag != "msgpack":
             return self._inner.loads_typed(plain)
         if len(plain.data) < collector.SMALLEST_VALUE:
@@ -325,26 +325,3 @@ class Serializer:
             return None
         values[_MESSAGES] = messages
         return checkpoint
-
-    def _check_classes(self, plain: Serialized, address: Address, channel: str | None) -> None:
-        """LangGraph hands back plain data, with no error, for an object that it cannot rebuild."""
-        if channel is None:
-            for name, value in self.open(plain, address).channel_values.items():
-                if isinstance(value, Serialized) and value.tag == "msgpack":
-                    self._check_classes(value, address, name)
-            return
-        lost: list[str] = []
-
-        def hook(code: int, data: bytes) -> None:
-            if code in set(Code):
-                ormsgpack.unpackb(data, ext_hook=hook, option=_ANY_KEY)
-            if type((self._hook or upstream.ext_hook_of(self._inner))(code, data)) in _PLAIN_TYPES:
-                path = Ext(Code(code), msgpack_codec.unpack(data)).class_path if code in set(Code) else None
-                lost.append(".".join(path) if path else f"msgpack extension {code}")
-
-        ormsgpack.unpackb(plain.data, ext_hook=hook, option=_ANY_KEY)
-        if lost:
-            raise SerializationError(
-                f"Could not rebuild {lost[0]} in {_where(address, channel)}. Make the class importable under "
-                "that name, with those fields, and allowed by the serializer's allowlist."
-            )

@@ -4,11 +4,12 @@ The oldest supported release lacks the classes of DeltaChannels and transcripts.
 caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, are part of the format and are in `wire`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import ormsgpack
 from langgraph.checkpoint.serde import jsonplus, types
 from pydantic import BaseModel
 
@@ -45,7 +46,8 @@ def packed_object(obj: Any) -> Any:
 
 
 def packing_option() -> int:
-    return jsonplus._option
+    """LangGraph's own, except that a lone surrogate raises."""
+    return jsonplus._option & ~ormsgpack.OPT_REPLACE_SURROGATES
 
 
 def default_ext_hook() -> ExtHook:
@@ -55,6 +57,16 @@ def default_ext_hook() -> ExtHook:
 def ext_hook_of(serde: jsonplus.JsonPlusSerializer) -> ExtHook:
     """It applies the serializer's allowlist."""
     return serde._unpack_ext_hook
+
+
+def allowlist_of(serde: jsonplus.JsonPlusSerializer) -> Literal[True] | Container[tuple[str, str]]:
+    """The classes that it may build beside LangGraph's own. The oldest supported release allows all."""
+    return getattr(serde, "_allowed_msgpack_modules", True) or ()
+
+
+def set_ext_hook(serde: jsonplus.JsonPlusSerializer, hook: ExtHook) -> None:
+    serde._custom_unpack_ext_hook = False  # releases that lack this tell an own hook by its identity
+    serde._unpack_ext_hook = hook
 
 
 def has_own_ext_hook(serde: jsonplus.JsonPlusSerializer) -> bool:

@@ -1,6 +1,5 @@
 """A worker whose clock is behind makes ids that sort before their parents'."""
 
-import logging
 import time
 
 import pytest
@@ -49,10 +48,13 @@ def test_a_large_skew_is_refused_and_logged(graph, durability, caplog):
     assert_whole(graph)
 
 
-def test_ids_that_hold_no_time_are_stored_with_a_warning(caplog):
-    saver, parent = SQLSaver(":memory:"), None
-    for checkpoint_id in "b", "a":
+def test_an_id_that_holds_no_time_must_sort_after_its_parent(saver):
+    def put(checkpoint_id, parent):
         config, checkpoint, *rest = put_arguments({"n": 1}, parent)
-        parent = saver.put(config, checkpoint | {"id": checkpoint_id}, *rest)
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
-    assert saver.get_tuple(parent).checkpoint["id"] == "a"
+        return saver.put(config, checkpoint | {"id": checkpoint_id}, *rest)
+
+    parent = put("9", None)
+    with pytest.raises(RefusedError, match="sorts before its parent's, '9'"):
+        put("10", parent)
+    put("90", parent)
+    assert [found.checkpoint["id"] for found in saver.list(None)] == ["90", "9"]

@@ -8,10 +8,9 @@ import pytest
 from langchain_core.messages import AIMessage
 
 from fixtures.python.samples import Colour, Level, samples
-from fixtures.python.scenarios import chain, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError, SerializationError
-from tests.support import KINDS, official_saver
+from tests.support import official_saver
 from tests.support.goldens import rows_of
 from tests.support.savers import config, exact, put, put_arguments, values_at
 
@@ -72,19 +71,6 @@ def test_every_type_comes_back_as_langgraphs_serializer_gives_it(saver):
     put(saver, values)
     expected = {name: saver.serde.loads_typed(saver.serde.dumps_typed(value)) for name, value in values.items()}
     assert exact(values_at(saver)) == exact(expected)
-
-
-def test_a_lone_surrogate_gives_one_result_everywhere(make_database, layout):
-    text, found = "a\ud83db", []
-    for kind in KINDS:
-        with SQLSaver(make_database(kind), layout=layout) as saver:
-            for value in text, {text: [text]}, [AIMessage(text, id="1", additional_kwargs={text: 1})]:
-                graph = chain(State, step=lambda state: {"other": 1}).compile(saver)
-                graph.invoke({"value": value}, thread("t") | {"metadata": {"note": text}})
-                found.append(graph.get_state(thread("t")).values["value"])
-            found.append(saver.get_tuple(config()).metadata["note"])
-    kept = "a?b"
-    assert found == [kept, {kept: [kept]}, [AIMessage(kept, id="1", additional_kwargs={kept: 1})], kept] * 2
 
 
 def test_unknown_checkpoint_keys_are_kept(saver):

@@ -130,6 +130,10 @@ def test_same_bytes_and_equal_objects(value, allowed, repeats):
         with pytest.raises(TypeError):
             ours.dumps(value, HERE, "messages")
         return
+    if "\\ud800" in repr(value):
+        with pytest.raises(TypeError, match="lone surrogate"):
+            ours.dumps(value, HERE, "messages")
+        return
     assert ours.dumps(value, HERE, "messages") == expected
     checkpoint = {"v": 4, "channel_values": {"messages": value}, "id": "c"}
     assert ours.dumps_checkpoint(checkpoint, HERE) == serde.dumps_typed(checkpoint)

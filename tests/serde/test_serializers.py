@@ -95,7 +95,7 @@ def test_the_allowlist_is_honoured_and_extended_on_a_copy(encrypted, database, l
     serde = JsonPlusSerializer(allowed_msgpack_modules=None)
     if encrypted:
         serde = EncryptedSerializer(encrypting().cipher, serde)
-    with SQLSaver(database, layout=layout, serde=serde) as strict:
+    with SQLSaver(database, layout=layout, serde=serde, strict=False) as strict:
         allowing = strict.with_allowlist({(Order.__module__, "Order")})
         put(allowing, ORDERS)
         for saver, expected in [(strict, AS_DICTS), (allowing, ORDERS)] * 2:
@@ -113,7 +113,7 @@ def test_strict_msgpack_from_the_environment(make_database):
 import sys
 from langgraph_compat import SQLSaver
 for database in sys.argv[1:]:
-    for found in SQLSaver(database).list(None):
+    for found in SQLSaver(database, strict=False).list(None):
         values = found.checkpoint["channel_values"]
         print(type(values["one"]).__name__, type(values["many"][-1]).__name__)
 """

@@ -25,7 +25,7 @@ from langgraph_compat.cli.options import (
     reading,
     shifted,
 )
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.inspection import checkpoints, lineage
 from langgraph_compat.inspection import threads as listed
 from langgraph_compat.inspection.brief import as_json as json_text
@@ -118,14 +118,11 @@ def threads(
             for t in page.threads
         ]
         output.print_table(["THREAD", "LAST ACTIVITY", "CHECKPOINTS", "STATUS", "TITLE"], rows, right=["CHECKPOINTS"])
-    else:
+    elif not page.errors:
         output.note("No threads.")
-    if page.unreadable:
-        output.note(
-            f"Warning: left out {output.counted(page.unreadable, 'thread')} that could not be read. "
-            f"For encrypted ones, set {KEY_VARIABLE}.",
-            "yellow",
-        )
+    if page.errors:
+        left_out = output.counted(page.unreadable, "thread")
+        raise RefusedError(f"The list left out {left_out} that could not be read. {page.errors[0]}")
 
 
 def history(

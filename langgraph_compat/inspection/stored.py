@@ -13,12 +13,12 @@ from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.queries import ChannelHistory, in_order, write_of
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.reader.pieces import with_open_container
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.plain import plain
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write, values_in
 from langgraph_compat.wire.tagged_json import to_json, value_json
 
 if TYPE_CHECKING:
@@ -144,6 +144,15 @@ class StoredThread:
             f"Thread {self.thread_id!r} has a value stored as {value.tag!r}, which only your serializer can open. "
             "Read it in Python, with `SQLSaver(..., serde=...)`."
         )
+
+    def why_unreadable(self, record: CheckpointRecord) -> CompatError:
+        try:
+            self.checkpoint(record.checkpoint)
+            for channel, value in values_in(record):
+                self.raw(channel, value)
+        except UNREADABLE as error:
+            return error
+        return DamagedDataError("Its status cannot be read. `langgraph-compat verify` lists damage.")
 
     def in_python_form(self, channel: str, value: Value) -> Value:
         value = self.decrypted(value)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, get_args
 from langgraph_compat.db import paging
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.errors import DamagedDataError, InvalidInputError
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.inspection import messages, tasks
 from langgraph_compat.inspection.brief import shortened
 from langgraph_compat.inspection.messages import Entry
@@ -68,10 +68,14 @@ class ThreadQuery(NamedTuple):
 
 class Page(NamedTuple):
     threads: list[ThreadInfo]
-    # How many were left out because their status or their messages could not be read.
-    unreadable: int
+    # Why threads were left out that a filter could not judge, one error for each.
+    errors: list[CompatError]
     # If the time ran out: the cursor from which to go on looking.
     stopped_at: str | None = None
+
+    @property
+    def unreadable(self) -> int:
+        return len(self.errors)
 
 
 def _check(query: ThreadQuery) -> None:
@@ -154,40 +158,39 @@ class _Describer:
         self._query, self._key, self._adapt = query, key, adapt
 
     def page(self, outlines: Sequence[Outline], limit: int, conn: Connection) -> Page:
-        found, unreadable = [], 0
+        found, errors = [], list[CompatError]()
         for outline, record in zip(outlines, _latest(conn, outlines), strict=True):
-            match self._info(StoredThread(conn, outline.thread_id, self._key), outline, record):
-                case ThreadInfo() as info:
+            try:
+                if info := self._info(StoredThread(conn, outline.thread_id, self._key), outline, record):
                     found.append(info)
-                case None:
-                    unreadable += 1
+            except UNREADABLE as error:
+                errors.append(type(error)(f"Could not tell whether thread {outline.thread_id!r} matches. {error}"))
             if len(found) == limit:
                 break
-        return Page(found, unreadable)
+        return Page(found, errors)
 
-    def _info(
-        self, thread: StoredThread, outline: Outline, record: CheckpointRecord | None
-    ) -> ThreadInfo | bool | None:
-        """False if the thread does not match, and None if that cannot be told."""
+    def _info(self, thread: StoredThread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
+        """None if the thread does not match. It raises if a filter needs what cannot be read."""
         status, search = self._query.status, self._query.search
+        if record is None and outline.root_id and (status or search):
+            record = thread.record("", outline.root_id)  # raises for the damage; None if it was deleted meanwhile
         # A run that is stored only inside a subgraph has not ended.
-        progress, entries = Progress(None if outline.root_id else "unfinished"), None
-        with suppress(*UNREADABLE):
+        progress = Progress(None if outline.root_id else "unfinished")
+        with suppress(*(() if status else UNREADABLE)):
             if record is not None:
                 progress = tasks.progress(thread, record := thread.opened(record))
                 progress = self._adapt(thread, record, progress) if self._adapt else progress
-        if status is not None and progress.status != status:
-            return None if progress.status is None else False
+        if status and progress.status is None and record is not None:
+            raise thread.why_unreadable(record)
+        if status and progress.status != status:
+            return None
         title = preview = None
-        try:
-            entries = messages.entries_at(thread, record) if record else None if outline.root_id else []
-            if search and not _has_text(entries or (), search):
-                return None if entries is None else False
-            title = _title(thread, outline.first_id, entries or ())
-            preview = _glimpse(next((e.messages[-1] for e in reversed(entries or ()) if e.messages), None))
-        except UNREADABLE:
-            if search:
+        with suppress(*(() if search else UNREADABLE)):
+            entries = messages.entries_at(thread, record) if record else []
+            if search and not _has_text(entries, search):
                 return None
+            title = _title(thread, outline.first_id, entries)
+            preview = _glimpse(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
         created_at, metadata = None, secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
         with suppress(*UNREADABLE):
             created_at = thread.time("", outline.first_id)
@@ -220,7 +223,7 @@ def page(
 ) -> Page:
     """Each batch of threads is read in a snapshot of its own, so a long search holds no transaction open."""
     _check(query)
-    describer, found, unreadable = _Describer(query, key, adapt), list[ThreadInfo](), 0
+    describer, found, errors = _Describer(query, key, adapt), list[ThreadInfo](), list[CompatError]()
     candidates = listing.outlines(db, query.order, after, query.metadata, _MARKS.get(query.status or ""), limit)
     deadline = time.monotonic() + seconds
     is_exact = query.status is None and not query.search
@@ -229,10 +232,10 @@ def page(
     ):
         more = db.snapshot(partial(describer.page, batch, wanted))
         found += more.threads
-        unreadable += more.unreadable
+        errors += more.errors
         if not is_exact and len(found) < limit and time.monotonic() > deadline:
-            return Page(found, unreadable, listing.cursor_of(query.order, batch[-1]))
-    return Page(found, unreadable)
+            return Page(found, errors, listing.cursor_of(query.order, batch[-1]))
+    return Page(found, errors)
 
 
 def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
@@ -246,15 +249,15 @@ def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
 
 
 def count(db: Database, status: Status, key: "Key | None" = None, at_most: int = 1000) -> int:
-    """How many threads have a status. It reads no messages."""
+    """How many threads have a status, or may have it but cannot be read. It reads no messages."""
 
     def matching(batch: list[Outline], conn: Connection) -> int:
-        found = 0
+        others = 0
         for record in filter(None, _latest(conn, batch)):
             thread = StoredThread(conn, record.address.thread_id, key)
             with suppress(*UNREADABLE):
-                found += tasks.progress(thread, thread.opened(record)).status == status
-        return found
+                others += tasks.progress(thread, thread.opened(record)).status not in (status, None)
+        return len(batch) - others
 
     candidates, total = listing.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0
     while total < at_most and (batch := list(islice(candidates, 128))):

@@ -35,9 +35,10 @@ from langgraph_compat.layouts.python.writer import CheckpointWriter, Put
 from langgraph_compat.maintenance import batches, retention, runs, threads
 from langgraph_compat.maintenance.automatic import RetentionWorker
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
+from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard
-from langgraph_compat.serde import arguments, upstream
-from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_run
+from langgraph_compat.serde import arguments
+from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_root_run, is_run
 from langgraph_compat.serde.message_lists import MessageLists
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.serde.size_limits import SizeLimits
@@ -53,6 +54,7 @@ from langgraph_compat.wire.records import (
     Checkpoint,
     CheckpointRecord,
     Serialized,
+    values_in,
 )
 from langgraph_compat.wire.sqlite_document import has_field_types
 
@@ -60,6 +62,12 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
     from langgraph_compat.layouts.js.reading import JsReader
+
+
+def _has_serialized_value(record: CheckpointRecord) -> bool:
+    """Postgres keeps primitives in the clear, even for an official saver that encrypts."""
+    values = record.checkpoint, *(value for _, value in values_in(record))
+    return any(isinstance(value, Serialized) for value in values)
 
 
 class SaverCore:
@@ -76,14 +84,15 @@ class SaverCore:
         graph: object,
         accept_loss: bool,
         worker: RetentionWorker | None,
-        requires_encryption: bool,
+        requires_encryption: bool | None,
         limits: SizeLimits,
     ) -> None:
         self.worker = worker
         self.db, self.layout, self.serde, self.excluded, self.kept = db, layout, serde, excluded, kept
         self.guard = LanguageGuard(layout.language)
         self._copies = WeakValueDictionary({id(self): self})
-        self._strict, self._requires_encryption, self.limits = strict, requires_encryption, limits
+        self._strict, self._requires_encryption, self.limits = strict, bool(requires_encryption), limits
+        self._key_guard = KeyGuard() if requires_encryption is None else None
         self._lists = MessageLists()
         # Checkpoints that were handed out and whose DeltaChannels LangGraph asks for in a second call.
         self._awaiting_history = LRUCache[Address, bool](4096)
@@ -138,13 +147,21 @@ class SaverCore:
             await asyncio.to_thread(thread.join)
         await self.db.aclose()
 
+    def check_plaintext(self, thread_id: str) -> None:
+        """Refuse to write in the clear where values are encrypted. A custom serializer may encrypt in its own way."""
+        if self._key_guard is not None and self.serializer.cipher is None and self.serializer.has_stock_bytes:
+            self._key_guard.check(self.db, thread_id)
+
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         if self.worker is not None:
-            thread_id, namespace, _ = arguments.place_of(config)
             self.start_retention()
-            if is_run(config) and not namespace and upstream.TASK_ID_KEY not in config["configurable"]:
-                self.worker.note_start(thread_id)
-        if (record := self._get(config)) is None:
+            if is_root_run(config):
+                self.worker.note_start(arguments.place_of(config)[0])
+        record = self._get(config)
+        # Here, so that a run is refused before its first node. A serialized value that reads proves plaintext.
+        if is_root_run(config) and not (record and _has_serialized_value(record)):
+            self.check_plaintext(arguments.place_of(config)[0])
+        if record is None:
             lineage.check_start(self.db, config)
             return None
         if lead := arguments.lead_to_wait_out(record.address.checkpoint_id):
@@ -292,6 +309,8 @@ class SaverCore:
             excluded = excluded | {"writes"}
         stored_metadata = arguments.stored_metadata(config, metadata, excluded, self.kept)
         self.guard.before_writing(self.db, thread_id, base_id, running)
+        if not running:
+            self.check_plaintext(thread_id)
         writer.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running))
         self.guard.note(address, self.guard.own)
         if self.worker is not None:
@@ -306,7 +325,9 @@ class SaverCore:
         address = arguments.address_of(config)
         if named := [(identifier(channel, "channel's name"), value) for channel, value in writes]:
             self.limits.check(self.serializer, address, named)
-            self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, is_run(config))
+            self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, running := is_run(config))
+            if not running:
+                self.check_plaintext(address.thread_id)
             self.writer.put_writes(
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
             )

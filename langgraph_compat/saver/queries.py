@@ -1,6 +1,5 @@
 """What `SQLSaver` offers for finding threads and reading their conversations without a graph."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,8 +18,6 @@ from langgraph_compat.serde.arguments import as_json, at_least, identifier
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import CheckpointRecord
 
-logger = logging.getLogger("langgraph_compat")
-
 
 class QueriesMixin:
     @property
@@ -36,6 +33,7 @@ class QueriesMixin:
         search: str | None = None,
         after: str | None = None,
         limit: int = 100,
+        skip_unreadable: bool = False,
     ) -> list[ThreadInfo]:
         """One page of threads. Only the last page has fewer than `limit`.
 
@@ -46,9 +44,12 @@ class QueriesMixin:
             search: Only those with this text in a message, in any letter case.
             after: The `cursor` of the last thread of the page before.
             limit: The size of a page.
+            skip_unreadable: Leave out a thread that `status` or `search` cannot judge, instead of raising.
         """
         core = self._compat
-        return core.db.call(partial(_list_threads, core, order, metadata, status, search, after, limit))
+        return core.db.call(
+            partial(_list_threads, core, order, metadata, status, search, after, limit, skip_unreadable)
+        )
 
     async def alist_threads(
         self,
@@ -59,9 +60,12 @@ class QueriesMixin:
         search: str | None = None,
         after: str | None = None,
         limit: int = 100,
+        skip_unreadable: bool = False,
     ) -> list[ThreadInfo]:
         core = self._compat
-        return await core.db.aread(partial(_list_threads, core, order, metadata, status, search, after, limit))
+        return await core.db.aread(
+            partial(_list_threads, core, order, metadata, status, search, after, limit, skip_unreadable)
+        )
 
     def get_messages(
         self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
@@ -92,6 +96,7 @@ def _list_threads(
     search: str | None,
     after: str | None,
     limit: int,
+    skip_unreadable: bool,
 ) -> list[ThreadInfo]:
     at_least(0, limit, "limit", int)
     if not isinstance(metadata, Mapping | None):
@@ -100,12 +105,9 @@ def _list_threads(
     query = ThreadQuery(order, as_json(metadata or {}), status, search, core.kept)
     adapt = partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
     found = threads.page(core.db, query, core.serializer, start, limit, adapt=adapt)
-    if found.unreadable:
-        logger.warning(
-            "list_threads left out threads that it could not read: %d. Pass the `serde` that wrote them, "
-            "or run `verify`.",
-            found.unreadable,
-        )
+    if found.errors and not skip_unreadable:
+        error = found.errors[0]
+        raise type(error)(f"{error} To list the threads that can be read, pass `skip_unreadable=True`.")
     return found.threads
 
 

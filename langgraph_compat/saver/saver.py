@@ -47,7 +47,7 @@ class SaverOptions(TypedDict, total=False):
     graph: GraphLike | None
     accept_loss: bool
     retention: Retention | None
-    require_encryption: bool
+    require_encryption: bool | None
     warn_value_bytes: int | None
     max_value_bytes: int | None
     pool_size: int
@@ -72,14 +72,15 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         layout: What is written. Every layout is read.
         serde: A LangGraph serializer, such as `EncryptedSerializer`.
         schema: The Postgres schema of the tables. By default, the search path decides.
-        strict: Raise where LangGraph would return plain data for a class that it cannot rebuild.
+        strict: Raise for an object that cannot be rebuilt. If False, it is read as plain data, and then stored so.
         exclude_metadata: Keys that are never stored in a checkpoint's metadata.
         keep_metadata: Keys that are stored and shown as they are, although they look like secrets.
         graph: For threads in JS form, what their rows cannot tell: a graph, a function that returns one,
             or `Hints`.
         accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
         retention: What to prune and delete in the background, from the first use until `close`.
-        require_encryption: Refuse to read or write a value that is not encrypted.
+        require_encryption: Refuse to read or write a value that is not encrypted. By default, only refuse to
+            start a plaintext thread among encrypted ones, which False allows.
         warn_value_bytes: Log a warning, once for a thread and channel, about a larger serialized value.
         max_value_bytes: Refuse to store a larger serialized value.
         pool_size: The most Postgres connections, and worker threads for async calls.
@@ -94,13 +95,13 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         layout: LayoutName = "python",
         serde: SerializerProtocol | None = None,
         schema: str | None = None,
-        strict: bool = False,
+        strict: bool = True,
         exclude_metadata: Collection[str] = (),
         keep_metadata: Collection[str] = (),
         graph: GraphLike | None = None,
         accept_loss: bool = False,
         retention: Retention | None = None,
-        require_encryption: bool = False,
+        require_encryption: bool | None = None,
         warn_value_bytes: int | None = None,
         max_value_bytes: int | None = None,
         pool_size: int = 16,

@@ -1,7 +1,6 @@
 """`list_threads` and `get_messages`, against what the graph itself says of each thread."""
 
 import json
-import logging
 import random
 from contextlib import suppress
 from datetime import datetime
@@ -284,17 +283,34 @@ def test_a_serializer_of_the_applications_own(database, serde):
 
 
 @pytest.mark.parametrize("key", [None, b"another 16 bytes"])
-def test_without_the_key_nothing_is_made_up(database, key, caplog):
+def test_without_the_key_nothing_is_made_up(database, key):
     with official_saver(database, encrypting()) as official:
         leave(agent(official), {name: SITUATIONS[name] for name in ("approval", "limit", "raised")})
     with SQLSaver(database, serde=key and EncryptedSerializer.from_pycryptodome_aes(key=key)) as saver:
         approval, limit, raised = saver.list_threads()
         assert (approval.status, approval.interrupted, raised.status) == ("interrupted", True, "failed")
         assert limit.status in ("unfinished", None) and {approval.title, limit.preview} == {None}
-        with caplog.at_level(logging.WARNING):
-            assert saver.list_threads(search="please") == [] and "could not read: 3" in caplog.text
+        with pytest.raises(RefusedError, match=r"whether thread 'approval' matches.* is encrypted"):
+            saver.list_threads(search="please")
+        assert saver.list_threads(search="please", skip_unreadable=True) == []
         with pytest.raises(RefusedError, match="does not open it" if key else "is encrypted. Set"):
             saver.get_messages("limit")
+
+
+@pytest.mark.parametrize("key", [None, b"another 16 bytes"])
+def test_without_the_key_a_filter_is_right_or_raises(database, layout, key):
+    def found(saver, status):
+        return [info.thread_id for info in saver.list_threads(status=status)]
+
+    with SQLSaver(database, layout=layout, serde=encrypting()) as keyed:
+        leave(agent(keyed))
+        with SQLSaver(database, serde=key and EncryptedSerializer.from_pycryptodome_aes(key=key)) as saver:
+            for status in "finished", "interrupted", "failed", "unfinished":
+                assert (expected := found(keyed, status))
+                try:
+                    assert found(saver, status) == expected
+                except RefusedError as error:
+                    assert "is encrypted" in str(error)
 
 
 @pytest.mark.parametrize("indexed", [False, True])

@@ -1,0 +1,67 @@
+"""A worker that has no key adds no plaintext to a database of encrypted threads."""
+
+import pytest
+
+from fixtures.python.scenarios import chain, encrypting, thread
+from langgraph_compat import SQLSaver, copy_threads
+from langgraph_compat.errors import CompatError, RefusedError
+from tests.support.goldens import rows_of
+from tests.support.graphs import State, chat_graph, talk
+from tests.support.official import official_saver
+from tests.support.savers import config, put
+
+
+@pytest.mark.parametrize("writer", ["official", "python", "compact"])
+@pytest.mark.parametrize("own", ["python", "compact", "js"])
+async def test_nothing_runs_and_nothing_is_stored(database, writer, own):
+    ours = SQLSaver(database, serde=encrypting(), layout=writer.replace("official", "python"))
+    with official_saver(database, encrypting()) as official, ours:
+        ours.setup()
+        talk(chat_graph(official if writer == "official" else ours), 2, "m")
+        latest = ours.get_tuple(config("m")).config
+    ran, before = [], rows_of(database)
+    with SQLSaver(database, layout=own) as saver:
+        graph = chain(State, step=ran.append).compile(saver)
+        for name in "a", "z":
+            with pytest.raises(RefusedError, match=r"has no key.*require_encryption=False"):
+                graph.invoke({"value": "private"}, thread(name))
+            with pytest.raises(RefusedError, match="has no key"):
+                await graph.ainvoke({"value": "private"}, thread(name), durability="exit")
+            with pytest.raises(RefusedError, match="has no key"):
+                graph.update_state(thread(name), {"value": "private"}, as_node="step")
+        with pytest.raises(CompatError):
+            put(saver, {"value": "private"}, latest)
+        with pytest.raises(CompatError):
+            saver.put_writes(latest, [("value", "private")], "task")
+    assert (ran, rows_of(database)) == ([], before)
+
+
+def test_a_state_of_primitives_does_not_hide_that_a_thread_is_encrypted(postgres_url):
+    builder = chain(State, step=lambda state: {"other": 1})
+    with official_saver(postgres_url, encrypting()) as official:
+        builder.compile(official).invoke({"value": "text"}, thread("t"))
+    with SQLSaver(postgres_url) as saver, pytest.raises(RefusedError, match="it is encrypted"):
+        builder.compile(saver).invoke({"value": "private"}, thread("t"))
+
+
+def test_a_running_worker_notices_that_the_database_was_encrypted(saver, database):
+    talk(chat_graph(saver), 1, "before")
+    with SQLSaver(database, serde=encrypting()) as keyed:
+        copy_threads(saver, keyed)
+    for attempt in range(40):
+        with pytest.raises(RefusedError, match="has no key"):
+            talk(chat_graph(saver), 1, f"after-{attempt}")
+
+
+def test_plaintext_threads_go_on_and_new_ones_can_be_allowed(saver, database):
+    talk(chat_graph(saver), 1, "plain")
+    with SQLSaver(database, serde=encrypting()) as keyed:
+        talk(chat_graph(keyed), 1, "encrypted")
+    chat_graph(saver).invoke({"messages": ["again"]}, thread("plain"))
+    chat_graph(saver).update_state(thread("plain"), {"messages": ["more"]})
+    assert len(saver.get_messages("plain")) == 5
+    with pytest.raises(RefusedError, match="has no key"):
+        talk(chat_graph(saver), 1, "z")
+    with SQLSaver(database, require_encryption=False) as allowed:
+        talk(chat_graph(allowed), 1, "z")
+    assert len(saver.get_messages("z")) == 2

@@ -49,9 +49,17 @@ class RefusedError(CompatError):
 class SchemaError(CompatError):
     """The database's tables are absent, foreign, or newer than this release."""
 
+    def __init__(self, *args: object, sqlstate: str | None = None) -> None:
+        """`sqlstate` is the code with which Postgres would fail an official saver's statement, if there is one."""
+        super().__init__(*args)
+        self.sqlstate = sqlstate
+
 
 class DatabaseError(CompatError):
-    """The database could not be reached, or rejected a statement. The driver's error is the cause."""
+    """The database could not be reached, or rejected a statement. The driver's error is the cause.
+
+    With psycopg, sqlite3 or aiosqlite, it is an instance of that error's class too.
+    """
 
 
 class LockTimeoutError(CompatError, TimeoutError):

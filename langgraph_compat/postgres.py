@@ -3,7 +3,14 @@
 import builtins
 import inspect
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, Unpack, cast
 
@@ -61,6 +68,8 @@ class _OnPostgres(DropInSaver):
     _ingest_stage1_page = Unhonoured()
     _try_advance_walks = Unhonoured()
     _build_delta_channels_writes_history = Unhonoured()
+    _delta_channel_history = Unhonoured()
+    _adelta_channel_history = Unhonoured()
 
     _cursor: Any
     _load_checkpoint_tuple: Any
@@ -97,21 +106,21 @@ class _OnPostgres(DropInSaver):
     @contextmanager
     def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self._cursor(pipeline=True) if write else self._cursor()
-        with Entered(manager) if self._IS_ASYNC else manager as cursor, borrowed_psycopg.borrow_cursor(cursor) as conn:
-            yield conn
+        with Entered(manager) if self._IS_ASYNC else manager as cursor:
+            yield from borrowed_psycopg.borrow_cursor(cursor)
 
     @contextmanager
     def _compat_stock_cursor(self, pipeline: bool) -> Iterator[Any]:
-        with ExitStack() as stack:
-            conn = cast(
-                borrowed_psycopg.BorrowedPsycopgConnection,
-                stack.enter_context(self._compat_connector.borrow_stock(pipeline)),
-            )
-            if pipeline:  # the official one is atomic too, and a local setting lasts as long
-                stack.enter_context(conn.transaction())
-            yield stack.enter_context(conn.enter(conn.connection.cursor(binary=True, row_factory=dict_row)))
-            conn.claim()
-            conn.settle()
+        with self._compat_connector.borrow_stock(pipeline) as borrowed:
+            conn = cast(borrowed_psycopg.BorrowedPsycopgConnection, borrowed)
+            # The official one is atomic too, and a local setting lasts as long.
+            with (
+                conn.transaction() if pipeline else nullcontext(),
+                conn.enter(conn.connection.cursor(binary=True, row_factory=dict_row)) as cursor,
+            ):
+                yield cursor
+                conn.claim()
+                conn.settle()
 
     def _compat_shown(self, found: CheckpointTuple) -> CheckpointTuple:
         shown = self._load_checkpoint_tuple(official_postgres.row_of(found, self.serde))

@@ -52,6 +52,14 @@ class _OnSqlite(DropInSaver):
         if not is_setup and "_compat_core" in vars(self):
             self._compat.db.readiness.forget()
 
+    @property
+    def _has_task_path(self) -> bool:
+        return (found := self._compat.db.readiness.last) is None or found.has_task_path
+
+    @_has_task_path.setter
+    def _has_task_path(self, _: bool) -> None:
+        """A copy of the official `setup` reports here what we read from the table itself."""
+
     @contextmanager
     def _compat_in_setup(self) -> Iterator[None]:
         token = _setting_up.set(self)
@@ -126,8 +134,8 @@ class SqliteSaver(_OnSqlite, SyncDropInSaver):
     @contextmanager
     def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self.cursor() if write else self.cursor(transaction=False)
-        with manager as cursor, borrow_sqlite(cursor.connection, cursor) as conn:
-            yield conn
+        with manager as cursor:
+            yield from borrow_sqlite(cursor.connection, cursor)
 
 
 class AsyncSqliteSaver(_OnSqlite, AsyncDropInSaver):

@@ -6,6 +6,7 @@ TLS = "tls"
 BAD_OPTION = "option"
 WRONG_ROLE_OF_SERVER = "standby"
 HOST_RULE = "pg_hba"
+NO_BLOCKS = "transaction blocks not allowed"
 
 # The first match counts. Unknown words, such as a translated server's, get no code and so are retried.
 _WORDS = {
@@ -24,6 +25,7 @@ _WORDS = {
         r"|invalid \w+ (value|number)|bad value for|could not match \d+|service (file )?\".*\" not found"
         r"|could not parse network address|channel binding|authentication method|socket path .* is too long"
     ),
+    NO_BLOCKS: NO_BLOCKS,
     WRONG_ROLE_OF_SERVER: r"hot standby mode|session is (not )?read-only|target attribute requirement",
 }
 _PASSING = ("", "57P03", "53300", WRONG_ROLE_OF_SERVER)
@@ -161,6 +163,10 @@ _FIXES = {
     COMMAND_TIMEOUT: "Raise asyncpg's `command_timeout`, or look for what held the statement up.",
     BAD_OPTION: _BAD_OPTION,
     HOST_RULE: "Allow this user, database and client address in the server's pg_hba.conf.",
+    NO_BLOCKS: (
+        "PgBouncer is in statement mode, where it hangs up on a transaction. Pass the URL, or a psycopg connection or "
+        "pool with autocommit=True, and begin no transaction on it. Or set `pool_mode = transaction`."
+    ),
     TLS: "Check `sslmode` and the certificates against the server's TLS settings.",
     WRONG_ROLE_OF_SERVER: (
         "No host that answered suits `target_session_attrs`, which is `primary` for several hosts unless it is "

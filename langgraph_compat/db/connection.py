@@ -59,26 +59,19 @@ class _Transaction:
         self._conn.in_transaction = True
         try:
             self._conn._start(self._write)
-        except BaseException as error:
-            self.__exit__(None, error, None)
+        except BaseException:
+            self._conn._abort()
             raise
 
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         conn = self._conn
         try:
-            if error is None:
+            if kind is None:
                 conn._keep(self._write)
-        except BaseException as failure:
-            error = failure
-            raise
-        finally:
-            try:
-                if error is not None:
-                    # The first error is the one to report; a connection that is gone has rolled back already.
-                    with suppress(Exception):
-                        conn._undo(self._write)
-            finally:
                 conn.in_transaction = False
+        finally:
+            if conn.in_transaction:
+                conn._abort()
 
 
 _JOINED = nullcontext()
@@ -182,6 +175,20 @@ class Connection(ABC):
         """All or nothing. Without `write`, one snapshot. A nested use joins the outer one."""
         return _JOINED if self.in_transaction else _Transaction(self, write)
 
+    def abandon(self) -> None:
+        """End whatever a failed operation left open. The lender calls this before it lets another borrower in.
+
+        A `KeyboardInterrupt` can land between a `with` block and its `__exit__`, so the block alone is not enough.
+        """
+        if self.in_transaction:
+            self._abort()
+
+    def _abort(self) -> None:
+        # The first error is the one to report; a connection that is gone has rolled back already.
+        with suppress(Exception):
+            self._undo()
+        self.in_transaction = False
+
     def _start(self, write: bool) -> None:
         self.execute("SAVEPOINT compat") if self.inherited else self._begin(write)
 
@@ -193,7 +200,7 @@ class Connection(ABC):
         else:
             self.dialect.end_snapshot(self, lambda: self._end(commit=True))
 
-    def _undo(self, write: bool) -> None:
+    def _undo(self) -> None:
         """Also after a `_start` or a `_keep` that failed."""
         if self.inherited:
             self.execute("ROLLBACK TO SAVEPOINT compat")

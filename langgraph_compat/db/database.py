@@ -6,12 +6,13 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from langgraph_compat.db import driver_errors, telemetry
+from langgraph_compat.db import driver_classes, driver_errors, telemetry
 from langgraph_compat.db.connect.connector import Connector, Options
 from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection, ExtraTablesError
@@ -27,9 +28,12 @@ logger = logging.getLogger("langgraph_compat")
 _FIRST_CONTACT_RETRY = 2.0
 
 
-class _Known(NamedTuple):
+@dataclass(slots=True)
+class _Known:
     readiness: Readiness
     queued: list[QueuedWrite]
+    # Whether a statement has failed for the server's default isolation level, so that puts set their own.
+    sets_isolation: bool = False
 
 
 class Database:
@@ -105,23 +109,27 @@ class Database:
     def write_briefly(self, operation: Callable[[Connection], object]) -> None:
         """`write` for a few inserts that are atomic by themselves. They may share a commit with other callers'."""
         if self.dialect.is_server:  # which lets concurrent commits share a sync by itself
-            self._retrying(partial(self._run, operation, True, False))
+            self._retrying(partial(self._run, operation, True, self._current().sets_isolation))
             return
-        queued = QueuedWrite(self._current().queued, operation)
+        queued = QueuedWrite(queue := self._current().queued, operation)
         try:
+            queue.append(queued)
             self._retrying(partial(self._run, queued.run, True, False))
         finally:
-            queued.leave()
+            if queued in queue:
+                queue.remove(queued)
 
     def _run(self, operation: Callable[[Connection], T], write: bool, atomic: bool) -> T:
-        readiness, usage = self._current().readiness, telemetry.usage.get()
-        readiness.ensure(write)
-        asked = 0.0 if usage is None else time.perf_counter()
+        known, usage = self._current(), telemetry.usage.get()
+        (readiness := known.readiness).ensure(write)
+        asked, has_default_isolation = 0.0 if usage is None else time.perf_counter(), False
 
         def run(conn: Connection) -> T:
+            nonlocal has_default_isolation
             if usage is not None:
                 usage.waits.append(time.perf_counter() - asked)
             if not atomic:
+                has_default_isolation = not conn.inherited
                 readiness.describe(conn, write, may_assume=True)
                 try:
                     return operation(conn)
@@ -139,7 +147,9 @@ class Database:
         try:
             return self.connector.run(run, write=write, brief=not (write or atomic))
         except Exception as error:
-            if not self._prepare_after(error):
+            if has_default_isolation and driver_errors.code(error) == "40001":
+                known.sets_isolation = atomic = True
+            elif not self._prepare_after(error):
                 raise
         asked = time.perf_counter()
         return self.connector.run(run, write=write, brief=not (write or atomic))
@@ -205,7 +215,7 @@ class Database:
             )
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        started, pause, failed = time.monotonic(), 0.0, 0
+        started, pause, failed, stale = time.monotonic(), 0.0, 0, 0
         while True:
             try:
                 return attempt()
@@ -213,7 +223,11 @@ class Database:
                 cause, has_answered = driver_errors.driver_error(error), self.readiness.has_answered
                 if not failed and has_answered:
                     started = time.monotonic()  # noticing a dead host can take longer than all the retries may
-                if cause is None or not self._may_pass(cause, time.monotonic() - started + pause, not failed):
+                if not failed:
+                    stale = self.connector.pooled_connections + 1
+                # A single host name can lead to a new primary too, which the first new connection finds out.
+                stale -= (is_demoted := driver_errors.code(cause) == "25006")
+                if cause is None or not self._may_pass(cause, time.monotonic() - started + pause, stale >= 0):
                     with self.translate_errors():
                         raise
                 level = logging.WARNING if pause and has_answered else logging.INFO
@@ -221,25 +235,33 @@ class Database:
                 failed += 1
                 if (usage := telemetry.usage.get()) is not None:
                     usage.retries += 1
-                # After a restart, each failure only rids a pool of one dead connection.
-                if driver_errors.is_disconnect(cause) and failed <= self.connector.pooled_connections:
+                # After a restart or a switchover, each failure only rids a pool of one stale connection.
+                if (is_demoted or driver_errors.is_disconnect(cause)) and failed <= self.connector.pooled_connections:
                     continue
             self.sleep(pause * random.uniform(0.5, 1))
             pause = min(1.0, pause * 2 or 0.05)
 
-    def _may_pass(self, error: BaseException, elapsed: float, is_first: bool) -> bool:
+    def _may_pass(self, error: BaseException, elapsed: float, may_be_stale: bool) -> bool:
         connector, allowed = self.connector, self.options.retry_timeout
         if elapsed >= (allowed if self.readiness.has_answered else min(allowed, _FIRST_CONTACT_RETRY)):
             return False
-        # A single host name can lead to a new primary too, which one new connection finds out.
-        demoted = (connector.fails_over or is_first) and driver_errors.code(error) == "25006"
+        demoted = (connector.fails_over or may_be_stale) and driver_errors.code(error) == "25006"
         return connector.reconnects and (
             driver_errors.is_disconnect(error) or driver_errors.is_conflict(error) or demoted
         )
 
-    def translate_errors(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def translate_errors(self) -> Iterator[None]:
         connector = self.connector
-        return driver_errors.translate_errors(connector.description, connector.secrets, borrowed=connector.is_borrowed)
+        try:
+            with driver_errors.translate_errors(
+                connector.description, connector.secrets, borrowed=connector.is_borrowed
+            ):
+                yield
+        except SchemaError as error:
+            if not connector.is_drop_in or driver_classes.is_drivers(error):
+                raise
+            raise driver_classes.like_failed_statement(error, self.dialect.is_server) from None
 
     def _release(self) -> None:
         """Close our own connections. The next call opens new ones."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import exc
 
-from langgraph_compat.db import advice
+from langgraph_compat.db import advice, driver_classes
 from langgraph_compat.errors import CompatError, DatabaseError
 
 _DRIVERS = ("psycopg", "psycopg_pool", "asyncpg", "sqlite3", "aiosqlite")
@@ -191,6 +191,5 @@ def translate_errors(database: str, secrets: tuple[str, ...] = (), *, borrowed: 
             reason = "every connection of the pool stayed busy"
         database = _CREDENTIAL.sub(r"\g<start>\g<key>***", database)  # a URL given where a path belongs
         state = f" ({_full_code(cause)})" if code(cause) else ""
-        raise DatabaseError(
-            f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, borrowed)}"
-        ) from cause
+        message = f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, borrowed)}"
+        raise driver_classes.like(DatabaseError(message), cause, reason) from cause

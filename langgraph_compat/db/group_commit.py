@@ -16,7 +16,7 @@ MOST_WRITES = 64
 
 
 class QueuedWrite:
-    """In `queue` from its creation until `leave`. `operation` is safe to repeat."""
+    """Its caller keeps it in `queue` while it waits. `operation` is safe to repeat."""
 
     __slots__ = ("_context", "_is_taken", "_operation", "_pid", "_queue", "is_committed")
 
@@ -25,10 +25,6 @@ class QueuedWrite:
         self._context, self._pid = copy_context(), os.getpid()
         # Once taken, by its own caller or another, a write joins no further group.
         self.is_committed = self._is_taken = False
-        queue.append(self)
-
-    def leave(self) -> None:
-        self._queue.remove(self)
 
     def run(self, conn: Connection) -> None:
         if self.is_committed:

@@ -22,6 +22,7 @@ from langgraph_compat.db.connect.connector import (
     despite_interruptions,
     running_loop,
     sync_call_on_loop,
+    wait_for,
 )
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.targets import connector_for
@@ -52,23 +53,8 @@ class _Unknown(Connector):
         raise InvalidInputError(self._message)
 
 
-class _Holding:
-    __slots__ = ("_connector", "_lock")
-
-    def __init__(self, connector: "DropInConnector", lock: Any) -> None:
-        self._connector, self._lock = connector, lock
-
-    def __enter__(self) -> None:
-        self._lock.__enter__()
-        self._connector.lock_owner = threading.get_ident()
-
-    def __exit__(self, *error: object) -> None:
-        self._connector.lock_owner = None
-        self._lock.__exit__(*error)
-
-
 class DropInConnector(Connector):
-    follows_search_path = is_one_connection = True
+    is_drop_in = follows_search_path = is_one_connection = True
 
     def __init__(self, saver: Any) -> None:
         self._saver = saver
@@ -151,6 +137,7 @@ class DropInConnector(Connector):
         """A pool needs no lock, so its calls run in parallel."""
         if type(target) is not BorrowedConnector:
             return _UNLOCKED
+        target.check_process()
         lock = self._saver.lock
         if not hasattr(lock, "__aenter__"):
             return self.holding(lock) if isinstance(target.runner, ThreadRunner) else _UNLOCKED
@@ -162,7 +149,16 @@ class DropInConnector(Connector):
 
     def holding(self, lock: Any) -> AbstractContextManager[None]:
         # A progress callback of a copy may call the saver.
-        return _UNLOCKED if self.lock_owner == threading.get_ident() else _Holding(self, lock)
+        return _UNLOCKED if self.lock_owner == threading.get_ident() else self._holding(lock)
+
+    @contextmanager
+    def _holding(self, lock: Any) -> Iterator[None]:
+        with lock:
+            try:
+                self.lock_owner = threading.get_ident()
+                yield
+            finally:
+                self.lock_owner = None
 
     def close(self) -> None:
         self.target.close()
@@ -366,7 +362,7 @@ class AsyncDropInSaver(DropInSaver):
 
         if (loop := self._compat_connector.loop_runner.home(None)) is running_loop():
             raise sync_call_on_loop()
-        return asyncio.run_coroutine_threadsafe(run(), loop).result()
+        return wait_for(run, loop)
 
     def list(self, config: Any, **options: Any) -> Iterator[Any]:
         if not self._compat_overrides("alist"):

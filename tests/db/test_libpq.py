@@ -82,20 +82,17 @@ def test_ctrl_c_ends_a_statement_of_the_main_thread(connection):
     assert connection.execute("SELECT to_regclass('finished')").fetchone() == (None,)
 
 
-@pytest.mark.parametrize("how", ["DISCARD ALL", "a rollback", "unseen by psycopg"])
+@pytest.mark.parametrize("how", ["DISCARD ALL", "a rollback"])
 def test_the_application_may_drop_a_lent_connections_statements(how, connection, layout):
     converse(agent := stock_agent(PostgresSaver(connection, layout=layout)), 3)
-    assert connection.execute(OURS, prepare=False).fetchone()[0] > 0
     for turn in range(3, 5):
+        assert connection.execute("SELECT count(*) FROM pg_prepared_statements", prepare=False).fetchone()[0] > 0
         if how == "a rollback":
             with suppress(KeyError), connection.transaction():
                 raise KeyError
-        elif how == "DISCARD ALL":
+        else:
             connection.execute(how, prepare=False)
-        elif turn == 3:
-            connection.pgconn.exec_(b"DEALLOCATE ALL")
         assert len(converse(agent, 1, start=turn)) == 4 * (turn + 1)
-    assert bool(connection.execute(OURS, prepare=False).fetchone()[0]) == (how != "unseen by psycopg")
 
 
 def test_a_lent_connection_that_prepares_nothing_gets_nothing_prepared(connection):

@@ -1,4 +1,4 @@
-"""A throwaway PgBouncer in transaction mode, in front of a loopback Postgres."""
+"""A throwaway PgBouncer in front of a loopback Postgres."""
 
 import os
 import shutil
@@ -21,7 +21,7 @@ listen_addr = 127.0.0.1
 listen_port = {port}
 unix_socket_dir =
 auth_type = any
-pool_mode = transaction
+pool_mode = {mode}
 default_pool_size = 3
 server_round_robin = 1
 max_client_conn = 300
@@ -38,13 +38,13 @@ def _accepts(port):
 
 
 @contextmanager
-def pgbouncer(server_port):
+def pgbouncer(server_port, mode="transaction"):
     """The port of a PgBouncer that serves every database of the server."""
     port = free_port()
     with tempfile.TemporaryDirectory(prefix="compat-pgbouncer-") as folder:
         os.chmod(folder, 0o755)
         settings, log_path = Path(folder, "pgbouncer.ini"), Path(folder, "pgbouncer.log")
-        settings.write_text(SETTINGS.format(server_port=server_port, port=port))
+        settings.write_text(SETTINGS.format(server_port=server_port, port=port, mode=mode))
         settings.chmod(0o644)
         with (
             log_path.open("wb") as log,

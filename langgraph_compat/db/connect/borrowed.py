@@ -86,29 +86,28 @@ class BorrowedConnector(Connector):
         info = self._connection.info
         return Location(info.dbname, info.host, info.port)
 
-    def _check_process(self) -> None:
+    def check_process(self) -> None:
+        """Call it before taking a lock, which a thread of the parent may have held at the fork."""
         pid = os.getpid()
         if self._pid not in (pid, None) and not self._is_in_memory():
             raise inherited(self.description)
         self._pid = pid
 
-    def _borrow(self, write: bool) -> AbstractContextManager[Connection]:
-        if self._is_psycopg:
-            borrow: AbstractContextManager[Connection] = _psycopg().borrow_shared(self._connection, write)
-            return borrow
-        return (borrowed_sqlite.borrow_aiosqlite if self._is_async else borrowed_sqlite.borrow_sqlite)(self._connection)
-
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
-        self._check_process()
-        with self._lock.take(self._is_async), self._borrow(write) as conn:
-            yield conn
+        self.check_process()
+        with self._lock.take(self._is_async):
+            if self._is_psycopg:
+                yield from _psycopg().borrow_shared(self._connection, write)
+            elif self._is_async:
+                yield from borrowed_sqlite.borrow_aiosqlite(self._connection)
+            else:
+                yield from borrowed_sqlite.borrow_sqlite(self._connection)
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        self._check_process()
         if self._is_psycopg:
-            with self._lock.take(self._is_async), self._borrow(write) as conn:
-                return operation(conn)
+            return super().run(operation, write=write)
+        self.check_process()
         if self._is_async:
             return borrowed_sqlite.on_its_thread(self._connection, operation)
         with self._lock.take(False):
@@ -150,9 +149,5 @@ class BorrowedPoolConnector(Connector):
 
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
-        with self._connection() as connection, _psycopg().borrow_pooled(connection) as conn:
-            yield conn
-
-    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        with self._connection() as connection, _psycopg().borrow_pooled(connection) as conn:
-            return operation(conn)
+        with self._connection() as connection:
+            yield from _psycopg().borrow_pooled(connection)

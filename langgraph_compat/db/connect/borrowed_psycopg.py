@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from types import FunctionType
+from itertools import product
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import psycopg
-from psycopg.pq import TransactionStatus
+from psycopg.adapt import Loader
+from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db import sql
-from langgraph_compat.db.connect import libpq
+from langgraph_compat.db.connect import pgbouncer
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
@@ -28,39 +28,24 @@ from langgraph_compat.errors import RefusedError
 _PATIENCE = 1.0
 _RAW_CURSORS = psycopg.RawCursor, psycopg.AsyncRawCursor
 _CLIENT_CURSORS = psycopg.ClientCursor, psycopg.AsyncClientCursor
-_STOCK: dict[type, type[Any]] = {psycopg.Connection: psycopg.Cursor, psycopg.AsyncConnection: psycopg.AsyncCursor}
 _AS_IT_IS = nullcontext()
 
 _borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
-
-_statements = WeakKeyDictionary[Any, libpq.Statements | None]()
 
 
 def _done(result: Any) -> Any:
     return result
 
 
-def _is_psycopgs(method: object) -> bool:
-    return type(method) is FunctionType and method.__globals__["__name__"].startswith("psycopg.")
+class _Utf8Loader(Loader):
+    """Under SQL_ASCII, psycopg sends text as UTF-8, but returns it as bytes."""
+
+    def load(self, data: Any) -> str:
+        return str(data, "utf-8")
 
 
-def _direct(connection: Any) -> libpq.Statements | None:
-    """The way around its cursors, unless the application could tell: it has its own kind, or has patched psycopg's."""
-    kind = type(connection)
-    if not (
-        (cursor := _STOCK.get(kind)) is connection.cursor_factory
-        and _is_psycopgs(cursor.execute)
-        and _is_psycopgs(kind.cursor)
-        and "cursor" not in vars(connection)
-        and connection.pgconn.parameter_status(b"client_encoding") == b"UTF8"
-    ):
-        return None
-    try:
-        return _statements[connection]
-    except KeyError:
-        # psycopg deallocates every statement after a rollback, and then empties this list of its own.
-        names = getattr(getattr(connection, "_prepared", None), "_names", None)
-        return _statements.setdefault(connection, libpq.Statements(names) if isinstance(names, dict) else None)
+class _BinaryUtf8Loader(_Utf8Loader):
+    format = Format.BINARY
 
 
 def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
@@ -120,9 +105,11 @@ class _HeldLock:
 class BorrowedPsycopgConnection(Connection):
     tables = tables_for(POSTGRES, None)
     is_open = False
-    # Whether `close` ends whatever transaction is left open.
+    # Whether the borrow ends whatever transaction is left open.
     ends_transaction = False
-    _lock: Any = None
+    # Whether a pooler would hang up on BEGIN. A transaction is then all that a pipeline sends between two syncs.
+    refuses_begin = False
+    _unsynced: ExitStack | None = None
 
     def __init__(self, connection: Any, cursor: Any = None) -> None:
         """`cursor` is one that the application made for us. It gets it back as it was."""
@@ -132,10 +119,13 @@ class BorrowedPsycopgConnection(Connection):
         self.enter: Callable[[Any], Any] = Entered if self._is_async else _done
         self._is_given = cursor is not None
         self._cursor = cursor
+        self._is_ascii = (
+            not connection.closed and connection.pgconn.parameter_status(b"client_encoding") == b"SQL_ASCII"
+        )
 
     @property
     def is_idle(self) -> bool:
-        return bool(self.connection.pgconn.transaction_status == TransactionStatus.IDLE)
+        return self._unsynced is None and self.connection.pgconn.transaction_status == TransactionStatus.IDLE
 
     @property
     def commits_each_statement(self) -> bool:  # type: ignore[override]
@@ -149,28 +139,34 @@ class BorrowedPsycopgConnection(Connection):
 
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
         self.claim()
-        if args and self.commits_each_statement and not self._is_given and (sent := _direct(self.connection)):
-            try:
-                with _AS_IT_IS if self._lock is not None else self.enter(self.connection.lock):
-                    return sent.execute(self.connection, text, args)
-            except psycopg.Error as error:
-                if error.sqlstate not in libpq.LOST_TRACK:
-                    raise
-                # Someone drops statements behind psycopg's back. Its own cursors at least fail as the application's do.
-                _statements[self.connection] = None
         if (cursor := self._cursor) is None:
             cursor = self._cursor = self.connection.cursor(row_factory=tuple_row)
         params: Any = args or None
         if args and not isinstance(cursor, _RAW_CURSORS):
             text, params = sql.in_format_style(text), sql.by_number(args)
+        query: str | bytes = text
+        if self._is_ascii:
+            query = text.encode()
+            for kind, loader in product(("text", "varchar", "bpchar", "name"), (_Utf8Loader, _BinaryUtf8Loader)):
+                cursor.adapters.register_loader(kind, loader)
         binary = not isinstance(cursor, _CLIENT_CURSORS)
         with self._as_tuples() if self._is_given else _AS_IT_IS:
             with self.synced():
-                self.wait(cursor.execute(text, params, prepare=None if args else False, binary=binary))
-            rows: list[Any] = self.wait(cursor.fetchall()) if cursor.pgresult.nfields else []
+                self.wait(cursor.execute(query, params, prepare=None if args else False, binary=binary))
+            rows = self._rows(cursor)
         # A wrapper around the cursor need not pass the row factory on.
         is_mapped = rows and type(rows[0]) is not tuple and isinstance(rows[0], Mapping)
         return [tuple(row.values()) for row in rows] if is_mapped else rows
+
+    def _rows(self, cursor: Any) -> list[Any]:
+        if self._unsynced is None:
+            return self.wait(cursor.fetchall()) if cursor.pgresult.nfields else []
+        try:
+            return list(self.wait(cursor.fetchall()))  # only a fetch gets a result without a sync
+        except psycopg.ProgrammingError as error:
+            if error.sqlstate or cursor.pgresult is None:
+                raise
+        return []
 
     @contextmanager
     def _as_tuples(self) -> Iterator[None]:
@@ -182,21 +178,51 @@ class BorrowedPsycopgConnection(Connection):
 
     def synced(self) -> AbstractContextManager[Any]:
         """Leaving a nested pipeline syncs it, and only a sync commits."""
-        return self.enter(self.connection.pipeline()) if self.connection.pgconn.pipeline_status else _AS_IT_IS
+        must_sync = self.connection.pgconn.pipeline_status and self._unsynced is None
+        return self.enter(self.connection.pipeline()) if must_sync else _AS_IT_IS
 
     def sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds)) if self._is_async else time.sleep(seconds)
 
+    def withhold_syncs(self) -> None:
+        """Until `_end`. Entering a nested pipeline would sync, so an open one is joined as it is."""
+        self._unsynced = ExitStack()
+        if not self.connection.pgconn.pipeline_status:
+            self._unsynced.enter_context(self.enter(self.connection.pipeline()))
+
+    def _start(self, write: bool) -> None:
+        if self._unsynced is None:  # it can have no savepoint
+            super()._start(write)
+
+    def _keep(self, write: bool) -> None:
+        if self._unsynced is None or not self.inherited:
+            super()._keep(write)
+
+    def _undo(self) -> None:
+        self.inherited &= self._unsynced is None
+        super()._undo()
+
     def _begin(self, write: bool) -> None:
-        if self.connection.autocommit:
+        if not self.connection.autocommit:
+            self.finish(commit=True)  # psycopg sends the BEGIN
+        elif self.refuses_begin:
+            self.withhold_syncs()
+        else:
             return super()._begin(write)
-        self.finish(commit=True)
-        self.execute(f"SET TRANSACTION {isolation(write)}")  # psycopg sends the BEGIN
+        self.execute(f"SET TRANSACTION {isolation(write)}")
 
     def _end(self, *, commit: bool) -> None:
         self.claim()
-        with self.synced():
-            self.wait(self.connection.commit() if commit else self.connection.rollback())
+        if (pipeline := self._unsynced) is None:
+            with self.synced():
+                self.wait(self.connection.commit() if commit else self.connection.rollback())
+            return
+        if not commit:
+            with suppress(psycopg.Error):  # after an error the server skips it, and the sync rolls back
+                self.execute("ROLLBACK")
+        self._unsynced = None
+        with pipeline:
+            self.settle()
 
     def finish(self, *, commit: bool) -> None:
         if not self.is_idle:
@@ -220,41 +246,23 @@ class BorrowedPsycopgConnection(Connection):
             with suppress(psycopg.Error):  # a broken connection takes no setting
                 self.wait(self.connection.set_autocommit(False))
 
-    def open(self, *, is_shared: bool) -> None:
-        """Until `close`. Other users of a shared connection wait meanwhile."""
-        connection = self.connection
-        # An open pipeline has a reference of its own to the lock, and would wait for us for ever.
-        if is_shared and not connection.pgconn.pipeline_status and current_borrow(connection) is None:
-            lock = connection.lock
-            while type(lock) is _HeldLock:
-                lock = lock._lock
-            await_only(lock.__aenter__()) if self._is_async else lock.__enter__()
-            self._lock, connection.lock = lock, _HeldLock(lock, self)
-        self._earlier, self.is_open = _borrowed.get(), True
-        self.claim()
-
-    def close(self, *, failed: bool) -> None:
-        try:
-            if self.ends_transaction and failed:
-                with suppress(Exception):
-                    self.finish(commit=False)
-            elif self.ends_transaction:
-                self.finish(commit=True)
-        finally:
-            self.is_open = False
-            _borrowed.set(self._earlier)
-            if (lock := self._lock) is not None:
-                self._lock, self.connection.lock = None, lock
-                await_only(lock.__aexit__(None, None, None)) if self._is_async else lock.__exit__(None, None, None)
+    def abandon(self) -> None:
+        with suppress(Exception):
+            pgconn = self.connection.pgconn
+            if pgconn.transaction_status == TransactionStatus.ACTIVE and not (self._is_async or pgconn.pipeline_status):
+                while pgconn.get_result() is not None:  # psycopg was interrupted between sending and waiting
+                    pass
+            super().abandon()
+            if self.ends_transaction:
+                self.finish(commit=False)
 
     def settle(self) -> None:
         """Bring the connection's transaction status up to date."""
         if self.connection.closed:
             self.execute("SELECT 1")  # raises the driver's own error
         # A pipeline that has given results without a sync looks idle, while the server is inside a transaction.
-        if self.connection.pgconn.pipeline_status:
-            with self.synced():
-                pass
+        with self.synced():
+            pass
 
 
 def _nobody_would_commit() -> RefusedError:
@@ -265,76 +273,97 @@ def _nobody_would_commit() -> RefusedError:
     )
 
 
-class Borrow:
-    """A context manager, and a class because generators would cost each call a tenth of its time."""
+def _borrow(
+    conn: BorrowedPsycopgConnection, take: Callable[[BorrowedPsycopgConnection], bool], *, is_shared: bool
+) -> Generator[BorrowedPsycopgConnection, None, bool]:
+    """Yields `conn` if `take` accepts its state, and says whether it did. Other users of a shared one wait meanwhile.
 
-    def __init__(self, conn: BorrowedPsycopgConnection, take: Callable[[BorrowedPsycopgConnection], None]) -> None:
-        self._conn, self._take = conn, take
-
-    def __enter__(self) -> BorrowedPsycopgConnection:
+    Context managers `yield from` this, so that even after an interrupt it ends before the block around it does.
+    """
+    connection, lock, earlier = conn.connection, None, _borrowed.get()
+    # An open pipeline has a reference of its own to the lock, and would wait for us for ever.
+    if is_shared and not connection.pgconn.pipeline_status and current_borrow(connection) is None:
+        lock = connection.lock
+        while type(lock) is _HeldLock:
+            lock = lock._lock
+    with _AS_IT_IS if lock is None else conn.enter(lock):
         try:
-            self._take(self._conn)
+            conn.is_open = True
+            conn.claim()
+            if lock is not None:
+                connection.lock = _HeldLock(lock, conn)
+            if is_taken := take(conn):
+                conn.refuses_begin = pgbouncer.refuses_begin(conn)
+                yield conn
+            if conn.ends_transaction:
+                conn.finish(commit=True)
         except BaseException:
-            if self._conn.is_open:
-                self._conn.close(failed=True)
+            conn.abandon()
             raise
-        return self._conn
+        finally:
+            conn.is_open = False
+            if lock is not None:
+                connection.lock = lock
+            _borrowed.set(earlier)
+    return is_taken
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        self._conn.close(failed=kind is not None)
+
+def _take_shared(write: bool, conn: BorrowedPsycopgConnection) -> bool:
+    conn.settle()
+    conn.inherited = conn.in_callers_transaction = not conn.is_idle
+    conn.ends_transaction = not conn.inherited
+    return not (conn.inherited and write) or conn.connection.autocommit or is_in_block(conn.connection)
 
 
-def _take_shared(conn: BorrowedPsycopgConnection, write: bool) -> None:
-    connection, deadline = conn.connection, time.monotonic() + _PATIENCE
-    while True:
-        conn.open(is_shared=True)
-        conn.settle()
-        conn.inherited = conn.in_callers_transaction = not conn.is_idle
-        if not (conn.inherited and write) or connection.autocommit or is_in_block(connection):
-            conn.ends_transaction = not conn.inherited
-            return
-        conn.close(failed=True)
+def borrow_shared(connection: Any, write: bool) -> Iterator[BorrowedPsycopgConnection]:
+    """On a connection that other requests use too."""
+    deadline, take = time.monotonic() + _PATIENCE, partial(_take_shared, write)
+    while not (yield from _borrow(conn := BorrowedPsycopgConnection(connection), take, is_shared=True)):
         if time.monotonic() > deadline:
             raise _nobody_would_commit()
         conn.sleep(0.005)
 
 
-def borrow_shared(connection: Any, write: bool) -> Borrow:
-    """On a connection that other requests use too."""
-    return Borrow(BorrowedPsycopgConnection(connection), partial(_take_shared, write=write))
-
-
-def _take_pooled(conn: BorrowedPsycopgConnection) -> None:
-    conn.open(is_shared=False)
+def _take_pooled(conn: BorrowedPsycopgConnection) -> bool:
     conn.settle()
     conn.inherited = not conn.is_idle
     conn.in_callers_transaction = is_in_block(conn.connection)
     conn.ends_transaction = not conn.in_callers_transaction
+    return True
 
 
-def borrow_pooled(connection: Any) -> Borrow:
+def borrow_pooled(connection: Any) -> Iterator[BorrowedPsycopgConnection]:
     """On a connection that is ours until we return it. A transaction is one that the pool began for this borrow."""
-    return Borrow(BorrowedPsycopgConnection(connection), _take_pooled)
+    try:
+        yield from _borrow(BorrowedPsycopgConnection(connection), _take_pooled, is_shared=False)
+    except psycopg.errors.ReadOnlySqlTransaction:
+        # Its server may have been demoted. The pool replaces a closed connection with one to the new primary.
+        if not is_in_block(connection):
+            connection.pgconn.finish()
+        raise
 
 
-def _take_cursors(conn: BorrowedPsycopgConnection) -> None:
+def _take_cursors(outer: BorrowedPsycopgConnection | None, conn: BorrowedPsycopgConnection) -> bool:
     connection = conn.connection
-    outer = current_borrow(connection)
     is_ours_outside = outer is not None and (outer.in_transaction or outer.inherited)
-    conn.open(is_shared=True)
-    is_implicit = connection.autocommit and not (is_in_block(connection) or is_ours_outside)
-    if connection.pgconn.pipeline_status and is_implicit:
+    if connection.pgconn.pipeline_status and connection.autocommit and not is_in_block(connection):
         # Our first sync would end the pipeline's implicit transaction, and with it a tenant set there.
-        conn.ends_transaction = True
-        conn.wait(connection.execute("BEGIN"))
-        conn.inherited = True
-        return
+        if pgbouncer.is_known_to_refuse_begin(connection):
+            conn.ends_transaction = conn.inherited = True
+            conn.withhold_syncs()
+            return True
+        if not is_ours_outside:
+            conn.ends_transaction = conn.inherited = True
+            conn.wait(connection.execute("BEGIN"))
+            return True
     conn.settle()
     conn.inherited = not conn.is_idle
     conn.in_callers_transaction = conn.inherited if outer is None else outer.in_callers_transaction
     conn.ends_transaction = not conn.inherited
+    return True
 
 
-def borrow_cursor(cursor: Any) -> Borrow:
+def borrow_cursor(cursor: Any) -> Iterator[BorrowedPsycopgConnection]:
     """On a cursor from an application's `_cursor`, whose settings may last only as long as its transaction."""
-    return Borrow(BorrowedPsycopgConnection(cursor.connection, cursor), _take_cursors)
+    take = partial(_take_cursors, current_borrow(cursor.connection))
+    return _borrow(BorrowedPsycopgConnection(cursor.connection, cursor), take, is_shared=True)

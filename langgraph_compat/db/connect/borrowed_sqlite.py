@@ -51,7 +51,7 @@ class BorrowedSqliteConnection(Connection):
         self._connection = connection
         self._cursor = connection.cursor() if cursor is None else cursor
         # An application's cursor may have been made for one request alone.
-        self.shares_commits = cursor is None
+        self.shares_commits = self._owns_cursor = cursor is None
         self._autocommit = getattr(connection, "autocommit", None)
         self.inherited = self.in_callers_transaction = self._has_callers_work()
 
@@ -73,15 +73,24 @@ class BorrowedSqliteConnection(Connection):
             cursor.execute(text, args)
             rows: list[Row] = cursor.fetchall()
         finally:
+            # No call here, since an interrupt would make our own rows look like another thread's.
             cursor.row_factory = factory
-        self._own_changes += max(cursor.rowcount, 0)
+            self._own_changes += cursor.rowcount if cursor.rowcount > 0 else 0
         return rows
 
     def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         if self._is_writing and not self._connection.in_transaction:
             raise InterruptedTransactionError
-        self._cursor.executemany(text, rows)
-        self._own_changes += max(self._cursor.rowcount, 0)
+        try:
+            self._cursor.executemany(text, rows)
+        finally:
+            self._own_changes += self._cursor.rowcount if self._cursor.rowcount > 0 else 0
+
+    def abandon(self) -> None:
+        super().abandon()
+        if self._owns_cursor:
+            with suppress(sqlite3.Error):
+                self._cursor.close()  # a SELECT that was not fetched holds a snapshot
 
     def _control(self, statement: str) -> bool:
         """False if another thread has begun or ended the transaction first."""
@@ -122,10 +131,10 @@ class BorrowedSqliteConnection(Connection):
             self._unfinished.execute("SELECT 1 FROM sqlite_master")
             return
         self._has_joined, self._changes_before = self._has_callers_work(), connection.total_changes
+        self._is_writing, self._own_changes = True, 0
         if not self._has_joined:
             with self._between_transactions() if self._autocommit is False else _AS_IT_IS:
                 self._has_joined = not self._control("BEGIN IMMEDIATE")
-        self._is_writing, self._own_changes = True, 0
         self._control("SAVEPOINT compat")
 
     def _keep(self, write: bool) -> None:
@@ -135,12 +144,11 @@ class BorrowedSqliteConnection(Connection):
             raise InterruptedTransactionError
         self._leave()
 
-    def _undo(self, write: bool) -> None:
-        try:
+    def _undo(self) -> None:
+        with suppress(sqlite3.Error):
             if self._is_writing and self._connection.in_transaction:
                 self._roll_back()
-        finally:
-            self._leave()
+        self._leave()
 
     def _leave(self) -> None:
         if self._unfinished is not None:
@@ -169,25 +177,32 @@ class BorrowedSqliteConnection(Connection):
         return bool(found.fetchall())
 
 
-@contextmanager
 def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterator[BorrowedSqliteConnection]:
+    """For a context manager to `yield from`, so that it ends before the lock around it does."""
     conn = BorrowedSqliteConnection(connection, cursor)
     conn.renew_snapshot()
     try:
         yield conn
+    except BaseException:
+        conn.abandon()
+        raise
     finally:
         with suppress(sqlite3.Error):
             conn.renew_snapshot()
 
 
 def run_on(connection: sqlite3.Connection, operation: Callable[[Connection], T], *, is_shared: bool = True) -> T:
-    if getattr(connection, "autocommit", None) is not False:
-        conn = BorrowedSqliteConnection(connection)
-        conn.is_shared_with_threads = is_shared
-        return operation(conn)  # it has no snapshot to renew
-    with borrow_sqlite(connection) as conn:
-        conn.is_shared_with_threads = is_shared
+    conn = BorrowedSqliteConnection(connection)
+    conn.is_shared_with_threads = is_shared
+    conn.renew_snapshot()
+    try:
         return operation(conn)
+    except BaseException:
+        conn.abandon()
+        raise
+    finally:
+        with suppress(sqlite3.Error):
+            conn.renew_snapshot()
 
 
 def on_its_thread(connection: Any, operation: Callable[[Connection], T]) -> T:
@@ -238,11 +253,10 @@ class _ServedConnection(Connection):
     def _keep(self, write: bool) -> None:
         self._ask(lambda conn: conn._keep(write))
 
-    def _undo(self, write: bool) -> None:
-        self._ask(lambda conn: conn._undo(write))
+    def _undo(self) -> None:
+        self._ask(lambda conn: conn._undo())
 
 
-@contextmanager
 def borrow_aiosqlite(connection: Any) -> Iterator[Connection]:
     """For work that streams."""
     conn = _ServedConnection()

@@ -4,12 +4,14 @@ import asyncio
 import os
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
@@ -68,6 +70,16 @@ def _settle(outcome: "asyncio.Future[Any]", result: Any, error: BaseException | 
         outcome.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
 
 
+def _close_skipped_blocks(interrupt: BaseException) -> None:
+    """An interrupt that skips an `__exit__` leaves a context manager's generator waiting, with its lock or connection.
+
+    Only the traceback, which a notebook keeps, still refers to that generator. Once freed, it cleans up.
+    """
+    for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
+        with suppress(RuntimeError):  # it is still running
+            frame.clear()
+
+
 class ThreadRunner:
     """For blocking drivers. Its own threads keep a slow database from starving the loop's executor."""
 
@@ -76,7 +88,12 @@ class ThreadRunner:
         self._executors: dict[int, ThreadPoolExecutor] = {}  # by process id: threads do not survive a fork
 
     def call(self, body: Callable[[], T]) -> T:
-        return body()
+        try:
+            return body()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                _close_skipped_blocks(error)
+            raise
 
     async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
         executor = self._executors.get(pid := os.getpid()) or self._executors.setdefault(
@@ -128,6 +145,19 @@ def on_loop(body: Callable[[], T], loop: asyncio.AbstractEventLoop) -> Future[T]
     return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), loop)
 
 
+def wait_for(start: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop) -> T:
+    """Run on another thread's loop. An interrupt in `Future.result` could keep a lock that the loop then waits for."""
+    done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+    tasks = []  # a loop refers to its tasks only weakly
+
+    def begin() -> None:
+        tasks.append(task := loop.create_task(start()))
+        task.add_done_callback(done.put)
+
+    loop.call_soon_threadsafe(begin)
+    return done.get().result()
+
+
 def sync_call_on_loop() -> SyncCallOnLoopError:
     return SyncCallOnLoopError(
         "A sync call would block the event loop that this saver's connection needs. Use the async "
@@ -159,7 +189,7 @@ class LoopRunner:
     def call(self, body: Callable[[], T]) -> T:
         if (home := self.home(None)) is running_loop():
             raise sync_call_on_loop()
-        return on_loop(body, home).result()
+        return wait_for(lambda: greenlet_spawn(body), home)
 
     async def acall(self, body: Callable[[], T], cancellable: bool = False) -> T:
         caller = asyncio.get_running_loop()
@@ -223,9 +253,11 @@ class Connector(ABC):
     is_borrowed = False
     # Whether the tables are wherever the search path finds them until `setup()`, as for an official saver.
     follows_search_path = False
+    # Whether the application expects an official saver's errors.
+    is_drop_in = False
     # Whether the application can point the connection elsewhere while a call waits for its turn.
     is_one_connection = False
-    # How many dead connections a pool can hand out after a restart.
+    # How many stale connections a pool can hand out after a restart or a switchover.
     pooled_connections = 0
     secrets: tuple[str, ...] = ()
     location = Location()
@@ -248,13 +280,12 @@ class Connector(ABC):
     def borrow(self, write: bool) -> AbstractContextManager[Connection]:
         """Borrow a connection. Call it only from a body that `runner` runs."""
 
-    def borrow_briefly(self) -> AbstractContextManager[Connection]:
-        """For a read that ends at once, and calls nothing else of this connector meanwhile."""
-        return self.borrow(False)
-
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        """Run `operation` on a borrowed connection. It may be run again, and on another thread."""
-        with self.borrow_briefly() if brief else self.borrow(write) as conn:
+        """Run `operation` on a borrowed connection. It may be run again, and on another thread.
+
+        `brief` is for a read that ends at once, and calls nothing else of this connector meanwhile.
+        """
+        with self.borrow(write) as conn:
             return operation(conn)
 
     def close(self) -> None:  # noqa: B027

@@ -42,6 +42,10 @@ class SqliteConnection(Connection):
             return cursor.execute(text, args).fetchall()
         return []
 
+    def abandon(self) -> None:
+        super().abandon()
+        self._cursor.close()  # a SELECT that was not fetched holds a snapshot
+
     def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
         # A cursor of its own. It keeps the statement, and resets it once freed, though another thread is running it.
         self._cursor.connection.executemany(text, rows)

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,6 +26,7 @@ from langgraph_compat.db.connect.connector import (
     running_loop,
 )
 from langgraph_compat.db.connect.sqlite_files import SqliteFile, file_named
+from langgraph_compat.db.connect.sqlite_slots import FORK_WAIT
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Row
 from langgraph_compat.db.dialects.postgres import POSTGRES
@@ -128,19 +129,6 @@ class EngineConnection(Connection):
         self._connection.commit() if commit else self._connection.rollback()
         if self._is_server and self._is_manual and self._is_open:
             self.execute("COMMIT" if commit else "ROLLBACK")
-
-
-@contextmanager
-def borrow_from_engine(connection: sqlalchemy.Connection) -> Iterator[Connection]:
-    conn = EngineConnection(connection)
-    conn.start()
-    try:
-        yield conn
-    except Exception:
-        with suppress(Exception):  # the first error is the one to report
-            conn.finish(commit=False)
-        raise
-    conn.finish(commit=True)
 
 
 T = TypeVar("T")
@@ -270,17 +258,28 @@ class EngineConnector(Connector):
                 connection = self._connect()
             except OSError as error:  # how asyncpg reports a timeout, a failed lookup, or several refusing addresses
                 raise ConnectionError(str(error) or "the connection timed out") from error
-            with connection:
-                try:
-                    with borrow_from_engine(connection) as conn:
-                        yield conn
-                except Exception as error:
-                    if self.dialect.is_server and driver_errors.spoils_connection(error):
-                        connection.invalidate()
-                    raise
+            conn = None
+            try:
+                (conn := EngineConnection(connection)).start()
+                yield conn
+                conn.finish(commit=True)
+                connection.close()
+            except BaseException as error:
+                with closing(connection):
+                    if conn is not None and isinstance(error, Exception):
+                        with suppress(Exception):  # the first error is the one to report
+                            conn.finish(commit=False)
+                        if self.dialect.is_server and driver_errors.spoils_connection(error):
+                            connection.invalidate()
+                raise
 
-    def _dispose(self, pool: Pool) -> None:
-        on_loop(pool.dispose, background_loop()).result() if self._is_async else pool.dispose()
+    @property
+    def pooled_connections(self) -> int:  # type: ignore[override]
+        pool = self._engine.pool
+        return max(pool.size() + max(pool.overflow(), 0), pool.checkedin()) if isinstance(pool, QueuePool) else 0
+
+    def _dispose(self, pool: Pool, timeout: float | None = None) -> None:
+        on_loop(pool.dispose, background_loop()).result(timeout) if self._is_async else pool.dispose()
 
     def close(self) -> None:
         if twin := self._twins.pop(os.getpid(), None):
@@ -297,7 +296,7 @@ class EngineConnector(Connector):
         for pool in pools:
             if pool in ours and pool.checkedin() and not pool.checkedout() and not is_background():
                 with suppress(Exception):
-                    self._dispose(pool)
+                    self._dispose(pool, FORK_WAIT)
         self._was_open_at_fork = any(pool.checkedin() or pool.checkedout() for pool in pools)
 
     def note_fork(self) -> None:

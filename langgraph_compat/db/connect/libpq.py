@@ -9,10 +9,9 @@ from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
-from psycopg import AsyncConnection, OperationalError, errors, generators
+from psycopg import OperationalError, errors, generators
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.pq import ConnStatus, ExecStatus, Format
-from sqlalchemy.util import await_only
+from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from xxhash import xxh3_64_hexdigest
 
 from langgraph_compat.db.connection import Connection
@@ -20,7 +19,7 @@ from langgraph_compat.db.dialects.base import Row
 
 MOST_STATEMENTS = 100
 # The session has lost a prepared statement, or has one of its name, or a table changed the type of its result.
-LOST_TRACK = ("26000", "42P05", "0A000")
+_LOST_TRACK = ("26000", "42P05", "0A000")
 _SUCCEEDED = frozenset([ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK])
 _numbers = count()
 
@@ -44,8 +43,6 @@ def _may_block() -> bool:
 
 def _awaited(connection: Any) -> Any:
     results = connection.wait(generators.execute(connection.pgconn))
-    if isinstance(connection, AsyncConnection):
-        results = await_only(results)
     return next((result for result in results if result.status not in _SUCCEEDED), results[-1])
 
 
@@ -56,16 +53,21 @@ def _error(connection: Any, result: Any) -> Exception:
     return error
 
 
-class Statements:
-    """Those of one connection, whose encoding is UTF-8. The caller sees to it that nobody else is using it."""
+class PsycopgConnection(Connection):
+    """Over a UTF-8 connection of our own. Another thread that closed it during libpq's wait would crash the process."""
 
-    def __init__(self, names: dict[tuple[bytes, Any], bytes]) -> None:
-        """`names` holds the prepared ones, by their text and types. Whoever deallocates one takes it out."""
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
         self._known: OrderedDict[str, _Statement] = OrderedDict()
-        self._names = names
+        # The prepared statements, by their text and types.
+        self._names: dict[tuple[bytes, Any], bytes] = {}
 
-    def execute(self, connection: Any, text: str, args: Sequence[Any], blocks: bool = False) -> list[Row]:
-        """`blocks` waits inside libpq, where it would crash the process if another thread closed the connection."""
+    @property
+    def is_idle(self) -> bool:
+        return bool(self.connection.pgconn.transaction_status == TransactionStatus.IDLE)
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        connection, blocks = self.connection, _may_block()
         if (statement := self._known.get(text)) is not None:
             self._known.move_to_end(text)
         else:
@@ -82,7 +84,7 @@ class Statements:
         if not blocks:
             result = _awaited(connection)
         if result.status not in _SUCCEEDED:
-            if getattr(error := _error(connection, result), "sqlstate", None) in LOST_TRACK:
+            if getattr(error := _error(connection, result), "sqlstate", None) in _LOST_TRACK:
                 self._names.pop((statement.text, types), None)
             raise error
         if not (size := result.ntuples):
@@ -102,7 +104,7 @@ class Statements:
                 _, oldest = self._known.popitem(last=False)
                 for types in oldest.types:
                     if name := self._names.pop((oldest.text, types), None):
-                        self.execute(connection, f"DEALLOCATE {name.decode()}", ())
+                        self.execute(f"DEALLOCATE {name.decode()}")
             self._known[text] = statement
         return statement
 
@@ -117,16 +119,3 @@ class Statements:
             raise _error(connection, result)
         self._names[statement.text, types] = name
         return name
-
-
-class PsycopgConnection(Connection):
-    """Over a connection that nobody else uses or closes."""
-
-    def __init__(self, connection: Any) -> None:
-        self._connection, self._statements = connection, Statements({})
-
-    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
-        return self._statements.execute(self._connection, text, args, _may_block())
-
-    def close(self) -> None:
-        self._connection.close()

@@ -5,17 +5,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy.util import await_only
 
-from langgraph_compat.db import advice, driver_errors
+from langgraph_compat.db import advice, driver_classes, driver_errors
 from langgraph_compat.db.connect import conninfo
 from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
-from langgraph_compat.db.connect.pool import Pool
+from langgraph_compat.db.connect.pool import Loan, Pool
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from langgraph_compat.db.connect.pool import Pooled
 
 T = TypeVar("T")
 
@@ -32,6 +35,10 @@ _DEFAULTS = {
 # libpq reads these when the address leaves an option out, so a default of ours must not hide them.
 _VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "target_session_attrs": "PGTARGETSESSIONATTRS"}
 _PLACE = {"host": "PGHOST", "hostaddr": "PGHOSTADDR", "dbname": "PGDATABASE", "service": "PGSERVICE"}
+_NO_PLACE = (
+    "The Postgres address names no host, database or service, as happens when a variable is not set, so threads "
+    "would go to whichever database is this machine's default. Name the one that you mean."
+)
 
 
 class _Params(conninfo.Parameters):
@@ -82,10 +89,30 @@ def connect(params: dict[str, Any], is_async: bool = False) -> Any:
     return connection
 
 
+def open_pooled(params: dict[str, Any]) -> "Pooled":
+    from langgraph_compat.db.connect import borrowed_psycopg, libpq, pgbouncer  # psycopg is optional
+
+    if (connection := connect(params)).prepare_threshold is None:
+        conn = borrowed_psycopg.BorrowedPsycopgConnection(connection)
+        conn.refuses_begin = pgbouncer.refuses_begin(conn)
+        if conn.refuses_begin:
+            return conn
+    return libpq.PsycopgConnection(connection)
+
+
 @contextmanager
 def connecting(target: str) -> Iterator[dict[str, Any]]:
     """The parameters for `connect`, with our defaults, and with its errors explained."""
-    connector = PostgresConnector(target, Options())
+    try:
+        connector = PostgresConnector(target, Options())
+    except InvalidInputError as error:
+        import psycopg
+
+        # The official saver fails to parse the one, and tries to connect with the other.
+        is_empty = str(error) == _NO_PLACE
+        raise driver_classes.like(
+            error, (psycopg.OperationalError if is_empty else psycopg.ProgrammingError)()
+        ) from None
     with driver_errors.translate_errors(connector.description, connector.secrets):
         yield connector.params
 
@@ -112,16 +139,13 @@ class PostgresConnector(Connector):
     def __init__(self, target: str, options: Options) -> None:
         given = conninfo.parse(target)
         if not any(given.get(key) or os.environ.get(variable) for key, variable in _PLACE.items()):
-            raise InvalidInputError(
-                "The Postgres address names no host, database or service, as happens when a variable is not set, so "
-                "threads would go to whichever database is this machine's default. Name the one that you mean."
-            )
+            raise InvalidInputError(_NO_PLACE)
         defaults = _DEFAULTS | ({"target_session_attrs": "primary"} if _host_count(given) > 1 else {})
         defaults = {key: value for key, value in defaults.items() if not os.environ.get(_VARIABLES.get(key, ""))}
         self.params = params = _Params(defaults | given | {"client_encoding": "utf8"})
         params.may_prepare, params.only_reads = given.may_prepare, options.read_only
         params.may_use_standby = "target_session_attrs" in defaults.keys() - given.keys()
-        self._new_pool = partial(Pool, lambda: connect(params), options.pool_size)
+        self._new_pool = partial(Pool, partial(open_pooled, params), options.pool_size)
         self._pools: dict[int, Pool] = {}
         weakref.finalize(self, _dispose, self._pools)
         self.runner = ThreadRunner(options.pool_size)
@@ -146,22 +170,22 @@ class PostgresConnector(Connector):
 
     @contextmanager
     def borrow(self, write: bool) -> Iterator[Connection]:
-        conn = (pool := self._pool(write)).take()
+        pool, loan = self._pool(write), Loan()
         try:
-            yield conn
+            yield pool.take(loan)
+            pool.give_back(loan)
         except BaseException as error:
-            pool.give_back(conn, error)
+            pool.give_back(loan, error)
             raise
-        pool.give_back(conn)
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        conn = (pool := self._pool(write)).take()
+        pool, loan = self._pool(write), Loan()
         try:
-            result = operation(conn)
+            result = operation(pool.take(loan))
+            pool.give_back(loan)
         except BaseException as error:
-            pool.give_back(conn, error)
+            pool.give_back(loan, error)
             raise
-        pool.give_back(conn)
         return result
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from langgraph_compat.db.advice import CHANGED_WHILE_READ
 from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
 from langgraph_compat.db.connect.drivers import SqliteConnection
 from langgraph_compat.db.connect.sqlite_files import file_named
+from langgraph_compat.db.connect.sqlite_slots import Slot
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import InvalidInputError
@@ -75,49 +75,7 @@ def one_read(path: Path) -> Iterator[str]:
 _NOTICEABLE_WAIT = 0.05
 
 
-class _Slot:
-    """A connection that is opened on first use, for one operation at a time."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.connection: sqlite3.Connection | None = None
-        self.users = 0
-
-    def close(self) -> None:
-        with self.lock:
-            if self.connection is not None and not self.users:
-                self.connection.close()
-                self.connection = None
-
-
-_file_slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
-_held_for_fork = threading.local()
-_forking = threading.RLock()
-
-
-def _close_before_fork() -> None:
-    # A child that inherits an open database believes that it holds the parent's file locks, takes
-    # none of its own, and can lose commits. So no connection is open while the process forks.
-    _forking.acquire()
-    _held_for_fork.slots = list(_file_slots)
-    for slot in _held_for_fork.slots:
-        slot.lock.acquire()
-        slot.close()
-
-
-def _release_after_fork() -> None:
-    for slot in _held_for_fork.__dict__.pop("slots", ()):
-        slot.lock.release()
-    _forking.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_before_fork, after_in_parent=_release_after_fork, after_in_child=_release_after_fork
-    )
-
-
-def _close_all(*slots: _Slot) -> None:
+def _close_all(*slots: Slot) -> None:
     for slot in slots:
         slot.close()
 
@@ -135,12 +93,9 @@ class SqliteConnector(Connector):
         # A URI's options, such as a shared cache, are the user's to choose, and may rule out a second connection.
         self._path = self._file.path if self._file and not self._file.query else None
         self._options = options
-        self._writer = _Slot()
+        self._writer = Slot(self._file and self._file.path)
         # A second connection lets reads go on while a write waits for another process.
-        self._reader = _Slot() if self._path else self._writer
-        if self._file:
-            with _forking:
-                _file_slots.update((self._writer, self._reader))
+        self._reader = Slot(self._path) if self._path else self._writer
         weakref.finalize(self, _close_all, self._reader, self._writer)
         self.runner = ThreadRunner(options.pool_size)
         self.description = f"SQLite database {str(self._path or path)!r}"
@@ -176,51 +131,56 @@ class SqliteConnector(Connector):
         with slot.lock:
             waited = time.monotonic() - asked
             if slot.connection is None:
+                slot.check_process(self.description)
                 if self._path and is_unwritable(self._path):
                     with one_read(self._path) as uri, closing(self._open(uri)) as connection:
                         yield SqliteConnection(connection)
                     return
                 slot.connection = self._open(self._uri())
+            if not slot.users:
+                slot.connection.rollback()  # in case a second interrupt cut the last borrower's clean-up short
+            conn = SqliteConnection(slot.connection)
+            conn.inherited = slot.connection.in_transaction
             slot.users += 1
             try:
                 if waited > _NOTICEABLE_WAIT:
                     # Otherwise each call in a queue would add its own full wait to that of the others.
                     _set_busy_timeout(slot.connection, self._options.busy_timeout - waited)
-                conn = SqliteConnection(slot.connection)
-                conn.inherited = slot.connection.in_transaction
                 yield conn
+            except BaseException:
+                conn.abandon()
+                raise
             finally:
                 slot.users -= 1
                 if waited > _NOTICEABLE_WAIT:
                     _set_busy_timeout(slot.connection, self._options.busy_timeout)
 
     def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        # Usually the writer is open, and free at once or soon, so that none of `borrow` applies.
+        # Usually the writer is open, and free at once or soon, so that none of `borrow` applies. A brief read
+        # prefers it too: its page cache is warm, while each commit empties the reader's.
         slot = self._writer
-        if (write or brief) and slot.lock.acquire(timeout=_NOTICEABLE_WAIT if write else 0):
+        if write or brief:
             try:
-                if slot.connection is not None and not (slot.users or slot.connection.in_transaction):
+                is_held = slot.lock.acquire(timeout=_NOTICEABLE_WAIT if write else 0)
+                if is_held and slot.connection is not None and not (slot.users or slot.connection.in_transaction):
+                    conn = SqliteConnection(slot.connection)
                     slot.users += 1
                     try:
-                        return operation(SqliteConnection(slot.connection))
+                        return operation(conn)
+                    except BaseException:
+                        conn.abandon()
+                        raise
                     finally:
                         slot.users -= 1
+                if is_held and not slot.users:
+                    return super().run(operation, write=True)
             finally:
-                slot.lock.release()
-        return super().run(operation, write=write, brief=brief)
-
-    @contextmanager
-    def borrow_briefly(self) -> Iterator[Connection]:
-        # The writer's page cache is warm, while each commit empties the reader's.
-        if not self._writer.lock.acquire(blocking=False):
-            with self.borrow(False) as conn:
-                yield conn
-            return
-        try:
-            with self.borrow(not self._writer.users) as conn:
-                yield conn
-        finally:
-            self._writer.lock.release()
+                # An interrupt can land between `acquire` and `is_held`, so the lock itself says whether it is ours.
+                try:  # noqa: SIM105
+                    slot.lock.release()
+                except RuntimeError:
+                    pass
+        return super().run(operation, write=write)
 
     def close(self) -> None:
         _close_all(self._reader, self._writer)

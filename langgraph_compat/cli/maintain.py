@@ -128,6 +128,7 @@ _REASONS = {
     "metadata": "for a metadata key that later ones lack",
     "javascript": "for channel {channel!r}, which LangGraph.js wrote in the last hour and may be reading",
     "unmovable": "whose part in channel {channel!r} cannot be moved",
+    "unread": "that may hold removed messages or files. Without the key or the serializer, those cannot be dropped",
 }
 
 
@@ -279,7 +280,7 @@ def _say(finding: Finding) -> None:
 def verify(
     database: DatabaseArgument = None, threads: Threads = None, schema: Schema = None, as_json: Json = False
 ) -> None:
-    """Check every stored value and link. Exits with 1 if anything is damaged."""
+    """Check every stored value and link. Exits with 1 if anything is damaged, or could not be read."""
     findings: list[Finding] = []
     checked, key = 0, key_from_environment()
     with reading(database, schema) as db, output.progress("Threads") as advance:
@@ -289,16 +290,16 @@ def verify(
             advance(1)
     damaged = len({finding.thread_id for finding in findings if finding.is_damage})
     unchecked = sum(finding.values for finding in findings)
-    findings = [finding for finding in findings if finding.kind != "unchecked"]
     if as_json:
         counts = {"threads": checked, "damaged_threads": damaged, "unchecked_values": unchecked}
         output.print_json(counts | {"findings": list(map(asdict, findings))})
     else:
         for finding in findings:
-            _say(finding)
+            if finding.kind != "unchecked":  # one total follows
+                _say(finding)
         found = f"{damaged:,} damaged" if damaged else "no damage in what could be read" if unchecked else "no damage"
         output.say(f"Checked {counted(checked, 'thread')}: {found}.")
         if unchecked:
-            advice = "" if key else " To check encrypted ones, set LANGGRAPH_AES_KEY."
+            advice = " Call `verify` on a saver that has it" + ("." if key else ", or set LANGGRAPH_AES_KEY.")
             output.say(f"Could not check {counted(unchecked, 'value')} that only your serializer reads.{advice}")
-    raise typer.Exit(1 if damaged else 0)
+    raise typer.Exit(1 if damaged or unchecked else 0)

@@ -1,20 +1,20 @@
 """Checkpoints and rows in pages of bounded size, however large or many they are."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
-from langgraph_compat.db import sql
+from langgraph_compat.db import remnants, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.dialects.base import Expression, Row
 from langgraph_compat.db.preloaded import PreloadedConnection, rows_in_memory
-from langgraph_compat.db.queries import Query
+from langgraph_compat.db.queries import STUB, Query
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import Address, CheckpointRecord, Serialized, values_in
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, CheckpointRecord, Serialized, values_in
 
 Complete: TypeAlias = Callable[[Connection, list[CheckpointRecord]], list[CheckpointRecord]]
 
@@ -48,6 +48,8 @@ class Pages:
         self._addresses: deque[Address] = deque()
         self._after: Address | None = None
         self._has_more = True
+        self._is_only_latest = limit == 1 and query[2:] == (None, None, None)
+        self._remnants: Container[str] | None = None
 
     @property
     def finished(self) -> bool:
@@ -64,9 +66,17 @@ class Pages:
         else:
             page = self._next_found(size)
         self._size = next_page_size(self._size, page)
+        if thread_id is not None and namespace is not None:
+            page = self._with_a_state(thread_id, namespace, page)
         if self._left is not None:
             self._left -= len(page)
         return page
+
+    def _with_a_state(self, thread_id: str, namespace: str, page: list[CheckpointRecord]) -> list[CheckpointRecord]:
+        """LangGraph rebuilds each checkpoint of a namespace's history, so one whose state was pruned is left out."""
+        if self._remnants is None and not self._is_only_latest and any(DELTA_COUNTERS in r.metadata for r in page):
+            self._remnants = self._database.snapshot(lambda conn: remnants.find(conn, thread_id, namespace))
+        return [r for r in page if STUB not in r.metadata and r.address.checkpoint_id not in (self._remnants or ())]
 
     def _next_found(self, size: int) -> list[CheckpointRecord]:
         """No index has this order, so each search sorts: it finds many addresses at once, and no values."""

@@ -1,17 +1,17 @@
 """What the row operations take and return. Each dialect implements them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import select, tuple_
+from sqlalchemy import or_, select, tuple_
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.dialects.base import Expression, Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, LockLostError
-from langgraph_compat.wire import json_codec
+from langgraph_compat.wire import json_codec, secrets
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     Address,
@@ -26,6 +26,11 @@ from langgraph_compat.wire.records import (
     updates_in,
 )
 
+# The metadata key of a checkpoint whose state a prune took out. It has, for each DeltaChannel whose history the stub
+# holds as writes, the count of updates that those stand for.
+STUB = "compat_stub_1"
+# Channels that LangGraph clears at almost every step.
+TRIGGERS = ("branch:", "start:", "__start__")
 # Opens a checkpoint that only the user's serializer can read.
 Opener: TypeAlias = Callable[[Serialized], Checkpoint]
 
@@ -34,10 +39,15 @@ class StaleError(Exception):
     """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
 
 
+class MissingBlobError(DamagedDataError):
+    # The version of each channel whose blob is lost.
+    lost: Mapping[str, str] = {}
+
+
 class Preconditions:
     """What must hold, and what else is stored, in the same transaction as a write."""
 
-    __slots__ = ("blobs", "holder", "new_pieces", "no_blobs", "old_pieces", "parent", "unused")
+    __slots__ = ("blobless", "blobs", "holder", "listed", "new_pieces", "no_blobs", "old_pieces", "parent", "unused")
 
     def __init__(self) -> None:
         # The token of the thread lock that the writer believes it holds.
@@ -49,6 +59,10 @@ class Preconditions:
         self.no_blobs: dict[str, str] = {}
         # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
         self.unused: dict[str, str] = {}
+        # Postgres: all channels that have a blob, with their versions, where no other row would show the loss of one.
+        self.listed: dict[str, str] | None = None
+        # Postgres: the new versions that a later read need not take for lost blobs.
+        self.blobless: dict[str, str] = {}
         self.old_pieces: set[PieceId] = set()
         self.new_pieces: dict[PieceId, bytes] = {}
 
@@ -78,6 +92,10 @@ class ChannelHistory(NamedTuple):
 
     seed: tuple[Value, ...]
     writes: list[Write]
+
+
+class Doubtful(ChannelHistory):
+    """A history that passed a link at which `skips_history` holds."""
 
 
 def in_order(writes: Sequence[Write]) -> tuple[Write, ...]:
@@ -127,43 +145,73 @@ def _cut(address: Address, channel: str, source: str) -> DamagedDataError:
     )
 
 
+def counters_in(metadata: Metadata, channel: str) -> tuple[int, int]:
+    """LangGraph's counts since a DeltaChannel's last snapshot: the steps that wrote it, and all steps."""
+    match metadata.get(DELTA_COUNTERS):
+        case dict(counters):
+            match counters.get(channel):
+                case [int(updates), int(steps)]:
+                    return updates, steps
+    return 0, 0
+
+
 def _was_never_written(metadata: Metadata, channel: str) -> bool:
     """LangGraph's count of steps starts again at a snapshot, so one that covers the whole thread rules any out."""
-    match metadata.get(DELTA_COUNTERS), metadata.get("step"):
-        case dict(counters), int(step):
-            return channel in counters and counters[channel] == [0, step + 2]
-    return False
+    return isinstance(step := metadata.get("step"), int) and counters_in(metadata, channel) == (0, step + 2)
+
+
+def _step_of(task_id: str) -> str:
+    """The tasks of a checkpoint's own step share one answer. Those of `durability="exit"` name their step."""
+    if task_id.startswith("ffffffff-"):
+        return task_id if task_id.startswith("ffffffff-ffff") else task_id[:18]
+    return task_id[:8] if task_id.startswith(("0000", "-")) else ""
+
+
+def skips_history(child: Metadata, parent: Metadata | None, writers: Iterable[str], channel: str) -> bool:
+    """Whether the counters show a snapshot or a write between the two that the parent does not hold."""
+    step, before = child.get("step"), -2 if parent is None else parent.get("step")
+    if not (isinstance(step, int) and isinstance(before, int)) or step - before < 2:
+        return False
+    (updates, steps), (earlier_updates, earlier_steps) = counters_in(child, channel), counters_in(parent or {}, channel)
+    # A copy has the counters of its original, and the next step number.
+    if steps < step - before and steps - earlier_steps < step - before - (child.get("source") == "fork"):
+        return True
+    if isinstance(folded := (parent or {}).get(STUB), dict) and isinstance(folded.get(channel), int):
+        earlier_updates = folded[channel] - 1
+    return updates - earlier_updates > len(set(map(_step_of, writers)))
 
 
 def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None]) -> ChannelHistory:
     """Collect a channel's history by stepping from a checkpoint's parent to its last stored value."""
-
-    def updates(ancestor: Ancestor) -> int:
-        return updates_in(metadata_of(ancestor.metadata), channel)
-
     walked: dict[str, Ancestor] = {}
     last = step(address.checkpoint_id)
+    metadata, is_doubtful = metadata_of(last and last.metadata), False
     while last is not None:
-        parent_id = last.parent_id
+        parent_id, updates = last.parent_id, updates_in(metadata, channel)
         if parent_id == address.checkpoint_id or parent_id in walked:
-            if _was_never_written(metadata_of(last.metadata), channel):
+            if _was_never_written(metadata, channel):
                 break
             raise _cut(address, channel, f"its ancestors, but checkpoint {parent_id!r} is stored as its own ancestor")
         if parent_id is None or (parent := step(parent_id)) is None:
-            if updates(last):
+            if updates:
                 source = "an ancestor" if parent_id is None else f"checkpoint {parent_id!r}"
                 raise _cut(address, channel, f"{source}, which is gone")
+            is_doubtful |= STUB not in metadata and skips_history(metadata, None, (), channel)
             break
-        if not parent.writes and (counted := updates(last)) and counted > updates(parent):
+        earlier = metadata_of(parent.metadata)
+        if not parent.writes and updates > updates_in(earlier, channel):
             raise _cut(address, channel, f"checkpoint {parent_id!r}, and they are missing")
-        if parent.seed and parent.seed[0] is True and updates(last):  # Postgres's mark for a snapshot, with no blob
+        if parent.seed and parent.seed[0] is True and counters_in(metadata, channel) != (0, 0):
+            # Postgres's mark for a snapshot, with no blob.
             raise _cut(address, channel, f"checkpoint {parent_id!r}, whose snapshot is missing")
+        is_doubtful |= skips_history(metadata, earlier, (write.task_id for write in parent.writes), channel)
         walked[parent_id] = last = parent
+        metadata = earlier
         if parent.seed:
             break
     oldest_first = list(reversed(walked.values()))
     writes = [write for ancestor in oldest_first for write in in_order(ancestor.writes)]
-    return ChannelHistory(oldest_first[0].seed if oldest_first else (), writes)
+    return (Doubtful if is_doubtful else ChannelHistory)(oldest_first[0].seed if oldest_first else (), writes)
 
 
 def _matches(metadata: Metadata, wanted: Metadata) -> bool:
@@ -175,13 +223,17 @@ def _matches(metadata: Metadata, wanted: Metadata) -> bool:
         return value
 
     return all(
-        json_codec.contains(metadata, {key: value})
-        or ("." in key and json_codec.contains(metadata, nested(key, value)))
+        any(
+            json_codec.contains(metadata, {key: form})
+            or ("." in key and json_codec.contains(metadata, nested(key, form)))
+            for form in secrets.stored_forms(key, value)
+        )
         for key, value in wanted.items()
     )
 
 
-def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool) -> Any:
+def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool, forms: tuple[int, ...]) -> Any:
+    """`forms` has, for each key of the metadata, the number of forms in which its value may be stored."""
     row = tables.checkpoints.c
     order = row.checkpoint_id, row.thread_id, row.checkpoint_ns
     tests = [
@@ -192,7 +244,9 @@ def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool) -> Any:
     ]
     statement = select(row.thread_id, row.checkpoint_ns, row.checkpoint_id)
     if given[-1] and tables.dialect.filters_metadata:
-        statement = statement.where(tables.dialect.json_contains(row.metadata, sql.text_param("metadata")))
+        for at, count in enumerate(forms):
+            documents = (sql.text_param(f"json{at}_{n}") for n in range(count))
+            statement = statement.where(or_(*(tables.dialect.json_contains(row.metadata, one) for one in documents)))
     elif given[-1]:
         statement = statement.add_columns(row.metadata)
     if resumes:
@@ -217,7 +271,21 @@ class CheckpointQueries(ABC):
 
     @abstractmethod
     def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
-        """Those of the checkpoints that exist, in the order asked for."""
+        """Those of the checkpoints that exist, in the order asked for. Raises if one has lost a blob."""
+
+    def load_unchecked(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        """`load`, for work that must go on although a blob is lost."""
+        return self.load(addresses)
+
+    def check_blobs(
+        self, at: Address, held: Checkpoint | Serialized, metadata: Metadata, blobs: Iterable[tuple[str, Serialized]]
+    ) -> None:
+        """Raise `MissingBlobError` if a checkpoint that was read with these blobs has lost one."""
+        return
+
+    def before_losing_parent(self, addresses: Sequence[Address]) -> None:
+        """Record what only these checkpoints' ancestors show about them. Raises if one has lost a blob already."""
+        return
 
     @abstractmethod
     def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
@@ -287,11 +355,14 @@ class CheckpointQueries(ABC):
 
     def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
         """Matches among the next `limit` candidates, newest first, and where to go on from, if anywhere."""
-        params = query._asdict() | {"metadata": json_codec.render(query.metadata).decode()}
+        params, forms = query._asdict(), []
+        for at, (key, value) in enumerate((query.metadata or {}).items()):
+            forms.append(len(stored := secrets.stored_forms(key, value)))
+            params |= {f"json{at}_{n}": json_codec.render({key: form}).decode() for n, form in enumerate(stored)}
         if after is not None:
             params |= {"thread": after.thread_id, "ns": after.namespace, "id": after.checkpoint_id}
         given = tuple(part is not None for part in query)
-        rows = self.conn.run(_addresses, given, after is not None, limit=limit, **params)
+        rows = self.conn.run(_addresses, given, after is not None, tuple(forms), limit=limit, **params)
         # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
         found = [row[:3] for row in rows if len(row) == 3 or _matches(metadata_of(row[3]), query.metadata or {})]
         return list(map(Address._make, found)), Address._make(rows[-1][:3]) if len(rows) == limit else None

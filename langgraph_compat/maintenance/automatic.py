@@ -33,7 +33,7 @@ from langgraph_compat.errors import (
     InvalidInputError,
     LockLostError,
 )
-from langgraph_compat.maintenance import catalog, retention
+from langgraph_compat.maintenance import catalog, orphans, retention
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
@@ -213,13 +213,16 @@ class _Pass:
         # Under row-level security, the last pass may have seen another tenant's rows.
         sees_all = not ((found := self._db.readiness.last) and found.secured)
         is_sweep = not (sees_all and 0 <= now - earlier.swept < _SWEEP_EVERY)
-        for thread_id in self._sweep(cutoff) if is_sweep else self._due_since(earlier, cutoff):
-            started = time.monotonic()
-            self._db.call(partial(self._visit, thread_id, datetime.fromtimestamp(cutoff, UTC)))
-            # Two thirds of the time are left to the application's own calls.
-            self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
-            if lease.may_be_lost():
-                raise LockLostError("Another worker has taken the pass over.")
+        due = self._sweep(cutoff) if is_sweep else self._due_since(earlier, cutoff)
+        policy = partial(self._apply_policy, idle_since=datetime.fromtimestamp(cutoff, UTC))
+        for work, thread_ids in (policy, due), (self._remove_orphans, self._orphaned(earlier, is_sweep)):
+            for thread_id in thread_ids:
+                started = time.monotonic()
+                self._db.call(partial(self._visit, thread_id, work))
+                # Two thirds of the time are left to the application's own calls.
+                self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
+                if lease.may_be_lost():
+                    raise LockLostError("Another worker has taken the pass over.")
         removed = self._removed
         logger.log(
             logging.INFO if self._visited else logging.DEBUG,
@@ -248,11 +251,23 @@ class _Pass:
             found.update(row[0] for row in self._read(_made_between, low=_id_at(low - _OVERLAP), high=_id_at(high)))
         return sorted(found)
 
-    def _visit(self, thread_id: str, idle_since: datetime) -> None:
+    def _orphaned(self, earlier: _Progress, is_sweep: bool) -> Iterator[str]:
+        """Between sweeps: the threads that lost all their checkpoints, and those whose id may have been used again."""
+        listed, changed = orphans.candidates(self._db), None
+        while found := self._db.call(lambda: next(listed, None)):
+            if changed is None and not is_sweep:
+                span = {"low": _id_at(earlier.passed - _OVERLAP), "high": _id_at(time.time() + _SWEEP_EVERY)}
+                changed = {row[0] for row in self._read(_made_between, **span)}
+            if changed is None or not found[1] or found[0] in changed:
+                yield found[0]
+
+    def _remove_orphans(self, thread_id: str) -> None:
+        self._removed += orphans.remove(self._db, thread_id, self._pacer)
+
+    def _visit(self, thread_id: str, work: Callable[[str], None]) -> None:
         """A thread that fails must not hold up those after it, in this pass and so in every pass."""
-        self._postponed.discard(thread_id)
         try:
-            self._apply_policy(thread_id, idle_since)
+            work(thread_id)
         except (_StoppedError, CancelledError):
             raise
         except Exception as error:
@@ -270,6 +285,7 @@ class _Pass:
             return not (is_used or self._worker.is_stopped)
 
         db, policy = self._db, self._policy
+        self._postponed.discard(thread_id)
         if (info := db.read(partial(catalog.thread_info, thread_id=thread_id))) is None:
             return
         is_idle = policy.idle_for is not None and info.last_activity is not None and info.last_activity < idle_since

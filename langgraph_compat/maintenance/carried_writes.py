@@ -13,7 +13,7 @@ from sqlalchemy import select, update
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import Address
+from langgraph_compat.wire.records import Address, Serialized, Write
 
 _PATH, _ID_PREFIX = "~~4294967295", "ffffffff-ffff-ffff-ffff-"
 
@@ -56,6 +56,14 @@ def _link(tables: Tables) -> Any:
     return update(table).where(sql.at_checkpoint(table)).values(parent_checkpoint_id=sql.text_param("parent"))
 
 
+def numbered(number: int, channel: str, value: Serialized) -> Write:
+    return Write(_PATH, f"{_ID_PREFIX}{number:012x}", 0, channel, value)
+
+
+def link(conn: Connection, child: Address, parent: Address) -> None:
+    conn.run(_link, thread=child.thread_id, ns=child.namespace, id=child.checkpoint_id, parent=parent.checkpoint_id)
+
+
 def keys_at(conn: Connection, addresses: Sequence[Address]) -> defaultdict[str, list[WriteKey]]:
     """The writes of some checkpoints of one namespace, by checkpoint id."""
     found = defaultdict[str, list[WriteKey]](list)
@@ -77,4 +85,4 @@ def bypass(
                 number += 1
                 to = {"onto": onto.checkpoint_id, "new_task": f"{_ID_PREFIX}{number:012x}"}
                 conn.run(_move, id=checkpoint_id, task=key.task_id, at=key.idx, **to, **place)
-    conn.run(_link, id=child.checkpoint_id, parent=onto.checkpoint_id, **place)
+    link(conn, child, onto)

@@ -13,7 +13,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.dialects.base import Stage
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
-from langgraph_compat.maintenance import batches, catalog, retention, sizes
+from langgraph_compat.maintenance import batches, catalog, orphans, retention, sizes
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.wire.records import Metadata
 
@@ -91,6 +91,8 @@ def erase_threads(
         if not dry_run:
             forget(thread_id)
     # Also when nothing matched, so that a second call finishes one that was interrupted.
+    if not dry_run:
+        orphans.remove_all(db, pacer)  # with no checkpoint left, nothing says whose they are
     if not dry_run and not _wipe(db, pacer, rewrite):
         raise DatabaseError(
             f"The threads {sorted(erased)} are deleted, but a reader has had {db.connector.description} in one "

@@ -1,6 +1,6 @@
 """Pruning one thread: planned once in a snapshot, which keeps no writer out, and carried out in short transactions."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,15 +9,16 @@ from langgraph_compat.db import piece_queries, transcript_queries
 from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
+from langgraph_compat.db.queries import STUB, Preconditions
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
-from langgraph_compat.maintenance import batches, carried_writes, removal, threads
-from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance import batches, carried_writes, folding, removal, stubs, threads
+from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_have_a_key
 from langgraph_compat.reader import thread_index
 from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
 from langgraph_compat.wire.compact import ID_SIZE
-from langgraph_compat.wire.records import Address, Metadata, PieceId
+from langgraph_compat.wire.records import Address, CheckpointRecord, Metadata, PieceId
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -36,6 +37,8 @@ class _Step(NamedTuple):
     writes: int
     bytes: int
     cost: int
+    # What takes its place, if its metadata must stay.
+    stub: CheckpointRecord | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,8 @@ class _Plan:
     # Those that wait for the last batch, as do any that were still in use when their turn came.
     postponed: dict[PieceId, int]
     total: Removed
+    # They come first, and the prune is then planned again.
+    folds: Sequence[folding.Fold] = ()
 
 
 def _plan(
@@ -60,16 +65,36 @@ def _plan(
     serializer: "Serializer | None",
     keep_one: Callable[[Metadata], bool] | None,
     keep_findable: bool,
+    may_fold: bool,
 ) -> _Plan:
     conn.check_not_shared(thread_id)
     index = ThreadIndex(conn, thread_id)
-    entries, survivors = index.checkpoints, Survivors(index, AncestorDependencies(index, serializer))
+    entries, dependencies = index.checkpoints, AncestorDependencies(index, serializer)
+    parents = {address: entry.parent for address, entry in entries.items()}
     marked = [a for a, entry in entries.items() if keep_one and not a.namespace and keep_one(entry.metadata)]
-    survivors.choose(keep_last, last_to_have_a_key(index, keep_last) if keep_findable else marked[-1:])
+    if keep_one and not marked:
+        return _Plan([], {}, {}, {}, Removed())
+    # Of a checkpoint that stays for its metadata, nothing else needs to.
+    findable = last_to_have_a_key(index, keep_last) if keep_findable else []
+    emptied = {
+        record.address: stubs.emptied(record, serializer) for record in conn.checkpoints.load_unchecked(findable)
+    }
+    whole = marked[-1:] + [address for address, stub in emptied.items() if stub is None]
+    (survivors := Survivors(index, dependencies)).choose(keep_last, whole)
+    folds, unread = folding.plan(index, dependencies, survivors, serializer) if may_fold else ([], [])
+    if folds:
+        entries |= {fold.child: entries[fold.child]._replace(parent=None) for fold in folds}
+        (survivors := Survivors(index, dependencies)).choose(keep_last, whole)
+    survivors.staying |= dict.fromkeys(survivors.staying.keys() & unread, ("unread", None))
+    emptied = {address: stub for address, stub in emptied.items() if address not in survivors.staying}
+    also = [Kept("metadata", None, len(emptied))]
+    also += (Kept("writes", fold.writes[0][0], 1) for fold in folds)
+    kept = Kept.merged([*survivors.report, *(each for each in also if each.checkpoints)])
+    staying = [*survivors.staying, *(address for address in emptied if entries[address].metadata.get(STUB) == {})]
     # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
-    going = sorted((a for a in reversed(entries) if a not in survivors.staying), key=survivors.ancestors.__contains__)
-    if not going or (keep_one and not marked):
-        return _Plan([], {}, {}, {}, Removed(kept=survivors.report))
+    going = sorted(sorted(entries.keys() - staying, reverse=True), key=survivors.ancestors.__contains__)
+    if not going and not folds:
+        return _Plan([], {}, {}, {}, Removed(kept=kept))
     blob_sizes, steps = index.blob_sizes(), []
     # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
     used = set[BlobKey]().union(*(entries[address].blobs for address in survivors.staying))
@@ -83,17 +108,18 @@ def _plan(
         size = entries[address].size + sum(blobs.values()) + sum(totals.size for totals in deleted)
         cost = size + sum(by_channel[channel].size for channel in carried[address])
         cost += batches.ROW_BYTES * (1 + len(blobs) + sum(totals.rows for totals in by_channel.values()))
-        steps.append(_Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost))
+        steps.append(
+            _Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost, emptied.get(address))
+        )
     unused = leftovers(index, carried, {key for step in steps for key in step.blobs})
     spare = {key: size for rows in unused for key, size in rows.sizes.items()}
     size = sum(step.bytes for step in steps) + sum(spare.values())
     size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
-    total = Removed(0, len(steps), sum(step.writes for step in steps), size, survivors.report)
-    parents = {address: entry.parent for address, entry in entries.items()}
-    return _Plan(steps[::-1], parents, *_from_the_top(spare), total)
+    total = Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size, kept)
+    return _Plan(steps[::-1], parents, *from_the_top(spare), total, folds)
 
 
-def _from_the_top(pieces: Mapping[PieceId, int]) -> tuple[dict[PieceId, int], dict[PieceId, int]]:
+def from_the_top(pieces: Mapping[PieceId, int]) -> tuple[dict[PieceId, int], dict[PieceId, int]]:
     """The pieces with the highest first, and apart those of format 1, whose ids tell no height.
 
     A writer that finds an inner piece takes all below it for stored. Were a leaf deleted first, a value that the
@@ -120,7 +146,7 @@ def _cost(spare: Mapping[PieceId, int]) -> int:
     return sum(spare.values()) + batches.ROW_BYTES * len(spare)
 
 
-def _fitting(costs: Iterable[int], budget: int) -> int:
+def fitting(costs: Iterable[int], budget: int) -> int:
     """How many of these fit, and at least one."""
     count = 0
     for cost in costs:
@@ -137,21 +163,22 @@ def _batch(conn: Connection, thread_id: str, plan: _Plan, budget: int) -> tuple[
         return None
     going = {step.address for step in plan.steps}
     staying = [address for address in parents if address not in going]
+    conn.checkpoints.before_losing_parent([address for address in staying if parents[address] in going])
     is_last = sum(step.cost for step in plan.steps) + _cost(plan.spare) <= budget
     is_last |= len(plan.steps) == 1 and not plan.spare
-    count = len(plan.steps) if is_last else _fitting((step.cost for step in plan.steps[:-1]), budget)
+    count = len(plan.steps) if is_last else fitting((step.cost for step in plan.steps[:-1]), budget)
     # An edit or a new checkpoint may have come to use a blob since the plan was made.
     index = ThreadIndex(conn, thread_id, only=staying if any(step.blobs for step in plan.steps[:count]) else ())
     removed = _take(index, plan.steps[:count], parents) if count else Removed()
     plan, size = replace(plan, steps=plan.steps[count:], parents=parents), 0
     if is_last or not count:
         spare = list(plan.spare.items())
-        fitting = len(spare) if is_last else _fitting((size + batches.ROW_BYTES for _, size in spare), budget)
-        candidates = dict(spare[:fitting]) | (plan.postponed if is_last else {})
+        taken = len(spare) if is_last else fitting((size + batches.ROW_BYTES for _, size in spare), budget)
+        candidates = dict(spare[:taken]) | (plan.postponed if is_last else {})
         unused = candidates.keys() - pieces_under(index, *heads_in_use(index).values()) if candidates else set()
         piece_queries.remove(conn, thread_id, unused)
         size += sum(map(candidates.pop, unused))
-        plan = replace(plan, spare=dict(spare[fitting:]), postponed=plan.postponed | candidates)
+        plan = replace(plan, spare=dict(spare[taken:]), postponed=plan.postponed | candidates)
     if is_last:
         size += _trim_transcripts(index, staying, dry_run=False)
     return plan, removed + Removed(bytes=size)
@@ -170,11 +197,14 @@ def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address
     orphans = [address for address, parent in parents.items() if parent in gone]
     parents |= dict.fromkeys(orphans)
     removal.remove_rows(index, gone, orphans)
+    for stub in (step.stub for step in steps if step.stub):
+        index.conn.checkpoints.put(stub, Preconditions())
+        parents[stub.address] = None
     blobs = {key: size for step in steps for key, size in step.blobs.items()}
     in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))
     remove_blobs(index.conn, index.thread_id, blobs.keys() - in_use)
     size = sum(step.bytes for step in steps) - sum(blobs[key] for key in in_use)
-    return Removed(0, len(steps), sum(step.writes for step in steps), size)
+    return Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size)
 
 
 def prune_thread(
@@ -186,6 +216,7 @@ def prune_thread(
     serializer: "Serializer | None" = None,
     keep_one: Callable[[Metadata], bool] | None = None,
     keep_findable: bool = False,
+    may_fold: bool = True,
     while_true: Callable[[Connection], bool] | None = None,
     pacer: batches.Pacer | None = None,
 ) -> Removed:
@@ -199,22 +230,31 @@ def prune_thread(
     pace = pacer or batches.Pacer(db)
 
     def planned(conn: Connection) -> _Plan:
-        return _plan(conn, thread_id, keep_last, serializer, keep_one, keep_findable)
+        return _plan(conn, thread_id, keep_last, serializer, keep_one, keep_findable, may_fold)
 
     def batch(conn: Connection) -> tuple[_Plan, Removed] | None:
         threads.lock_for_update(db, conn, thread_id)
         if while_true is not None and not while_true(conn):
-            return replace(plan, steps=[]), Removed()
+            return replace(plan, steps=[], folds=()), Removed()
         current = planned(conn) if spoiled >= _HOPEFUL_PLANS else plan
+        if current.folds:
+            if not _still_holds(current, thread_index.parents_in(conn, thread_id)):
+                return None
+            for fold in current.folds:
+                folding.store(conn, fold)
+            return current, Removed()
         return _batch(conn, thread_id, current, pace.budget) if current.steps else (current, Removed())
 
     plan = db.snapshot(planned)
     if dry_run:
         return plan.total
     total, spoiled = Removed(), 0
-    while plan.steps:
+    while plan.steps or plan.folds:
         if (done := pace.write(batch)) is None:
             plan, spoiled = db.snapshot(planned), spoiled + 1
+        elif done[0].folds:
+            may_fold = False
+            plan = db.snapshot(planned)
         else:
             plan, total, spoiled = done[0], total + done[1], 0
     return replace(total, kept=plan.total.kept)

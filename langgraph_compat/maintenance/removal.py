@@ -15,7 +15,9 @@ from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript
 
-Reason: TypeAlias = Literal["snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "metadata"]
+Reason: TypeAlias = Literal[
+    "snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "metadata", "unread"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.queries import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
-from langgraph_compat.maintenance import batches, catalog, sizes, threads
+from langgraph_compat.maintenance import batches, catalog, orphans, sizes, threads
 from langgraph_compat.maintenance.catalog import ThreadInfo
 from langgraph_compat.maintenance.pruning import prune_thread
 from langgraph_compat.maintenance.removal import Removed
@@ -90,14 +90,21 @@ def delete_counting(
     while (held := db.snapshot(run) if dry_run else pacer.write(run)) is None:
         with suppress(DamagedDataError):  # a damaged thread can still be deleted
             pruned = prune_thread(
-                db, thread_id, 1, serializer=serializer, keep_one=keep_one, while_true=while_true, pacer=pacer
+                db,
+                thread_id,
+                1,
+                serializer=serializer,
+                keep_one=keep_one,
+                may_fold=False,
+                while_true=while_true,
+                pacer=pacer,
             )
         is_pruned = True
     return replace(pruned + held, kept=())
 
 
 def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serializer | None" = None) -> Iterator[Removed]:
-    """What is removed from each thread in turn."""
+    """What is removed from each thread in turn. A damaged thread holds up no other, and its error comes last."""
     keep_last, idle_for, metadata, thread_ids = policy
     if keep_last is None and idle_for is None:
         raise InvalidInputError(
@@ -107,15 +114,29 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
     db.recheck_schema()
     pacer = batches.Pacer(db)
     named = (db.read(partial(catalog.thread_info, thread_id=thread_id)) for thread_id in thread_ids or ())
-    for info in catalog.all_threads(db) if thread_ids is None else filter(None, named):
+
+    def visit(info: ThreadInfo) -> Removed:
         idle, prunable = _is_idle(info, since), keep_last is not None and info.checkpoints > keep_last
         if not (idle or prunable) or not db.read(partial(_matches, thread_id=info.thread_id, wanted=metadata)):
-            yield Removed()
-        elif idle:
-            yield delete_counting(
-                db, info.thread_id, dry_run=dry_run, idle_since=since, serializer=serializer, pacer=pacer
-            )
-        elif keep_last is not None:
-            yield prune_thread(
-                db, info.thread_id, keep_last, dry_run=dry_run, serializer=serializer, keep_findable=True, pacer=pacer
-            )
+            return Removed()
+        shared: dict[str, Any] = {"dry_run": dry_run, "serializer": serializer, "pacer": pacer}
+        if idle or keep_last is None:
+            return delete_counting(db, info.thread_id, idle_since=since, **shared)
+        return prune_thread(db, info.thread_id, keep_last, keep_findable=True, **shared)
+
+    damaged, counted = dict[str, DamagedDataError](), set[str]()
+    for info in catalog.all_threads(db) if thread_ids is None else filter(None, named):
+        try:
+            yield (removed := visit(info))
+        except DamagedDataError as error:
+            damaged[info.thread_id] = error
+        else:
+            counted.update([info.thread_id] if dry_run and removed.bytes else ())
+    for thread_id in (found for found, _ in orphans.candidates(db)) if thread_ids is None else thread_ids:
+        if thread_id not in counted and (removed := orphans.remove(db, thread_id, pacer, dry_run=dry_run)).bytes:
+            yield removed
+    for thread_id, cause in damaged.items():
+        raise DamagedDataError(
+            f"Thread {thread_id!r} was left as it is, as were {len(damaged) - 1} more damaged ones. All others are "
+            f"done. {cause}"
+        ) from cause

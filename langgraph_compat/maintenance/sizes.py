@@ -16,7 +16,7 @@ from langgraph_compat.db.dialects.base import Expression
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.layouts.base import layouts
-from langgraph_compat.maintenance import plaintext
+from langgraph_compat.maintenance import orphans, plaintext
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.reader.thread_index import ThreadIndex
@@ -147,17 +147,18 @@ class Reclaimed(NamedTuple):
 
 
 def reclaim(db: Database) -> Reclaimed:
-    """Rewrite the tables without their free space. Writers wait meanwhile."""
+    """Rewrite the tables without their free space and their orphaned pieces. Writers wait meanwhile."""
 
     def measure(conn: Connection) -> int:
         return conn.dialect.disk_bytes(conn)
 
     def rewrite(conn: Connection) -> int:
-        conn.dialect.require_owner(conn)
         before = measure(conn)
         conn.dialect.reclaim(conn)
         return before
 
+    db.read(db.dialect.require_owner)
+    orphans.remove_all(db, Pacer(db))
     before = db.write(rewrite, atomic=False)
     is_log_empty = empty_log(db, Pacer(db))
     return Reclaimed(before, db.read(measure), is_log_empty)

@@ -7,10 +7,12 @@ writes since, so the snapshot's checkpoint stays, and the writes are gathered on
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
+from langgraph_compat.db import remnants
 from langgraph_compat.maintenance import carried_writes
 from langgraph_compat.maintenance.carried_writes import WriteKey
 from langgraph_compat.maintenance.removal import Kept, Reason
@@ -70,6 +72,7 @@ class Survivors:
         self._needs: dict[Address, frozenset[str]] = {}
         self._wanted: set[Address] = set()
         self._is_live_in_js: bool | None = None
+        self._remnants = cache(partial(remnants.find, index.conn, index.thread_id))
 
     def choose(self, keep_last: int, also: Collection[Address] = ()) -> None:
         """`also` are root checkpoints that stay for their metadata."""
@@ -93,6 +96,18 @@ class Survivors:
                         kept.append(addresses[earlier - 1])
             kept += addresses[-keep_last:]
         self._keep(kept, ("subgraph", None))
+
+    def starts(self) -> Iterator[tuple[Address, frozenset[str], list[Address]]]:
+        """Each wanted checkpoint that is read from unwanted ones: with the channels, and those ancestors that stay."""
+        for address in sorted(self._wanted):
+            parent, ancestors = self._dependencies.parent(address), dict[Address, None]()
+            if parent in self._wanted or not (needs := self._needs.get(address)) or self._may_be_read_by_js(address):
+                continue
+            while parent is not None and parent not in ancestors and parent not in self._wanted:
+                ancestors[parent] = None
+                parent = self._dependencies.parent(parent)
+            if staying := [ancestor for ancestor in ancestors if ancestor in self.staying]:
+                yield address, needs, staying
 
     @property
     def report(self) -> tuple[Kept, ...]:
@@ -150,13 +165,17 @@ class Survivors:
                 self._stay(parent, "snapshot", min(stored))
             elif self._branches[parent] > 1:
                 self._stay(parent, "fork", min(needs))
-            elif parent >= child or dependencies.is_uncertain(parent):
+            elif parent >= child or dependencies.is_uncertain(parent) or self._is_remnant(child):
                 self._stay(parent, "unmovable", min(needs))
             else:
                 between.append(child := parent)
                 continue
             break
         return between[::-1], parent
+
+    def _is_remnant(self, address: Address) -> bool:
+        """Whether the official prune cut its history. Writes that moved across the gap could hide it."""
+        return address.checkpoint_id in self._remnants(address.namespace)
 
     def _gather(self, top: Address | None, between: list[Address], child: Address, needs: frozenset[str]) -> None:
         """Each checkpoint's writes go to the nearest ancestor that stays, or else it stays itself.

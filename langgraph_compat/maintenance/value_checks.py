@@ -1,15 +1,16 @@
 """Checking a thread's values at a cost that follows its stored bytes, with the key if there is one."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.errors import CompatError, DamagedDataError, SerializationError
 from langgraph_compat.reader.piece_walk import Opening, PieceWalk
 from langgraph_compat.reader.thread_reader import ThreadReader
-from langgraph_compat.wire import codec, compact
+from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.compact import Head
-from langgraph_compat.wire.records import Address, Serialized
+from langgraph_compat.wire.records import Address, Checkpoint, Serialized
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -33,6 +34,7 @@ class ValueChecks:
     def __init__(self, conn: Connection, thread_id: str, serializer: "Serializer | None") -> None:
         self._serializer = serializer if serializer is not None and serializer.cipher is not None else None
         self._reader, self._walk = ThreadReader(conn, thread_id, serializer), PieceWalk(conn, thread_id)
+        self._own, self._place = serializer, Address(thread_id, "", "")
         self._allowance = 2**20
         self._put_off: dict[str, tuple[Address | None, Serialized]] = {}
         # Values that could not be looked into.
@@ -81,19 +83,38 @@ class ValueChecks:
         except DamagedDataError as error:
             raise BadValueError("missing-piece", error) from None
         plain = self.decrypted(whole)
-        if "+" in plain.tag or plain.tag in compact.BUNDLE_TAGS:
-            self.encrypted += 1
-        elif not codec.is_readable(plain.tag) or (plain is not whole and not self.has_stock_bytes):
-            self.opaque += 1
-        else:
-            try:
+        is_encrypted = "+" in plain.tag or plain.tag in compact.BUNDLE_TAGS
+        try:
+            if codec.is_readable(plain.tag):
                 codec.check(plain)
-            except DamagedDataError as error:
+                return plain
+        except DamagedDataError as error:
+            if not self._is_own(plain):
                 raise BadValueError("undecodable", error) from None
-            return plain
+        try:
+            if self._own is not None and self._is_own(plain) and not self._own.refuses(whole):
+                self._own.loads(whole, self._place, None)
+                return None
+        except (DamagedDataError, SerializationError):
+            if not is_encrypted:
+                detail = "The saver's serializer cannot read it: it is damaged, or another serializer wrote it."
+                raise BadValueError("undecodable", detail) from None
+        self.encrypted += is_encrypted
+        self.opaque += not is_encrypted
         return None
 
-    @property
-    def has_stock_bytes(self) -> bool:
-        """Whether what the cipher hides can be parsed. A serializer of the user's own may write anything."""
-        return self._serializer is None or self._serializer.has_stock_bytes
+    def _is_own(self, plain: Serialized) -> bool:
+        """Whether only the application's serializer can tell if these bytes are whole."""
+        own = self._own
+        return own is not None and (not own.has_stock_bytes or (plain.tag == "pickle" and own.reads_pickles))
+
+    def opened(self, stored: Checkpoint | Serialized, address: Address) -> Checkpoint | Serialized:
+        """A checkpoint with its values apart, if it can be read."""
+        if isinstance(stored, Checkpoint):
+            return stored
+        if self._own is not None and self._is_own(self.decrypted(stored)):
+            with suppress(CompatError):  # `parsed` says what is wrong
+                return self._own.open(stored, address)
+        if isinstance(opened := sqlite_document.split(stored), Serialized):
+            return sqlite_document.split(self.parsed(opened) or opened)
+        return opened

@@ -1,6 +1,5 @@
 """Finding damage in a thread, from its rows alone."""
 
-from collections import Counter
 from collections.abc import Sized
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -8,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from sqlalchemy import select
 from xxhash import xxh3_128_digest
 
-from langgraph_compat.db import sql, transcript_queries
+from langgraph_compat.db import remnants, sql, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
+from langgraph_compat.db.queries import MissingBlobError
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.base import leftovers
@@ -18,14 +18,13 @@ from langgraph_compat.maintenance import removal
 from langgraph_compat.maintenance.value_checks import BadValueError, ValueChecks
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.thread_index import (
-    SCHEDULING,
     BlobKey,
     ChannelSummary,
     Entry,
     ThreadIndex,
     summary_of,
 )
-from langgraph_compat.wire import codec, ids, sqlite_document
+from langgraph_compat.wire import codec, ids
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, updates_in, values_in
 
@@ -84,10 +83,9 @@ class _Check:
         self._thread_id = thread_id
         self.findings: list[Finding] = []
         self._shapes: dict[Address, ChannelSummary] = {}
-        self._versions: dict[Address, dict[str, Any]] = {}
+        self._lost: set[BlobKey] = set()
         self._marked: dict[Address, set[str]] = {}
         self._languages: dict[str | None, Address] = {}
-        self._blob_keys: set[BlobKey] = set()
         self._seen: set[bytes] = set()
         self._transcripts = transcript_queries.in_thread(conn, thread_id)
 
@@ -100,7 +98,7 @@ class _Check:
     def run(self) -> None:
         for address in sorted(map(Address._make, self._conn.run(_addresses, thread=self._thread_id))):
             try:
-                for record in self._conn.checkpoints.load([address]):
+                for record in self._load(address):
                     self._record(pieces.with_open_container(record))
             except (DamagedDataError, BadValueError) as error:
                 self._report("undecodable", address, str(error))
@@ -116,19 +114,25 @@ class _Check:
         self._unchecked()
         try:
             index = ThreadIndex(self._conn, self._thread_id)
-            self._blob_keys = set(index.blob_sizes())
             self._links(index)
             self._orphans(index)
         except DamagedDataError as error:
             if not self.findings:  # otherwise it is the damage that was just reported with its place
                 self._report("undecodable", None, str(error))
 
+    def _load(self, address: Address) -> list[CheckpointRecord]:
+        try:
+            return self._conn.checkpoints.load([address])
+        except MissingBlobError as error:
+            for key in sorted({BlobKey(address.namespace, *lost) for lost in error.lost.items()} - self._lost):
+                self._lost.add(key)
+                self._report("missing-blob", address, f"No value is stored for version {key.version!r}.", key.channel)
+            return self._conn.checkpoints.load_unchecked([address])
+
     def _record(self, record: CheckpointRecord) -> None:
         address = record.address
         self._languages.setdefault(language_of(record), address)
-        if isinstance(stored := sqlite_document.split(record.checkpoint), Serialized):
-            stored = sqlite_document.split(self._values.parsed(stored) or stored)
-        record = replace(record, checkpoint=stored)
+        record = replace(record, checkpoint=self._values.opened(record.checkpoint, address))
         for channel, value in values_in(record):
             if (
                 isinstance(value, Serialized)
@@ -138,7 +142,6 @@ class _Check:
                 self._value(address, channel, value)
         self._shapes[address] = summary_of(record)
         if isinstance(checkpoint := record.checkpoint, Checkpoint):
-            self._versions[address] = checkpoint.channel_versions
             self._marked[address] = {name for name, value in checkpoint.channel_values.items() if value is True}
 
     def _value(self, address: Address, channel: str, value: Serialized) -> None:
@@ -173,7 +176,7 @@ class _Check:
     def _unchecked(self) -> None:
         for count, why in (
             (self._values.encrypted, "encrypted. Verify with the key to check them"),
-            (self._values.opaque, "pickled, or written by another serializer"),
+            (self._values.opaque, "pickled, or written by another serializer. Verify with the `serde` that wrote them"),
         ):
             if count:
                 detail = f"{count:,} of its values could not be checked: they are {why}."
@@ -181,11 +184,8 @@ class _Check:
 
     def _links(self, index: ThreadIndex) -> None:
         entries = index.checkpoints
-        children = Counter(entry.parent for entry in entries.values())
-        for addresses in index.by_namespace().values():
-            counted = {
-                name for address in addresses if address in self._shapes for name in self._shapes[address].counted
-            }
+        for namespace, addresses in index.by_namespace().items():
+            pruned = remnants.find(self._conn, self._thread_id, namespace)
             for address in addresses:
                 parent = entries[address].parent
                 if parent is not None and parent not in entries:
@@ -199,14 +199,12 @@ class _Check:
                     is_timed = None not in (ids.time_of(parent.checkpoint_id), ids.time_of(address.checkpoint_id))
                     self._report("lineage", address, detail, is_damage=is_timed or _is_own_ancestor(index, address))
                 if address in self._shapes:
-                    self._delta_chain(index, address)
-                    if self._conn.dialect.stores_blobs_separately:
-                        self._blobs(index, address, counted, is_fork=children[parent] > 1)
+                    self._delta_chain(index, address, pruned.get(address.checkpoint_id, set()))
 
-    def _delta_chain(self, index: ThreadIndex, address: Address) -> None:
+    def _delta_chain(self, index: ThreadIndex, address: Address, pruned: set[str]) -> None:
         entry, shape = index.checkpoints[address], self._shapes[address]
         parent = entry.parent
-        for channel in sorted(shape.counted - shape.valued):
+        for channel in sorted(shape.counted - shape.valued - pruned):
             if not (updates := _updates(entry, channel)):
                 continue
             if parent is None or parent not in index.checkpoints:
@@ -215,30 +213,8 @@ class _Check:
                 self._report(
                     "delta-chain", address, "A write that it is built from is missing from its parent.", channel
                 )
-            elif channel in self._marked.get(parent, ()):
+            elif channel in self._marked.get(parent, ()) and not any(key.channel == channel for key in self._lost):
                 self._report("missing-blob", parent, "The snapshot that later values are built on is missing.", channel)
-
-    def _blobs(self, index: ThreadIndex, address: Address, counted: set[str], is_fork: bool) -> None:
-        """A cleared channel has no blob either. One that the step just before wrote to cannot be cleared."""
-        entry, shape = index.checkpoints[address], self._shapes[address]
-        # A blob that is stored and gives no value records that the channel was cleared.
-        absent = shape.versioned - shape.valued - {key.channel for key in entry.blobs & self._blob_keys}
-        if entry.metadata.get("source") == "input" and "__start__" in absent:
-            self._report("missing-blob", address, "The run's input is missing.", "__start__")
-        # A fork's parent also holds the writes of the other branches.
-        if is_fork or entry.parent not in self._versions or address not in self._versions:
-            return
-        step = index.checkpoints[entry.parent].metadata.get("step")
-        if (
-            entry.metadata.get("source") != "loop"
-            or not isinstance(step, int)
-            or entry.metadata.get("step") != step + 1
-        ):
-            return
-        before, after = self._versions[entry.parent], self._versions[address]
-        for channel in sorted((absent - counted).intersection(index.writes[entry.parent])):
-            if not channel.startswith(SCHEDULING) and before.get(channel) != after[channel]:
-                self._report("missing-blob", address, f"No value is stored for version {after[channel]!r}.", channel)
 
     def _orphans(self, index: ThreadIndex) -> None:
         for address, by_channel in index.writes.items():
@@ -246,7 +222,7 @@ class _Check:
                 self._report("orphan", address, "Writes are stored, but not their checkpoint.", is_damage=False)
         staying = list(index.checkpoints)
         unused: dict[str, Sized] = {
-            "blobs": self._blob_keys.difference(*(entry.blobs for entry in index.checkpoints.values())),
+            "blobs": set(index.blob_sizes()).difference(*(entry.blobs for entry in index.checkpoints.values())),
             **{rows.what: rows.sizes for rows in leftovers(index)},
             "transcripts": self._transcripts.keys() - removal.heads_pointed_at(index, self._transcripts, staying),
         }

@@ -154,7 +154,10 @@ def _checkpoints(conn: Connection, thread_id: str, page: list[Row]) -> Iterator[
     held: dict[tuple[str, str, str], Serialized | None] = {}
     for row, own in zip(page, keys, strict=True):
         held = {key: held[key] if key in held else _blob(next(fetched)) for key in own}
-        yield postgres_document.from_rows(row[4], [(key[1], value) for key, value in held.items() if value is not None])
+        blobs = [(key[1], value) for key, value in held.items() if value is not None]
+        checkpoint = postgres_document.from_rows(row[4], blobs)
+        conn.checkpoints.check_blobs(Address(thread_id, *row[:2]), checkpoint, metadata_of(row[5]), blobs)
+        yield checkpoint
 
 
 def _blob(row: Row | None) -> Serialized | None:

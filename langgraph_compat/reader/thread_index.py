@@ -142,7 +142,7 @@ class ThreadIndex:
         """These checkpoints as they are stored, a bounded page at a time."""
         wanted, start, size = list(addresses), 0, paging.FIRST_PAGE
         while start < len(wanted):
-            page = self.conn.checkpoints.load(wanted[start : start + size])
+            page = self.conn.checkpoints.load_unchecked(wanted[start : start + size])
             start, size = start + size, paging.next_page_size(size, page)
             yield from map(pieces.with_open_container, page)
 

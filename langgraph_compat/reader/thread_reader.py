@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
-from langgraph_compat.db import transcript_queries
+from langgraph_compat.db import remnants, transcript_queries
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import ChannelHistory, Opener
+from langgraph_compat.db.queries import STUB, ChannelHistory, Opener
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.pieces import PieceCache, PieceResolver
 from langgraph_compat.wire.records import (
@@ -42,7 +42,8 @@ class ThreadReader:
     def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
         """Without an id, the latest."""
         found = self.conn.checkpoints.get(self.thread_id, namespace, checkpoint_id)
-        return None if found is None else self.resolved([found])[0]
+        # A stub that holds no writes stays only for its metadata, and reads as the deleted checkpoint that it was.
+        return None if found is None or found.metadata.get(STUB) == {} else self.resolved([found])[0]
 
     def resolved(self, records: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
         """For records as `CheckpointQueries` gives them."""
@@ -78,7 +79,7 @@ class ThreadReader:
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         """What each delta channel is rebuilt from."""
-        found = self.conn.checkpoints.history(address, channels, opener)
+        found = remnants.checked(self.conn, address, lambda: self.conn.checkpoints.history(address, channels, opener))
         seeds = ((channel, value) for channel, (seed, _) in found.items() for value in seed)
         if not (values := pieces.compact_values(seeds, chain(*(writes for _, writes in found.values())))):
             return found

@@ -1,6 +1,5 @@
 """What `SQLSaver` offers beyond LangGraph's contract: thread locks, retention and checks."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -16,8 +15,6 @@ from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
 from langgraph_compat.saver.queries import QueriesMixin
 from langgraph_compat.serde.arguments import as_json, at_least, identifiers
-
-logger = logging.getLogger("langgraph_compat")
 
 
 class AdminMixin(QueriesMixin):
@@ -93,14 +90,15 @@ class AdminMixin(QueriesMixin):
         at_least(1, top, "top", int)
         return await self._compat.db.aread(partial(sizes.stats, self._compat.db, top))
 
-    def verify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = False) -> list[Finding]:
+    def verify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True) -> list[Finding]:
         """Damage and leftovers in these threads, or in all. It changes nothing.
 
-        Values that this saver cannot read are counted in a warning or, with `list_unchecked`, in findings.
+        Values that this saver cannot read are counted in findings of the kind "unchecked", so an empty list means
+        that all was read. `list_unchecked=False` leaves those out.
         """
         return self._compat.db.call(partial(_verify, self._compat, thread_ids, list_unchecked))
 
-    async def averify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = False) -> list[Finding]:
+    async def averify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True) -> list[Finding]:
         return await self._compat.db.aread(partial(_verify, self._compat, thread_ids, list_unchecked))
 
 
@@ -137,8 +135,4 @@ def _verify(core: SaverCore, thread_ids: Sequence[str] | None, list_unchecked: b
     db.recheck_schema()
     wanted = catalog.all_thread_ids(db) if thread_ids is None else identifiers(thread_ids, "thread_id")
     found = [finding for thread_id in wanted for finding in verification.verify_thread(db, thread_id, core.serializer)]
-    if list_unchecked:
-        return found
-    if unchecked := sum(finding.values for finding in found):
-        logger.warning("Values that verify could not check: %d. Pass the `serde` that wrote them.", unchecked)
-    return [finding for finding in found if finding.kind != "unchecked"]
+    return [finding for finding in found if list_unchecked or finding.kind != "unchecked"]

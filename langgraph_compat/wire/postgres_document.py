@@ -16,7 +16,7 @@ from langgraph_compat.wire.sqlite_document import checked, split_container
 LONGEST_INLINE = 1024
 _NOT_IN_JSONB = re.compile("[\0\ud800-\udfff]")
 # What the official form has no place for: values without a version, and fields that are not JSON.
-_STOWED = "compat_stowed_1"
+STOWED = "compat_stowed_1"
 # A checkpoint that SQLite held encrypted in one piece stays so, as the one blob of this channel.
 SEALED = "compat-sealed-1"
 
@@ -83,7 +83,7 @@ def to_rows(checkpoint: Checkpoint | Serialized, checkpoint_id: str) -> tuple[st
     extras = document.keys() - {"v", "id", "ts", "channel_values", "channel_versions", "versions_seen"}
     objects = {key: document.pop(key) for key in sorted(extras) if not _is_json(document[key])}
     if unversioned or objects:
-        document[_STOWED] = b64encode(msgpack_codec.pack([objects, unversioned])).decode()
+        document[STOWED] = b64encode(msgpack_codec.pack([objects, unversioned])).decode()
     return json_codec.render(document).decode(), blobs
 
 
@@ -91,7 +91,7 @@ def _unstowed(text: Any) -> Checkpoint:
     try:
         data = b64decode(text, validate=True)
     except (TypeError, ValueError):
-        raise DamagedDataError(f"The checkpoint's {_STOWED} is not base64. Restore it from a backup.") from None
+        raise DamagedDataError(f"The checkpoint's {STOWED} is not base64. Restore it from a backup.") from None
     return split_container(data)
 
 
@@ -107,8 +107,8 @@ def from_rows(document: str, blobs: Iterable[tuple[str, Serialized]]) -> Checkpo
             return Serialized(value.tag.removeprefix(f"{SEALED}:"), value.data)
         if value.tag != "empty":  # how some writers record a cleared channel
             values[channel] = value
-    if _STOWED in fields:
-        stowed = _unstowed(fields.pop(_STOWED))
+    if STOWED in fields:
+        stowed = _unstowed(fields.pop(STOWED))
         fields |= stowed.fields
         values |= stowed.channel_values
     checkpoint = checked(Checkpoint(fields, values))

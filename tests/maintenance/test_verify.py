@@ -43,11 +43,12 @@ def test_edits_forks_and_delta_input_are_clean(saver, durability):
 def test_a_missing_blob(postgres_url, layout):
     with SQLSaver(postgres_url, layout=layout) as saver:
         talk(log_graph(saver), 2)
-        version = saver.get_tuple(config()).checkpoint["channel_versions"]["log"]
+        latest = saver.get_tuple(config()).checkpoint
+        version = latest["channel_versions"]["log"]
         run_sql(postgres_url, f"DELETE FROM checkpoint_blobs WHERE channel = 'log' AND version = '{version}'")
         [finding] = damage(saver)
         assert (finding.kind, finding.thread_id, finding.channel) == ("missing-blob", "t", "log")
-        assert finding.checkpoint_id == ids(saver)[-1]
+        assert finding.checkpoint_id == latest["id"]
 
 
 @pytest.mark.parametrize("change", ["DELETE FROM compat_pieces", "UPDATE compat_pieces SET data = piece_id"])

@@ -25,7 +25,7 @@ from sqlalchemy.dialects import postgresql
 
 from langgraph_compat.db import driver_errors, piece_queries, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects import postgres_reads
+from langgraph_compat.db.dialects import postgres_losses, postgres_reads
 from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
 from langgraph_compat.db.dialects.postgres_schemas import HAS_CITUS, has_moved
 from langgraph_compat.db.queries import (
@@ -48,7 +48,16 @@ from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import json_codec, postgres_document, sqlite_document
-from langgraph_compat.wire.records import Address, CheckpointRecord, Inline, Serialized, Value, Write
+from langgraph_compat.wire.records import (
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Inline,
+    Metadata,
+    Serialized,
+    Value,
+    Write,
+)
 
 # Postgres: writers share a lock on their thread, and whatever deletes or copies its rows takes it alone.
 #
@@ -252,22 +261,35 @@ def _stored(tag: bytes | None, data: bytes | None) -> Serialized:
     return Serialized((tag or b"").decode(), data or b"")
 
 
-def _record(row: Row) -> CheckpointRecord:
-    thread_id, namespace, checkpoint_id, parent_id, document, metadata, blobs, writes = row
-    values = [(channel.decode(), _stored(tag, data)) for channel, tag, data in blobs or ()]
-    checkpoint = postgres_document.from_rows(document, values)
-    address = Address(thread_id, namespace, checkpoint_id)
-    return CheckpointRecord(address, parent_id, checkpoint, metadata_of(metadata), in_order(_writes(writes)))
-
-
 class PostgresQueries(CheckpointQueries):
+    def _record(self, row: Row, is_checked: bool = True) -> CheckpointRecord:
+        thread_id, namespace, checkpoint_id, parent_id, document, text, blobs, writes = row
+        values = [(channel.decode(), _stored(tag, data)) for channel, tag, data in blobs or ()]
+        checkpoint, metadata = postgres_document.from_rows(document, values), metadata_of(text)
+        address = Address(thread_id, namespace, checkpoint_id)
+        if is_checked:
+            self.check_blobs(address, checkpoint, metadata, values)
+        return CheckpointRecord(address, parent_id, checkpoint, metadata, in_order(_writes(writes)))
+
     def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
         statement = postgres_reads.newest, before is not None, limit
-        return list(map(_record, self.conn.run(*statement, thread=thread_id, ns=namespace, before=before)))
+        return list(map(self._record, self.conn.run(*statement, thread=thread_id, ns=namespace, before=before)))
 
-    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
-        found = {record.address: record for record in map(_record, self._rows_at(addresses))} if addresses else {}
+    def load(self, addresses: Sequence[Address], is_checked: bool = True) -> list[CheckpointRecord]:
+        found = {row[:3]: self._record(row, is_checked) for row in self._rows_at(addresses)} if addresses else {}
         return [found[address] for address in addresses if address in found]
+
+    def load_unchecked(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        return self.load(addresses, is_checked=False)
+
+    def check_blobs(
+        self, at: Address, held: Checkpoint | Serialized, metadata: Metadata, blobs: Iterable[tuple[str, Serialized]]
+    ) -> None:
+        postgres_losses.check(self.conn, at, held, metadata, blobs)
+
+    def before_losing_parent(self, addresses: Sequence[Address]) -> None:
+        for record in self.load(addresses):
+            postgres_losses.list_blobs(self.conn, record.address)
 
     def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
         thread_id, namespace, checkpoint_id = addresses[0]
@@ -311,11 +333,15 @@ class PostgresQueries(CheckpointQueries):
 
     def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
         checkpoint, blobs = self.rows_of(record)
+        if preconditions.listed is not None:
+            checkpoint = (*checkpoint[:4], postgres_losses.listing(preconditions.listed), *checkpoint[5:])
         inserts: Inserts = {
-            ("checkpoints", ("checkpoint", "metadata")): [checkpoint],
+            ("checkpoints", ("type", "checkpoint", "metadata")): [checkpoint],
             ("blobs", "keep"): blobs,
         }
         self._insert(record.address, inserts, preconditions, record.parent_id)
+        for channel, version in preconditions.blobless.items():
+            postgres_losses.note_blobless(record.address, channel, version)
 
     def put_writes(
         self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions

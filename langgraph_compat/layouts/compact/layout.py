@@ -21,9 +21,9 @@ from langgraph_compat.layouts.compact.compactor import Compactor
 from langgraph_compat.layouts.python.layout import PythonLayout
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
-from langgraph_compat.wire import compact, sqlite_document
+from langgraph_compat.wire import compact, postgres_document, sqlite_document
 from langgraph_compat.wire.compact import Head
-from langgraph_compat.wire.records import Address, Cipher, LayoutName, PieceId
+from langgraph_compat.wire.records import Address, Checkpoint, Cipher, LayoutName, PieceId
 
 if TYPE_CHECKING:
     from langgraph_compat.layouts.js.reading import JsReader
@@ -41,6 +41,21 @@ def _tagged(tables: Tables, name: str, tags: tuple[str, ...], *columns: str) -> 
     return found.where(sql.in_thread(table), _has_tag(table, tags))
 
 
+def _stowing(tables: Tables) -> Any:
+    """Postgres has no blob for a value without a version, and keeps it in the checkpoint's document."""
+    row = tables.checkpoints.c
+    found = select(row.checkpoint_ns, row.checkpoint_id, tables.dialect.as_text(row.checkpoint))
+    stowed = tables.dialect.json_text_at(row.checkpoint, postgres_document.STOWED)
+    return found.where(sql.in_thread(tables.checkpoints), stowed.is_not(None))
+
+
+def compact_blobs(index: ThreadIndex) -> set[BlobKey]:
+    if not index.conn.dialect.stores_blobs_separately:
+        return set()
+    rows = index.conn.run(_tagged, "blobs", compact.TAGS, "channel", "version", thread=index.thread_id)
+    return {BlobKey(ns, channel, version) for ns, _, channel, version in rows}
+
+
 def heads_in_use(
     index: ThreadIndex, gone: Gone = NOTHING_GONE, freed: Collection[BlobKey] = ()
 ) -> dict[str, list[Head]]:
@@ -55,6 +70,12 @@ def heads_in_use(
         for ns, tag, channel, version, data in tagged("blobs", compact.TAGS, "channel", "version", "blob"):
             if (ns, channel, version) not in freed:
                 heads[channel] += pieces.heads_of([serialized_of(tag, data)])
+        for ns, at, document in conn.run(_stowing, thread=thread_id):
+            if (thread_id, ns, at) not in gone and isinstance(
+                held := postgres_document.from_rows(document, ()), Checkpoint
+            ):
+                for channel, value in held.channel_values.items():
+                    heads[channel] += pieces.heads_of([value])
     else:
         for ns, tag, at, data in tagged("checkpoints", sqlite_document.CONTAINER_TAGS, "checkpoint_id", "checkpoint"):
             if (thread_id, ns, at) not in gone:

@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.db import remnants
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.queries import Ancestor, ChannelHistory, follow
@@ -71,9 +72,10 @@ def python_history(
 ) -> dict[str, ChannelHistory]:
     """Task ids stay as stored: a replay uses only the values and their order."""
     if thread.conn.dialect.js_saver_stores_task_paths:
-        found = thread.rows.history(address, channels, checkpoints.refuse_to_open)
+        read = partial(thread.rows.history, address, channels, checkpoints.refuse_to_open)
     else:
-        found = _history_by_task_path(thread, address, names, channels)
+        read = partial(_history_by_task_path, thread, address, names, channels)
+    found = remnants.checked(thread.conn, address, read)
     step = names and thread.step(names, address.checkpoint_id)
     if step and isinstance(agent := step.naming, Agent):
         found = {

@@ -11,7 +11,7 @@ from langgraph.checkpoint.base import ChannelVersions
 from langgraph_compat.db import locks
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import Preconditions, StaleError
+from langgraph_compat.db.queries import TRIGGERS, Preconditions, StaleError
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.python import blobs, lineage, transcripts
@@ -39,6 +39,7 @@ from langgraph_compat.wire.records import (
     updates_in,
 )
 
+_DURABILITY_KEY = "__pregel_durability"
 # Carries out a put, given the address in its stored form and the function that stores a record.
 Plan: TypeAlias = Callable[[Connection, Address, Callable[[CheckpointRecord], None]], None]
 
@@ -173,6 +174,7 @@ class CheckpointWriter:
         in_blobs = self._in_blobs(put)
         if self.db.dialect.stores_blobs_separately:
             self._assume_blobs(put, in_blobs, preconditions)
+            _describe_blobs(put, checkpoint, in_blobs.union(preconditions.blobs), preconditions)
         stored = self._encoded(put, checkpoint, in_blobs, preconditions.blobs, attempt)
 
         def plan(conn: Connection, address: Address, insert: Callable[[CheckpointRecord], None]) -> None:
@@ -245,6 +247,7 @@ class CheckpointWriter:
             comparison = Comparison(conn, self.serializer, address, readable, checkpoint)
             checkpoint = comparison.settle(self._compared(put), in_blobs)
             shared, moved = comparison.shared, set(comparison.moved)
+            _describe_blobs(put, checkpoint, in_blobs | shared, attempt.preconditions)
         stored = self._encoded(put, checkpoint, in_blobs, shared, attempt)
         if self.db.dialect.stores_blobs_separately and isinstance(stored, Checkpoint):
             # A value that the caller removed is recorded as such, or `verify` would take it for a lost blob.
@@ -304,6 +307,26 @@ class CheckpointWriter:
             f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
             "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
         )
+
+
+def _describe_blobs(put: Put, checkpoint: Mapping[str, Any], in_blobs: set[str], preconditions: Preconditions) -> None:
+    """What lets a read tell a lost blob from a channel that has none."""
+    versions, values = checkpoint["channel_versions"], checkpoint["channel_values"]
+    counted = put.metadata.get(DELTA_COUNTERS) or ()
+    for channel in put.new_versions:
+        if channel in in_blobs or channel.startswith(TRIGGERS) or channel in counted:
+            continue
+        if channel in versions and values.get(channel, True) is True:  # True is also the mark for a snapshot
+            preconditions.blobless[channel] = version_key(versions[channel])
+    # The usual checkpoint needs no list, since its parent's writes show which channels have a blob.
+    if put.is_run:
+        has_no_trace = put.config["configurable"].get(_DURABILITY_KEY) == "exit"
+    else:
+        # `update_state` stores the writes of an untracked channel, and none for a thread's first checkpoint.
+        is_misleading = put.parent_id is None or not preconditions.blobless.keys() <= values.keys()
+        has_no_trace = is_misleading and put.metadata.get("source") == "update"
+    if has_no_trace:
+        preconditions.listed = {name: version_key(versions[name]) for name in sorted(in_blobs & versions.keys())}
 
 
 def replaces_stored(writes: Sequence[tuple[str, Any]]) -> bool:

@@ -1,0 +1,42 @@
+"""Checkpoints with no state, which a prune leaves where it needs only a row's metadata or its writes."""
+
+from typing import TYPE_CHECKING
+
+from langgraph_compat.db.queries import STUB
+from langgraph_compat.errors import CompatError
+from langgraph_compat.wire import sqlite_document
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, Metadata, Serialized
+
+if TYPE_CHECKING:
+    from langgraph_compat.serde.serializer import Serializer
+
+
+def stub_like(
+    record: CheckpointRecord, address: Address, metadata: Metadata, serializer: "Serializer | None"
+) -> CheckpointRecord | None:
+    """A stub in the stored form of `record`. None if only a serializer that is not at hand writes that form."""
+    stored, opened = record.checkpoint, sqlite_document.split(record.checkpoint)
+    is_sealed = isinstance(opened, Serialized)
+    if isinstance(opened, Serialized):
+        if serializer is None:
+            return None
+        try:
+            opened = serializer.open(opened, record.address)
+        except CompatError:
+            return None
+    fields = {**opened.fields, "id": address.checkpoint_id, "channel_versions": {}, "versions_seen": {}}
+    fields |= {name: [] for name in ("pending_sends", "updated_channels") if name in fields}
+    empty: Checkpoint | Serialized = Checkpoint(fields, {})
+    if is_sealed and serializer is not None:
+        empty = serializer.dumps_checkpoint({**fields, "channel_values": {}}, address)
+    elif isinstance(stored, Serialized) and stored.tag in sqlite_document.CONTAINER_TAGS:
+        empty = sqlite_document.join_container(Checkpoint(fields, {}), is_compact=True)
+    elif isinstance(stored, Serialized):
+        empty = sqlite_document.join(empty, js=stored.tag == "json")
+    return CheckpointRecord(address, None, empty, metadata)
+
+
+def emptied(record: CheckpointRecord, serializer: "Serializer | None") -> CheckpointRecord | None:
+    """The checkpoint with nothing but its metadata. Old releases repeat a step's output there, under `writes`."""
+    metadata = {key: value for key, value in record.metadata.items() if key not in (DELTA_COUNTERS, "writes")}
+    return stub_like(record, record.address, metadata | {STUB: {}}, serializer)

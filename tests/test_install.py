@@ -64,8 +64,8 @@ def test_a_wheel_with_only_the_extra_ui_serves_the_demo(source, tmp_path):
     shutil.rmtree(source)
     assert not list((tmp_path / "venv").glob("lib/*/site-packages/langchain"))
     with running("--demo", command=[python.with_name("langgraph-compat")], cwd=tmp_path) as url:
-        for path, words in ("thread?id=analysis-returns", "Waiting for approval"), ("static/style.css", ".lineage"):
-            with build_opener(ProxyHandler({})).open(url + path) as response:
+        for path, words in ("thread?id=analysis-returns&", "Waiting for approval"), ("static/style.css?", ".lineage"):
+            with build_opener(ProxyHandler({})).open(url.replace("?", path)) as response:
                 assert words in response.read().decode()
 
 

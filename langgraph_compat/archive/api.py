@@ -5,8 +5,8 @@ import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import IO
 
 from langgraph_compat.archive import files
@@ -20,7 +20,8 @@ from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
-from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport
+from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport, serde_of
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.wire import codec, json_codec
 from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Serialized, ThreadItem, Value
 from langgraph_compat.wire.tagged_json import value_json
@@ -35,6 +36,8 @@ class ExportReport:
     threads: int = 0
     checkpoints: int = 0
     writes: int = 0
+    # Which metadata keys were masked.
+    notes: list[str] = field(default_factory=list)
 
 
 def export_archive(
@@ -45,6 +48,7 @@ def export_archive(
     schema: str | None = None,
     shared: bool = False,
     progress: Progress | None = None,
+    keep_metadata: Iterable[str] = (),
     threads: Iterable[str] | None = None,
 ) -> ExportReport:
     """Write threads to an archive, each as it stood at one moment. A path appears whole or not at all.
@@ -56,8 +60,12 @@ def export_archive(
         schema: The Postgres schema of the tables.
         shared: Write version 2, in which compact values share their pieces as they do in the database.
         progress: Called with the number of further checkpoints done.
+        keep_metadata: Metadata keys whose secrets are not masked, beside those that a saver keeps.
+
+    Raises:
+        RefusedError: There is nothing to export, and the path has an earlier backup or other content.
     """
-    threads = either("thread_ids", thread_ids, "threads", threads)
+    threads, masking = either("thread_ids", thread_ids, "threads", threads), Masking(keep_metadata, database)
     with access.database_for(database, schema, write=False) as db, files.atomic_output(file) as stream:
         writer = _Writer(stream, progress, only_ascii=file == "-" and _PIPES_RECODE)
         listed = catalog.thread_ids(db, threads)
@@ -65,10 +73,26 @@ def export_archive(
         writer.put({"type": "header", "format": FORMAT, "version": SHARED_VERSION if shared else VERSION})
         while thread_id is not None:
             with access.transaction(db, write=False) as conn:
-                writer.thread(thread_id, (shared_thread if shared else read_thread)(conn, thread_id))
+                items: Iterable[ThreadItem | Pieces] = (shared_thread if shared else read_thread)(conn, thread_id)
+                writer.thread(thread_id, map(masking.item, items))
             thread_id = next(listed, None)
+        if not writer.report.checkpoints and _has_content(file):
+            raise RefusedError(
+                f"There is no checkpoint to export from {db.connector.description}, so {files.name_of(file)} was left "
+                "as it is. Check the database, its schema and the thread ids. For an empty archive, give a new path."
+            )
         writer.put({"type": "end", "threads": writer.report.threads})
+    writer.report.notes += masking.notes
     return writer.report
+
+
+def _has_content(file: files.File) -> bool:
+    """Whether the path has a file that is neither empty nor an archive of no threads."""
+    if not files.is_filled(file):
+        return False
+    with suppress(InvalidInputError), closing(files.read_lines(file)) as lines:
+        return any(ArchiveReader(file, lines, None).threads())
+    return True
 
 
 class _Writer:
@@ -123,6 +147,8 @@ def import_archive(
     schema: str | None = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    decrypt: bool = False,
+    keep_metadata: Iterable[str] = (),
     threads: Iterable[str] | None = None,
     hints: GraphLike | None = None,
 ) -> TransferReport:
@@ -145,7 +171,8 @@ def import_archive(
             accept_loss=accept_loss,
             hints=hints,
             progress=progress,
-            serializers=Serializers(target=database),
+            serializers=Serializers(target=serde_of(database), decrypt=decrypt),
+            masking=Masking(keep_metadata, database),
         )
         import_with(copier, ArchiveReader(file, lines, limits), threads)
         return copier.finish()

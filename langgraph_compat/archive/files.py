@@ -6,7 +6,7 @@ import io
 import os
 import re
 import secrets
-import stat
+import shutil
 import sys
 import zlib
 from collections.abc import Generator, Iterator
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias, cast
 
 from langgraph_compat.archive.limits import ARCHIVE, CHUNK, DOCUMENT, Bounds, Limits, has_more_values
+from langgraph_compat.archive.sqlite_files import is_sqlite_file
 from langgraph_compat.errors import InvalidInputError
 
 # A path, "-" for the standard stream, or an open binary file, which stays open.
@@ -77,7 +78,14 @@ def _binary(file: File, stack: ExitStack, mode: str) -> IO[bytes]:
     if file == _PIPE:
         return (sys.stdin if mode == "rb" else sys.stdout).buffer
     if isinstance(file, str | os.PathLike):
-        return stack.enter_context(Path(file).expanduser().open(mode))
+        if is_sqlite_file(path := Path(file).expanduser()):
+            raise InvalidInputError(
+                f"{name_of(file)} is a SQLite database or a part of one, and was left as it is. Choose another file. "
+                "Between two databases, use `copy`."
+            )
+        if mode == "wb" and (path.is_file() or not path.exists()):  # a device or a named pipe is written in place
+            return stack.enter_context(_replacing(path.resolve()))
+        return stack.enter_context(path.open(mode))
     if isinstance(file, io.TextIOBase) or not hasattr(file, "read" if mode == "rb" else "write"):
         raise InvalidInputError(f"A {type(file).__name__} is not a binary file. Pass a path, or open it as {mode!r}.")
     return file
@@ -177,10 +185,7 @@ def atomic_output(file: File) -> Iterator[IO[bytes]]:
     """A file that takes its name only when the block ends without an error. A name ending in .gz is gzipped."""
     try:
         with ExitStack() as stack:
-            if file != _PIPE and isinstance(file, str | os.PathLike) and _is_replaceable(Path(file).expanduser()):
-                stream = stack.enter_context(_replacing(Path(file).expanduser().resolve()))
-            else:
-                stream = _binary(file, stack, "wb")
+            stream = _binary(file, stack, "wb")
             stack.callback(stream.flush)
             if isinstance(file, str | os.PathLike) and os.fsdecode(file).lower().endswith(".gz"):
                 stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 3, stream, mtime=0)))
@@ -194,25 +199,27 @@ def atomic_output(file: File) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def _is_replaceable(path: Path) -> bool:
-    """False for a device or a named pipe, which is written in place."""
-    if not path.is_file():
-        return not path.exists()
-    with path.open("rb") as existing:
-        if existing.read(16) == b"SQLite format 3\0":
-            raise InvalidInputError(f"{str(path)!r} is a SQLite database, and would be lost. Choose another file.")
-    return True
+def is_filled(file: File) -> bool:
+    """Whether writing the file would replace any bytes."""
+    if file == _PIPE or not isinstance(file, str | os.PathLike):
+        return False
+    return (path := Path(file).expanduser()).is_file() and path.stat().st_size > 0
 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
-    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o666
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+        if path.exists():
+            # The mode means the same only with the same group and owner. Only root may give a file away.
+            with suppress(OSError, AttributeError):  # Windows has no chown
+                os.chown(temporary, -1, path.stat().st_gid)
+                os.chown(temporary, path.stat().st_uid, -1)
+            shutil.copymode(path, temporary)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

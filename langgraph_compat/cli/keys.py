@@ -1,20 +1,16 @@
 """The serializers with which `copy` changes a database's key. An argument would show in the list of processes."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import typer
 
 from langgraph_compat.cli.options import key_from_environment
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.inspection.stored import KEY_VARIABLE
-from langgraph_compat.transfer.copy import Serializers
+from langgraph_compat.transfer.copy import Serializers, serde_of
 
 NEW_KEY_VARIABLE = "LANGGRAPH_COMPAT_NEW_AES_KEY"
-
-
-class _End(NamedTuple):
-    serde: Any
 
 
 def _encrypting() -> Any:
@@ -37,9 +33,6 @@ def serializers_for(*, rekey: bool, decrypt: bool) -> Serializers | None:
         raise typer.BadParameter("give one of --rekey and --decrypt.")
     if not (rekey or decrypt):
         return None
-    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-
     if (old := key_from_environment()) is None and decrypt:
         raise InvalidInputError(f"--decrypt needs the key. Set {KEY_VARIABLE}.")
-    plain = JsonPlusSerializer()
-    return Serializers(_End(plain if old is None else old.serde), _End(_encrypting() if rekey else plain))
+    return Serializers(serde_of(old), _encrypting() if rekey else None, decrypt=decrypt)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeAlias
 import typer
 
 from langgraph_compat.archive import files
-from langgraph_compat.archive.api import export_archive, import_with
+from langgraph_compat.archive.api import ExportReport, export_archive, import_with
 from langgraph_compat.archive.limits import ARCHIVE, DOCUMENT, Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, ArchiveReader
 from langgraph_compat.cli import output
@@ -25,6 +25,7 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.maintenance.catalog import count_checkpoints
 from langgraph_compat.transfer.access import open_database
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.renames import Renames
 from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
@@ -111,8 +112,10 @@ def import_other(
     _print_notes(report)
 
 
-def export_other(db: Database, file: str, name: FormatName, threads: list[str] | None, as_json: bool) -> None:
-    report = api.export_file(db, file, thread=_only(threads), format=name.value)
+def export_other(
+    db: Database, file: str, name: FormatName, threads: list[str] | None, keep: list[str], as_json: bool
+) -> None:
+    report = api.export_file(db, file, thread=_only(threads), format=name.value, keep_metadata=keep)
     if as_json and file != "-":
         output.print_json(asdict(report))
         return
@@ -127,7 +130,7 @@ def _only(threads: list[str] | None) -> str:
     return threads[0]
 
 
-def _print_notes(report: api.FileReport) -> None:
+def _print_notes(report: api.FileReport | ExportReport | TransferReport) -> None:
     for text in report.notes:
         output.note(f"Note: {text}.", "yellow")
 
@@ -144,6 +147,10 @@ LayoutOption = Annotated[
 ]
 Replace = Annotated[bool, typer.Option("--replace", help="Overwrite a different thread that has the same id.")]
 AcceptLoss = Annotated[bool, typer.Option("--accept-loss", help="Go on where something cannot cross unchanged.")]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option("--keep-metadata", metavar="KEY", help="Do not mask this metadata key's secrets. May be repeated."),
+]
 Tasks = Annotated[
     list[str] | None,
     typer.Option(
@@ -196,20 +203,19 @@ def copy(
     decrypt: Annotated[
         bool, typer.Option("--decrypt", help=f"Store plain values. The key is in ${KEY_VARIABLE}.")
     ] = False,
+    keep: Keep = None,
     as_json: Json = False,
 ) -> None:
     """Copy threads from one database to another, and check what was written."""
     renames = Renames(_names(nodes, "--rename-node"), _names(keys, "--rename-key")) if nodes or keys else None
     serializers = serializers_for(rekey=rekey, decrypt=decrypt)
     with reading(source, source_schema) as origin, open_database(target, target_schema) as db:
-        copier = _copier(db, layout, replace, accept_loss, tasks, joins, serializers, renames, dry_run)
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins, keep, serializers, renames, dry_run)
         with (
             _reporting(copier, "Would copy" if dry_run else "Copied", as_json),
             output.progress("Checkpoints", lambda: _total(origin, threads)) as copier.progress,
         ):
             copy_with(copier, origin, threads, allow_pickle)
-    if rekey and copier.report.replaced and not as_json:
-        output.note("Note: the earlier values stay in the database's free space until `prune --reclaim`.", "yellow")
 
 
 def _total(source: Database, threads: list[str] | None) -> int | None:
@@ -226,6 +232,7 @@ def export(
     shared: Annotated[
         bool, typer.Option("--shared", help="Keep compact values' pieces shared: archive version 2.")
     ] = False,
+    keep: Keep = None,
     schema: Schema = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --output, print the counts as JSON.")] = False,
 ) -> None:
@@ -234,15 +241,18 @@ def export(
         raise typer.BadParameter("only an archive can share pieces.", param_hint="--shared")
     with reading(database, schema) as db:
         if format_name != FormatName.ARCHIVE:
-            return export_other(db, file, format_name, threads, as_json)
+            return export_other(db, file, format_name, threads, keep or [], as_json)
         with output.progress("Checkpoints", lambda: count_checkpoints(db, threads), hide=file == "-") as advance:
-            report = export_archive(db, file, threads=threads, shared=shared, progress=advance)
+            report = export_archive(
+                db, file, threads=threads, shared=shared, progress=advance, keep_metadata=keep or ()
+            )
         if as_json and file != "-":
-            output.print_json(asdict(report))
+            output.print_json({name: count for name, count in asdict(report).items() if name != "notes"})
         elif file != "-":
             output.note(
                 f"Exported {counted(report.threads, 'thread')}: {_contents(report.checkpoints, report.writes)}."
             )
+        _print_notes(report)
 
 
 def _limit(text: str) -> Any:
@@ -269,6 +279,7 @@ def import_(
     accept_loss: AcceptLoss = False,
     tasks: Tasks = None,
     joins: Joins = None,
+    keep: Keep = None,
     schema: Schema = None,
     max_record_size: RecordSize = None,
     max_record_values: RecordValues = None,
@@ -289,7 +300,7 @@ def import_(
         open_database(database, schema) as db,
         closing(files.read_lines(file, limits)) as unread,
     ):
-        copier = _copier(db, layout, replace, accept_loss, tasks, joins)
+        copier = _copier(db, layout, replace, accept_loss, tasks, joins, keep)
         is_archive, lines = detect_archive(unread, format_name)
         if not is_archive:
             return import_other(copier, file, lines, format_name, threads, replace, limits, as_json)
@@ -304,6 +315,7 @@ def _copier(
     accept_loss: bool,
     tasks: list[str] | None,
     joins: list[str] | None,
+    keep: list[str] | None,
     serializers: Serializers | None = None,
     renames: Renames | None = None,
     dry_run: bool = False,
@@ -318,6 +330,7 @@ def _copier(
         serializers=serializers,
         renames=renames,
         dry_run=dry_run,
+        masking=Masking(keep),
     )
 
 
@@ -354,8 +367,7 @@ def _print_report(report: TransferReport, verb: str) -> None:
     if report.interrupts:
         output.say("Pending interrupts have new ids. An answer sent to an old id is ignored.")
         output.print_table(["THREAD", "OLD ID", "NEW ID"], report.interrupts)
-    for text in report.notes:
-        output.note(f"Note: {text}.", "yellow")
+    _print_notes(report)
     for loss in report.losses:
         output.note(f"Accepted loss: {loss}", "yellow")
     if ours := report.needs_our_saver:

@@ -24,12 +24,12 @@ def ui(
         str,
         typer.Option(
             metavar="ADDRESS",
-            help="By default 127.0.0.1. Any address but loopback needs a token in $LANGGRAPH_COMPAT_UI_TOKEN.",
+            help="By default 127.0.0.1. Any address but loopback needs your own token in $LANGGRAPH_COMPAT_UI_TOKEN.",
         ),
     ] = "127.0.0.1",
     allow_host: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Also answer to this host name. It needs the token. May be repeated."),
+        typer.Option(metavar="NAME", help="Also answer to this host name. It needs your own token. May be repeated."),
     ] = None,
     demo: Annotated[bool, typer.Option("--demo", help="Show sample threads, and no database.")] = False,
     schema: Schema = None,
@@ -49,7 +49,7 @@ def ui(
     access = Access(host, allow_host or (), os.environ.get(TOKEN_VARIABLE) or None)
 
     def announce(url: str) -> None:
-        output.say(f"The viewer is at {url}")
+        output.say(f"The viewer is at {url}{access.sign_in}")
         sys.stdout.flush()
         if access.token:
             output.note(f"Sign in with any user name, and the value of {TOKEN_VARIABLE} as the password.")

@@ -1,7 +1,7 @@
 """The library calls for other runtimes' files."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,8 @@ from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
-from langgraph_compat.transfer.copy import Serializers, ThreadCopier
+from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Condition, Recoding
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.postgres_document import survives_jsonb
@@ -63,6 +64,7 @@ def import_file(
     accept_loss: bool = False,
     schema: str | None = None,
     limits: Limits | None = None,
+    keep_metadata: Iterable[str] = (),
     thread: str | None = None,
 ) -> FileReport:
     """Store another runtime's checkpoint file as a thread, whole or not at all. Repeating it is harmless.
@@ -75,16 +77,24 @@ def import_file(
         format: "rust", "ralph", "codetether" or "agent-state". By default, it is detected.
         layout: How the thread is stored. By default, as the saver would, or "python".
         replace: Overwrite a different thread with this id.
-        accept_loss: With layout "js", go on where a value cannot cross unchanged.
+        accept_loss: Go on where the thread cannot hold a value unchanged.
         schema: The Postgres schema of the tables.
         limits: What the file may hold, in place of the defaults.
+        keep_metadata: Metadata keys whose secrets are not masked, beside those that a saver keeps.
     """
     thread_id = either("thread_id", thread_id, "thread", thread)
     with within_memory(files.name_of(file)), access.database_for(database, schema, write=True) as db:
         parsed = parse_file(files.read_text(file, limits), file, thread_id, format)
-        layout = layout or (core.layout.name if (core := getattr(database, "_compat", None)) else None)
+        if core := getattr(database, "_compat", None):
+            layout = layout or core.layout.name
+            db.call(lambda: core.check_plaintext(parsed.thread_id))
         copier = ThreadCopier(
-            db, layout=layout, replace=replace, accept_loss=accept_loss, serializers=Serializers(target=database)
+            db,
+            layout=layout,
+            replace=replace,
+            accept_loss=accept_loss,
+            serializers=Serializers(target=serde_of(database)),
+            masking=Masking(keep_metadata, database),
         )
         return parsed.write(copier, replace)
 
@@ -97,6 +107,7 @@ class ParsedFile:
 
     def write(self, copier: ThreadCopier, replace: bool) -> FileReport:
         report = FileReport(self.format.name, self.thread_id)
+        self.format.mask(self.document, copier.masking.metadata)
         records = self.format.to_thread(self.document, self.thread_id, report._note)
         recoding = copier.recoding(self.thread_id)
         if recoding.hides:
@@ -105,10 +116,16 @@ class ParsedFile:
             self._has_states(copier.db, records, recoding) if recoding.hides else self._is_in(copier.db)
         ):
             return FileReport(self.format.name, self.thread_id, "unchanged")
+        changes = [text for text in report.notes if text in validation.CHANGES]
+        if changes and recoding.hides and not copier.accept_loss:  # otherwise the metadata keeps the originals
+            raise RefusedError(
+                f"Thread {self.thread_id!r} cannot hold the file unchanged: {'; '.join(changes)}. Nothing was stored. "
+                "To store it all the same, pass --accept-loss (accept_loss=True)."
+            )
         copier.move(self.thread_id, lambda: records)
         moved = copier.finish()
         report.outcome = "replaced" if moved.replaced else "written"
-        report.notes += map(str, moved.losses)
+        report.notes += [*map(str, moved.losses), *moved.notes]
         return report
 
     def _has_states(self, db: Database, records: list[CheckpointRecord], recoding: Recoding) -> bool:
@@ -198,6 +215,7 @@ def export_file(
     thread_id: str | None = None,
     format: str,
     schema: str | None = None,
+    keep_metadata: Iterable[str] = (),
     thread: str | None = None,
 ) -> FileReport:
     """Write a thread as another runtime's checkpoint file. The report's `notes` say what it drops.
@@ -206,9 +224,11 @@ def export_file(
     """
     chosen, report = _named(format), FileReport(format, _required(thread_id, thread))
     with _stored(database, report.thread_id, report._note, schema) as stored:
-        data = validation.render(chosen.from_thread(stored))
+        document = chosen.from_thread(stored)
+    chosen.mask(document, (masking := Masking(keep_metadata, database)).metadata)
+    report.notes += masking.notes
     with files.atomic_output(file) as stream:
-        stream.write(data)
+        stream.write(validation.render(document))
     return report
 
 

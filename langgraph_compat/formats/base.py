@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any, ClassVar, TypeAlias
@@ -88,6 +88,9 @@ class Format(ABC):
 
     @abstractmethod
     def from_thread(self, thread: ThreadState) -> Any: ...
+
+    def mask(self, document: Any, masked: Callable[[Metadata], Metadata]) -> None:  # noqa: B027
+        """Pass a checked document's metadata, if the format has any, through `masked`."""
 
 
 class SingleState(Format):

@@ -1,5 +1,6 @@
 """Codetether's checkpoint: a conversation reduced to its objective, actions and blockers."""
 
+import codecs
 import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -72,8 +73,10 @@ def digest_of(messages: list[Message]) -> Digest:
 
 def first_line(text: str, limit: int = _BLOCKER_LIMIT) -> str:
     line = next((line for line in _LINE_END.split(text) if line.strip()), "")
-    data = line.encode(errors="replace")
-    return line if len(data) <= limit else data[: limit - 3].decode(errors="ignore") + "..."
+    data = line.encode(errors="surrogatepass")
+    if len(data) <= limit:
+        return line
+    return codecs.utf_8_decode(data[: limit - 3], "surrogatepass")[0] + "..."  # less a character that is cut in two
 
 
 def _last_url(text: str) -> str | None:

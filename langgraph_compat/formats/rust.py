@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -356,3 +356,9 @@ class Rust(Format):
 
     def from_thread(self, thread: ThreadState) -> Any:
         return from_thread(thread)
+
+    def mask(self, document: Any, masked: Callable[[Metadata], Metadata]) -> None:
+        for entry in document if type(document) is list else [document]:
+            while entry and is_tuple(entry):
+                entry["metadata"]["extra"] = masked(entry["metadata"]["extra"])
+                entry["config"], entry = masked(entry["config"]), entry.get("parent")

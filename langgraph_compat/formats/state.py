@@ -12,7 +12,7 @@ from langgraph_compat.formats.validation import Note, ignore
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
-from langgraph_compat.wire import codec, compact, ids, sqlite_document
+from langgraph_compat.wire import codec, ids, sqlite_document
 from langgraph_compat.wire.messages import fields_of
 from langgraph_compat.wire.records import TASKS, Address, Checkpoint, CheckpointRecord, Metadata, Serialized, Value
 from langgraph_compat.wire.session_format import IMPORT_MARK, KEYS, LITERAL, channel_of, spell_text
@@ -128,7 +128,7 @@ class ThreadState:
         )
 
     def value(self, channel: str, value: Value) -> Any:
-        if isinstance(value, Serialized) and ("+" in value.tag or value.tag in compact.BUNDLE_TAGS):
+        if isinstance(value, Serialized) and not codec.is_readable(value.tag):
             raise self._sealed(value)
         if isinstance(value, Serialized) and value.tag == "json":
             value = value_to_python(channel, value, ignore)

@@ -69,6 +69,12 @@ def render(document: Any) -> bytes:
     return files.without_controls(text).encode(errors="backslashreplace") + b"\n"
 
 
+CHANGES = (
+    "half of a surrogate pair is U+FFFD in the thread's state",
+    "an integer above 64 bits is a float in the thread's state",
+)
+
+
 def storable(value: Any, note: Note) -> Any:
     """The value with the nearest thing in place of what JSON holds and LangGraph's serializer does not."""
     kind = type(value)
@@ -77,10 +83,10 @@ def storable(value: Any, note: Note) -> Any:
     if kind is list:
         return [storable(item, note) for item in value]
     if kind is str and _SURROGATE.search(value):
-        note("half of a surrogate pair is U+FFFD in the thread's state")
+        note(CHANGES[0])
         return _SURROGATE.sub("\ufffd", value)
     if kind is int and not -(2**63) <= value < 2**64:
-        note("an integer above 64 bits is a float in the thread's state")
+        note(CHANGES[1])
         return float(str(value))
     return value
 

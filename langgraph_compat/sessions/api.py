@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import builtins
-import secrets
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.maintenance import threads
 from langgraph_compat.saver.saver import SQLSaver
 from langgraph_compat.serde.arguments import at_least, identifier
 from langgraph_compat.sessions import thread
+from langgraph_compat.sessions.bases import Base, Bases
 from langgraph_compat.sessions.metadata import checked, checked_tags, public
 from langgraph_compat.sessions.thread import SessionThread
-from langgraph_compat.wire import session_format
+from langgraph_compat.wire import secrets, session_format
 
 T = TypeVar("T")
 OrderBy = Literal["created", "updated"]
@@ -34,39 +34,73 @@ class Sessions:
             raise InvalidInputError('Sessions cannot use layout="js". Give it a saver with "python" or "compact".')
         self._saver = saver
         self._database = saver._compat.db
+        self._bases = Bases(self._database.identity)
 
     def save(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None = None) -> None:
-        """Store the whole state. `metadata` is merged into that of earlier saves, and None removes a key."""
-        self._database.call(partial(self._save, session_id, state, metadata))
+        """Store the whole state. `metadata` is merged into that of earlier saves, and None removes a key.
+
+        Raises:
+            RefusedError: Someone else has saved or deleted the session since the caller loaded or saved it.
+        """
+        base = self._bases.of_caller(name := _name(session_id), state)
+        self._bases.changed(name, base, self._database.call(partial(self._save, name, state, metadata, base)))
 
     async def asave(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None = None) -> None:
-        await self._database.acall(partial(self._save, session_id, state, metadata))
+        base = self._bases.of_caller(name := _name(session_id), state)
+        self._bases.changed(name, base, await self._database.acall(partial(self._save, name, state, metadata, base)))
 
-    def _save(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None) -> None:
+    def _save(self, name: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None, base: Base | None) -> str:
         if not isinstance(state, Mapping):
             raise InvalidInputError(f"The state is a {type(state).__name__}. Give a mapping, such as a dict.")
-        changes, token = checked(metadata), secrets.token_hex(6)
-        self._change(session_id, lambda thread: thread.save(state, changes, self._saver._compat.excluded, token))
+        changes, sent = checked(metadata), builtins.list[str]()
+
+        def save(thread: SessionThread) -> None:
+            if sent and thread.has_save(sent[-1]):  # a retry after a commit of unknown outcome
+                return
+            thread.refuse_graph_thread()
+            if not self._bases.allows(name, base, thread.latest_id):
+                raise RefusedError(
+                    f"Session {name!r} was {'saved' if thread.latest_id else 'deleted'} by someone else since you "
+                    "last loaded or saved it, and this save would undo that. Nothing was stored. Load it again, "
+                    "repeat your change, and save."
+                )
+            sent.append(thread.save(state, changes, self._saver._compat.excluded))
+            self._bases.sent(name, sent[-1])
+
+        self._saver._compat.check_plaintext(name)
+        self._change(name, save)
+        return sent[-1]
 
     def load(self, session_id: str) -> dict[Any, Any] | None:
         """The state of the last save, or None for an unknown session."""
-        return self._database.call(partial(self._read, session_id, SessionThread.load))
+        name = _name(session_id)
+        return self._bases.loaded(name, *self._database.call(partial(self._read, name, _load)))
 
     async def aload(self, session_id: str) -> dict[Any, Any] | None:
-        return await self._database.acall(partial(self._read, session_id, SessionThread.load))
+        name = _name(session_id)
+        return self._bases.loaded(name, *await self._database.acall(partial(self._read, name, _load)))
 
     def exists(self, session_id: str) -> bool:
-        return self.get_metadata(session_id) is not None
+        return self._found(session_id, self.get_metadata(session_id))
 
     async def aexists(self, session_id: str) -> bool:
-        return await self.aget_metadata(session_id) is not None
+        return self._found(session_id, await self.aget_metadata(session_id))
+
+    def _found(self, session_id: str, metadata: object) -> bool:
+        if metadata is None:  # as good as a load, for two callers that each go on to create the session
+            self._bases.loaded(_name(session_id), None, None)
+        return metadata is not None
 
     def delete(self, session_id: str) -> bool:
         """Erase the session with its history and pending results. True if it existed."""
-        return self._database.call(partial(self._delete, session_id))
+        return self._deleted(_name(session_id), self._database.call(partial(self._delete, session_id)))
 
     async def adelete(self, session_id: str) -> bool:
-        return await self._database.acall(partial(self._delete, session_id))
+        return self._deleted(_name(session_id), await self._database.acall(partial(self._delete, session_id)))
+
+    def _deleted(self, name: str, existed: bool) -> bool:
+        self._bases.changed(name, self._bases.of_caller(name), None)
+        return existed
 
     def _delete(self, session_id: str) -> bool:
         self._database.recheck_schema()
@@ -82,10 +116,13 @@ class Sessions:
         return await self._database.acall(partial(self._get_metadata, session_id))
 
     def _get_metadata(self, session_id: str) -> dict[str, Any] | None:
-        thread_id = identifier(session_id, "session_id")
+        thread_id = _name(session_id)
         latest = self._database.read(lambda conn: thread.latest_of(conn, thread_id))
-        mark = None if latest is None else session_format.mark_in(latest.metadata, thread_id)
-        return None if mark is None else public(thread_id, mark)
+        return None if latest is None else self._public(thread_id, latest.metadata)
+
+    def _public(self, name: str, metadata: dict[str, Any]) -> dict[str, Any] | None:
+        mark = session_format.mark_in(secrets.masked(metadata, self._saver._compat.kept), name)
+        return None if mark is None else public(name, mark)
 
     def list(
         self,
@@ -121,7 +158,7 @@ class Sessions:
             raise InvalidInputError(f"There is no order {order!r}. Choose 'asc' or 'desc'.")
         key, wanted = f"{order_by.removesuffix('_at')}_at", [] if tags is None else checked_tags(tags)
         found = self._database.read(lambda conn: thread.sessions(conn, key, order == "desc", wanted, limit, offset))
-        return [public(name, mark) for name, held in found if (mark := session_format.mark_in(held, name))]
+        return [shown for name, held in found if (shown := self._public(name, held))]
 
     def save_pending(self, session_id: str, results: Iterable[Any]) -> None:
         """Append finished tool results. One with the `tool_call_id` of an earlier one takes its place."""
@@ -137,7 +174,8 @@ class Sessions:
             raise InvalidInputError(f"Expected a list of results, not a {type(results).__name__}. Put it in a list.")
         named = [(_task_id(result), result) for result in results]
         # One Python row would make a thread in JS form unreadable to JS.
-        self._saver._compat.guard.before_writing(self._database, identifier(session_id, "session_id"), None)
+        self._saver._compat.guard.before_writing(self._database, _name(session_id), None)
+        self._saver._compat.check_plaintext(_name(session_id))
         self._change(session_id, lambda thread: thread.save_pending(named))
 
     def load_pending(self, session_id: str) -> builtins.list[Any]:
@@ -155,18 +193,26 @@ class Sessions:
         await self._database.acall(partial(self._change, session_id, SessionThread.clear_pending))
 
     def _read(self, session_id: str, read: Callable[[SessionThread], T]) -> T:
-        thread_id = identifier(session_id, "session_id")
+        thread_id = _name(session_id)
         return self._database.snapshot(lambda conn: read(SessionThread(self._saver._compat, conn, thread_id)))
 
     def _change(self, session_id: str, change: Callable[[SessionThread], None]) -> None:
         """One writer at a time, so that no two saves share a parent and no result lands on an old checkpoint."""
-        thread_id = identifier(session_id, "session_id")
+        thread_id = _name(session_id)
 
         def run(conn: Connection) -> None:
             threads.lock_for_update(self._database, conn, thread_id)
             change(SessionThread(self._saver._compat, conn, thread_id))
 
         self._database.write(run)
+
+
+def _name(session_id: str) -> str:
+    return identifier(session_id, "session_id")
+
+
+def _load(thread: SessionThread) -> tuple[str | None, dict[Any, Any] | None]:
+    return thread.latest_id, thread.load()
 
 
 def _task_id(result: Any) -> str:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, or_, select, update
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
@@ -19,9 +19,18 @@ from langgraph_compat.maintenance import threads
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.sessions import metadata
-from langgraph_compat.wire import codec, ids, session_format
+from langgraph_compat.wire import codec, ids, secrets, session_format
 from langgraph_compat.wire.language import language_of
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Metadata, Serialized, Version, Write
+from langgraph_compat.wire.records import (
+    KEPT,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+    Version,
+    Write,
+)
 from langgraph_compat.wire.session_format import IMPORT_MARK, KEYS, MARK, PENDING, UNSAVED_ID, channel_of
 
 _ROOT = constant("''")
@@ -46,7 +55,9 @@ def _in_mark(tables: Tables, *path: str) -> Expression:
 
 
 def _has_tags(tables: Tables) -> Expression:
-    return tables.dialect.json_contains(_in_mark(tables, "given", "tags"), sql.text_param("tags"))
+    """A tag that looks like a secret is stored as its digest, unless it was kept."""
+    stored = _in_mark(tables, "given", "tags")
+    return or_(*(tables.dialect.json_contains(stored, sql.text_param(name)) for name in ("tags", "masked")))
 
 
 def _sessions(tables: Tables, order_by: str, descending: bool, by_tags: bool) -> Any:
@@ -94,7 +105,8 @@ def sessions(
     # Citus asks each shard for the sum of the two, which must not overflow.
     room = _NO_LIMIT - (offset := min(offset, _NO_LIMIT))
     page = {"limit": room if limit is None else min(limit, room), "offset": offset}
-    found = conn.run(_sessions, order_by, descending, bool(tags), tags=sql.json_text(tags), **page)
+    wanted = {"tags": sql.json_text(tags), "masked": sql.json_text(secrets.masked({"tags": list(tags)})["tags"])}
+    found = conn.run(_sessions, order_by, descending, bool(tags), **wanted, **page)
     return [(thread_id, metadata_of(metadata)) for thread_id, metadata in found]
 
 
@@ -116,12 +128,13 @@ class SessionThread:
         self._writer = core.writer.on(OpenTransaction(core.db, conn))
         self._reader = ThreadReader(conn, session_id, core.serializer, core.writer.cache)
         self._serializer, self._limits = core.serializer, core.limits
-        self._conn = conn
+        self._conn, self._kept = conn, core.kept
         self._latest = latest = latest_of(conn, session_id)
         self._address = Address(session_id, "", latest.checkpoint_id if latest else UNSAVED_ID)
+        self.latest_id = latest.checkpoint_id if latest else None
         self.mark = session_format.mark_in(latest.metadata, session_id) if latest else None
 
-    def _refuse_graph_thread(self) -> None:
+    def refuse_graph_thread(self) -> None:
         if self._latest is not None and self.mark is None:
             raise RefusedError(
                 f"Thread {self._address.thread_id!r} is not a session: a graph wrote its latest checkpoint. "
@@ -129,7 +142,7 @@ class SessionThread:
             )
 
     def _record(self) -> CheckpointRecord | None:
-        self._refuse_graph_thread()
+        self.refuse_graph_thread()
         record = self._reader.checkpoint(*self._address[1:]) if self._latest else None
         if record is not None and language_of(record) == "js":
             raise RefusedError(
@@ -153,13 +166,14 @@ class SessionThread:
             for spelling in spellings
         }
 
-    def save(self, state: Mapping[Any, Any], changes: Metadata, excluded: Collection[str], token: str) -> None:
-        """`token` ends the new id, so that a retry after a commit of unknown outcome can see that it landed."""
-        if self._address.checkpoint_id.endswith(token):
-            return
+    def has_save(self, checkpoint_id: str) -> bool:
+        return self._reader.checkpoint("", checkpoint_id) is not None
+
+    def save(self, state: Mapping[Any, Any], changes: Metadata, excluded: Collection[str]) -> str:
+        """The new checkpoint's id."""
         parent = self._record()
         parent_id = parent.address.checkpoint_id if parent else None
-        address = self._address._replace(checkpoint_id=ids.mint(time.time_ns(), parent_id)[: -len(token)] + token)
+        address = self._address._replace(checkpoint_id=ids.mint(time.time_ns(), parent_id))
         now = session_format.timestamp(ids.time_of(address.checkpoint_id) or 0)
         spelled = {metadata.spell(key, self._serializer, address): value for key, value in state.items()}
         values = {channel_of(spelling): value for spelling, value in spelled.items()}
@@ -179,6 +193,7 @@ class SessionThread:
         stored_metadata = self._metadata(now, state, changes, excluded)
         self._writer.put(Put(address, parent_id, checkpoint, stored_metadata, changed, {}, False))
         move_pending(self._conn, self._address, address.checkpoint_id)
+        return address.checkpoint_id
 
     def _new_versions(self, before: Checkpoint, values: dict[str, Any]) -> dict[str, Version]:
         """Bytes decide what changed: `==` takes 1 for True, and misses an edit made in place."""
@@ -203,7 +218,7 @@ class SessionThread:
         if isinstance(imported := earlier.get(IMPORT_MARK), dict):
             # Which keys came from the file must outlive a prune. How they were spelled there need not.
             stored[IMPORT_MARK] = {key: value for key, value in imported.items() if key != "patch"}
-        return stored
+        return secrets.masked(stored, {*self._kept, *earlier.get(KEPT, ())})
 
     def delete(self) -> bool:
         if self.mark is not None:
@@ -214,7 +229,7 @@ class SessionThread:
 
     def save_pending(self, results: Sequence[tuple[str, Any]]) -> None:
         """Each result comes with its task id. Writes are read in the order of their task paths."""
-        self._refuse_graph_thread()
+        self.refuse_graph_thread()
         address = self._address
         self._limits.check(self._serializer, address, ((PENDING, result) for _, result in results))
         places = pending_places(self._conn, address)
@@ -227,10 +242,10 @@ class SessionThread:
             self._conn.checkpoints.put_writes(address, writes, True, Preconditions())
 
     def load_pending(self) -> list[Any]:
-        self._refuse_graph_thread()
+        self.refuse_graph_thread()
         pending = [write for write in self._reader.writes(self._address) if write.channel == PENDING]
         return [self._serializer.loads(write.value, self._address, PENDING) for write in pending]
 
     def clear_pending(self) -> None:
-        self._refuse_graph_thread()
+        self.refuse_graph_thread()
         clear_pending(self._conn, self._address)

@@ -16,9 +16,10 @@ from langgraph_compat.layouts.js.hints import GraphLike, hints_of
 from langgraph_compat.maintenance import catalog
 from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
-from langgraph_compat.transfer import access
+from langgraph_compat.transfer import access, leftovers
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.batching import copy_small_threads
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.sources import other_tables
@@ -34,34 +35,50 @@ if TYPE_CHECKING:
 
 
 class Serializers:
-    """Each end is a saver, or anything else that stands for a database."""
+    """The `serde` at each end, or None for an end that is not a saver. `inner` are those that the source wraps."""
 
-    def __init__(self, source: Any = None, target: Any = None) -> None:
-        self._source, self._target = _serializer_of(source), _serializer_of(target)
+    def __init__(
+        self, source: Any = None, target: Any = None, *, decrypt: bool = False, inner: Iterable[Any] = ()
+    ) -> None:
+        self._source: Serializer | None = None
+        self._target: Serializer | None = None
+        self.encrypts = self._guards_ciphertext = False
+        if target is None and not decrypt:
+            return
+        from langgraph.checkpoint.base import BaseCheckpointSaver
+
+        from langgraph_compat.serde import serializer
+        from langgraph_compat.transfer.secrecy import DECRYPT, Secrecy, secrecy_of
+
+        target = BaseCheckpointSaver.serde if target is None else target
+        before = max((secrecy_of(serde) for serde in (source, *inner) if serde is not None), default=Secrecy.READABLE)
+        after = secrecy_of(target)
+        if decrypt and after == Secrecy.ENCRYPTED:
+            raise InvalidInputError("decrypt=True asks for plain values, and the target's `serde` encrypts. Give one.")
+        if after < before and not decrypt:
+            raise RefusedError(
+                f"The source's `serde` {'encrypts' if before == Secrecy.ENCRYPTED else 'may encrypt'} its data and the "
+                f"target's does not, so nothing was copied. {DECRYPT}"
+            )
+        self.encrypts = after > Secrecy.READABLE and not decrypt
+        self._guards_ciphertext = after == Secrecy.READABLE and not decrypt
+        self._source = None if source is None else serializer.Serializer(source, False)
         # With no `serde` at either end, a saver stands for its database, as in a backup made without the key.
-        if self._target is not None and _is_default(target.serde) and getattr(self._source, "is_transparent", True):
-            self._target = None
+        if decrypt or target is not BaseCheckpointSaver.serde or not getattr(self._source, "is_transparent", True):
+            self._target = serializer.Serializer(target, False)
 
-    def recoding(self, thread_id: str, dialect: Dialect) -> Recoding:
+    def recoding(self, thread_id: str, dialect: Dialect, masking: Masking) -> Recoding:
         if self._target is None:
-            return Recoding()
+            return Recoding(masking)
         from langgraph_compat.transfer.reserializing import SerializerRecoding
 
-        return SerializerRecoding(self._source, self._target, thread_id, dialect)
+        return SerializerRecoding(
+            self._source, self._target, thread_id, dialect, masking, self.encrypts, self._guards_ciphertext
+        )
 
 
-def _serializer_of(database: Any) -> "Serializer | None":
-    if (serde := getattr(database, "serde", None)) is None:
-        return None
-    from langgraph_compat.serde.serializer import Serializer
-
-    return Serializer(serde, False)
-
-
-def _is_default(serde: object) -> bool:
-    from langgraph.checkpoint.base import BaseCheckpointSaver
-
-    return serde is BaseCheckpointSaver.serde
+def serde_of(database: Any) -> Any:
+    return getattr(database, "serde", None)
 
 
 # Told how many more checkpoints are done.
@@ -90,7 +107,7 @@ class TransferReport:
     needs_our_saver: list[str] = field(default_factory=list)
     # Why each thread that was left out was left out.
     failed: dict[str, str] = field(default_factory=dict)
-    # What another kind of source does not hold or could not give, and old names that no thread has.
+    # What a source could not give, old names that no thread has, masked keys, and where earlier values remain.
     notes: list[str] = field(default_factory=list)
     # Threads that had a name which `renames` changes.
     renamed: list[str] = field(default_factory=list)
@@ -116,19 +133,22 @@ class ThreadCopier:
         serializers: Serializers | None = None,
         renames: Renames | None = None,
         dry_run: bool = False,
+        masking: Masking | None = None,
     ) -> None:
         """Without `serializers`, bytes travel as they are."""
         self.db, self.layout = db, None if layout is None else layout_named(layout)
         self._serializers = serializers or Serializers()
+        self.masking = masking or Masking()
         self.report = TransferReport()
         self.progress = progress
-        self._replace, self._accept_loss = replace, accept_loss
+        self._replace, self.accept_loss = replace, accept_loss
         self._hints = hints_of(hints)
         self._damaged: set[str] = set()
         if not isinstance(renames, Renames | None):
             raise InvalidInputError('`renames` takes Renames(nodes={"old": "new"}, keys={"old": "new"}).')
         self._renames, self.dry_run = renames, dry_run
         self._used_renames: set[tuple[str, str]] = set()
+        self._has_leftovers = False
         self._write: Callable[..., ThreadResult] = _count_thread if dry_run else write_thread
 
     def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
@@ -147,12 +167,16 @@ class ThreadCopier:
         if self.progress is not None:
             self.progress(report.checkpoints)
 
+    def expect_leftovers(self, source: Database) -> None:
+        """In place, an earlier run may have encrypted every thread, and been stopped before it cleared the file."""
+        self._has_leftovers = self._serializers.encrypts and not self.dry_run and leftovers.is_one_file(source, self.db)
+
     def forget_failure(self, thread_id: str) -> None:
         self.report.failed.pop(thread_id, None)
         self._damaged.discard(thread_id)
 
     def recoding(self, thread_id: str) -> Recoding:
-        return self._serializers.recoding(thread_id, self.db.dialect)
+        return self._serializers.recoding(thread_id, self.db.dialect, self.masking)
 
     def move(self, thread_id: str, read: Read, *, stored_as: Layout | None = None) -> None:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""
@@ -166,7 +190,7 @@ class ThreadCopier:
                     layout=self.layout or stored_as,
                     convert=self.layout is not None,
                     replace=self._replace,
-                    accept_loss=self._accept_loss,
+                    accept_loss=self.accept_loss,
                     recoding=recoding,
                 )
         except (RefusedError, DamagedDataError) as error:
@@ -182,7 +206,7 @@ class ThreadCopier:
         """The thread is read before the target is locked, since the source may need that database too."""
         try:
             thread = source.read(thread_id)
-            if thread.losses and not self._accept_loss:
+            if thread.losses and not self.accept_loss:
                 raise thread.losses.refusal(
                     "the target", "To copy it all the same, pass --accept-loss (accept_loss=True)."
                 )
@@ -199,7 +223,7 @@ class ThreadCopier:
             self.report.notes[:] = dict.fromkeys([*self.report.notes, *thread.notes])
 
     def _items(self, thread_id: str, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
-        options = Translation(self._hints, self._accept_loss, translation)
+        options = Translation(self._hints, self.accept_loss, translation)
         if self._renames is not None:
             from langgraph_compat.transfer.renaming import renamed_thread
 
@@ -221,12 +245,16 @@ class ThreadCopier:
         if result.outcome != "unchanged":
             report.checkpoints += result.checkpoints
             report.writes += result.writes
+        self._has_leftovers |= result.has_leftovers
         if result.needs_our_saver:
             report.needs_our_saver.append(result.thread_id)
 
     def finish(self) -> TransferReport:
         """The report, or an error that lists the threads left out and has the report as `report`."""
         failed = self.report.failed
+        self.report.notes += self.masking.notes
+        if self._has_leftovers and (self.report.stored or not failed):
+            self.report.notes += leftovers.remove(self.db)
         if not failed:
             if self._renames is not None:
                 self.report.notes += unused_names(self._renames, self._used_renames)
@@ -270,6 +298,8 @@ def copy_threads(
     target_schema: str | None = None,
     progress: Progress | None = None,
     allow_pickle: bool = False,
+    decrypt: bool = False,
+    keep_metadata: Iterable[str] = (),
     threads: Iterable[str] | None = None,
     hints: GraphLike | None = None,
 ) -> TransferReport:
@@ -290,6 +320,8 @@ def copy_threads(
         source_schema: The schema at that end alone, as is `target_schema`.
         progress: Called with the number of further checkpoints done.
         allow_pickle: Load the pickles in a SQLite file of LangGraph's first releases, which runs the code they name.
+        decrypt: Store plain values, read with the source saver's key. Without it, a copy that would is refused.
+        keep_metadata: Metadata keys whose secrets are not masked, beside those that either saver keeps.
         threads: Another name for `thread_ids`, as `hints` is for `graph`.
 
     Raises:
@@ -312,9 +344,10 @@ def copy_threads(
             accept_loss=accept_loss,
             hints=hints,
             progress=progress,
-            serializers=_serializers(source, origin, target),
+            serializers=_serializers(source, origin, target, decrypt),
             renames=renames,
             dry_run=dry_run,
+            masking=Masking(keep_metadata, source, target),
         )
         copy_with(copier, origin, threads, allow_pickle)
         return copier.finish()
@@ -330,11 +363,14 @@ def _opened(source: Any, schema: str | None, graph: GraphLike | None) -> Abstrac
     return nullcontext(SaverSource(source, hints_of(graph)))
 
 
-def _serializers(source: Any, origin: Database | Source, target: Any) -> Serializers:
+def _serializers(source: Any, origin: Database | Source, target: Any, decrypt: bool) -> Serializers:
     if isinstance(origin, Database):
-        return Serializers(source, target)
+        return Serializers(serde_of(source), serde_of(target), decrypt=decrypt)
+    from langgraph_compat.transfer.secrecy import wrapped_serdes
+
     # Another saver gives its values decrypted. A target with no serializer gets them as that saver would store them.
-    return Serializers(origin, target if hasattr(target, "serde") else origin)
+    stored_by = serde_of(target if decrypt or hasattr(target, "serde") else origin)
+    return Serializers(serde_of(origin), stored_by, decrypt=decrypt, inner=wrapped_serdes(source))
 
 
 def _copy_from(copier: ThreadCopier, source: Source, threads: Iterable[str] | None) -> None:
@@ -357,6 +393,7 @@ def copy_with(
         raise InvalidInputError(
             "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
         )
+    copier.expect_leftovers(source)
     listed = catalog.thread_ids(source, threads)
     for thread_id in listed if copier.dry_run else copy_small_threads(copier, source, listed):
         _copy_live_thread(copier, source, thread_id)

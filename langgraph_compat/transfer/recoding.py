@@ -7,6 +7,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest, xxh3_128_intdigest
 
 from langgraph_compat._json import orjson
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import (
     Checkpoint,
@@ -24,7 +25,7 @@ from langgraph_compat.wire.records import (
 class Condition:
     """What reading the target's thread showed about how it is stored."""
 
-    # Some of it is not as the target's serializer would write it.
+    # Some of it is not as the target's serializer would write it, or has a secret in its metadata.
     is_stale: bool = False
     # Some of it may be under an earlier key, which the target's cipher accepts without saying so.
     may_be_stale: bool = False
@@ -35,13 +36,22 @@ class Recoding:
 
     # Whether no value may be stored around the target's serializer: inline, or in metadata.
     hides = False
+    # Whether that serializer may be an encrypting one, so that what it replaces must not stay on the disk.
+    encrypts = False
     cipher: Cipher | None = None
 
+    def __init__(self, masking: Masking | None = None) -> None:
+        self._masking = masking or Masking()
+
     def from_source(self, items: Iterable[ThreadItem]) -> Iterator[ThreadItem]:
-        return iter(items)
+        return map(self._masking.item, items)
 
     def from_target(self, items: Iterable[ThreadItem], condition: Condition | None = None) -> Iterator[ThreadItem]:
-        return iter(items)
+        masking = Masking(self._masking.keep)
+        for item in items:
+            if (masked := masking.item(item)) is not item and condition is not None:
+                condition.is_stale = True
+            yield masked
 
     def is_in_place(self) -> bool:
         """Whether source and target began with the same stored bytes. Ask once an item of each has been read."""

@@ -16,7 +16,9 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.errors import CompatError, DamagedDataError, RefusedError, SerializationError
 from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Condition, Recoding, fingerprint, spelled
+from langgraph_compat.transfer.secrecy import DECRYPT
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
 from langgraph_compat.wire.compact import has_one_key
 from langgraph_compat.wire.records import (
@@ -86,8 +88,20 @@ def _unordered(code: int, data: bytes) -> Any:
 class SerializerRecoding(Recoding):
     """`source` is None for an archive, or a database that was not given as a saver."""
 
-    def __init__(self, source: Serializer | None, target: Serializer, thread_id: str, dialect: Dialect) -> None:
+    def __init__(
+        self,
+        source: Serializer | None,
+        target: Serializer,
+        thread_id: str,
+        dialect: Dialect,
+        masking: Masking,
+        encrypts: bool,
+        guards_ciphertext: bool,
+    ) -> None:
+        """`guards_ciphertext` refuses encrypted values, for a target that may read them and writes plain ones."""
+        super().__init__(masking)
         self.source, self.target, self.dialect = source, target, dialect
+        self.encrypts, self.guards_ciphertext = encrypts, guards_ciphertext
         self.cipher = target.cipher
         self.hides = target.cipher is not None or not target.has_stock_bytes
         self._address = Address(thread_id, "", "(any)")
@@ -96,11 +110,14 @@ class SerializerRecoding(Recoding):
     def from_source(self, items: Iterable[ThreadItem]) -> Iterator[ThreadItem]:
         # The target's serializer reads what an interrupted change of key has done, and its own archives.
         plain = None if self.target.has_stock_bytes else _stock()
-        return self._opened("source", items, _Opener(self, [self.source, self.target, plain], None))
+        return super().from_source(
+            self._opened("source", items, _Opener(self, [self.source, self.target, plain], None))
+        )
 
     def from_target(self, items: Iterable[ThreadItem], condition: Condition | None = None) -> Iterator[ThreadItem]:
         plain = None if self.target.has_stock_bytes else _stock()
-        return self._opened("target", items, _Opener(self, [self.target, self.source, plain], condition))
+        opener = _Opener(self, [self.target, self.source, plain], condition)
+        return super().from_target(self._opened("target", items, opener), condition)
 
     def _opened(self, side: str, items: Iterable[ThreadItem], opener: "_Opener") -> Iterator[ThreadItem]:
         for item in items:
@@ -233,6 +250,11 @@ class _Opener:
             except Exception as error:  # each cipher and serializer has its own
                 errors.append(error)
                 continue
+            if self._recoding.guards_ciphertext and "+" in value.tag:
+                raise RefusedError(
+                    f"Thread {address.thread_id!r} was left out: it is stored as {value.tag!r}, and the target's "
+                    f"`serde` writes plain values. {DECRYPT}"
+                )
             if errors:  # a few bytes can parse under two serializers, and the one that just worked is the likelier
                 self._readers.sort(key=lambda other: other is not reader)
             if self._condition is not None:

@@ -1,14 +1,18 @@
 """Storing one thread from a stream of records: whole or not at all, and checked before it is committed."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from sqlalchemy import select
+
+from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, layout_named, layout_of
 from langgraph_compat.maintenance import catalog, threads
 from langgraph_compat.reader.stream import opened, read_thread
@@ -35,6 +39,8 @@ class ThreadResult:
     losses: list[Loss] = field(default_factory=list)
     # Whether encrypted or custom values had to take a form that the official savers cannot read.
     needs_our_saver: bool = False
+    # Whether it was encrypted in place of rows that were plain or under another key.
+    has_leftovers: bool = False
 
 
 def write_thread(
@@ -67,6 +73,8 @@ def write_thread(
         # Counted before `items` is first read, since in place they are these very rows.
         rows = threads.rows_open_to_others(conn, thread_id) if exists else None
         if exists:
+            if db.dialect.is_server:
+                conn.run(_lock_answers, thread=thread_id)
             result.outcome = "replaced"
             if not replace:
                 items = chain(list(islice(items, 1)), items)
@@ -76,6 +84,9 @@ def write_thread(
                     not convert or layout.encodes_each_value == layout_of(conn, thread_id).encodes_each_value
                 ):
                     result.outcome = "unchanged"
+            result.has_leftovers = recoding.encrypts and (
+                _is_exposed(conn, thread_id, recoding) if replace else is_stale
+            )
         # Shaping can rename a version, so a thread that is rewritten in place equals only what was given.
         given = _Sum(recoding)
         shaped = map(shaper.shaped, items if held is None or result.outcome == "unchanged" else map(given.add, items))
@@ -84,12 +95,18 @@ def write_thread(
                 raise _different(db, thread_id)
         else:
             erases = exists or has_values  # a blob that no checkpoint names would win over ours
+            had_checkpoints = exists and conn.run(_has_checkpoint, thread=thread_id)
             with added_columns.kept(conn, thread_id) if erases else nullcontext():
                 if erases:
                     threads.erase(conn, thread_id, rows)
                 _store(conn, result, shaper, shaped, recoding)(conn)
                 if held not in (None, given.total) and held != _held(db, conn, thread_id, recoding):
                     raise _different(db, thread_id)
+            if had_checkpoints and not result.checkpoints:
+                raise RefusedError(
+                    f"Thread {thread_id!r} has no checkpoint in the source, so the one in {db.connector.description} "
+                    "was left as it is. Check the source, or delete the thread from the target first."
+                )
         if losses and not accept_loss:
             raise losses.refusal(db.dialect.title, _ACCEPT)
     result.losses = list(losses)
@@ -162,6 +179,25 @@ def _held(
         if recoding.is_in_place():
             raise  # overwriting would not help
         raise _different(db, thread_id, ", under another key or serializer") from error
+
+
+def _is_exposed(conn: Connection, thread_id: str, recoding: Recoding) -> bool:
+    """Whether any of the stored thread is not known to be under the target's current key."""
+    condition = Condition()
+    with suppress(RefusedError, DamagedDataError, SerializationError):
+        held = recoding.from_target(read_thread(conn, thread_id, split=False), condition)
+        return any(condition.is_stale or condition.may_be_stale for _ in held)
+    return True
+
+
+def _lock_answers(tables: Tables) -> Any:
+    """An official saver overwrites these rows, which a count does not notice. Locked, it waits for the new ones."""
+    special = tables.writes.c.idx < sql.constant(0)
+    return select(sql.constant(1)).where(sql.in_thread(tables.writes), special).with_for_update()
+
+
+def _has_checkpoint(tables: Tables) -> Any:
+    return select(sql.constant(1)).where(sql.in_thread(tables.checkpoints)).limit(sql.constant(1))
 
 
 def _store(

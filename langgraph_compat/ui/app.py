@@ -7,6 +7,8 @@ from typing import Any
 from flask import Flask, Response, render_template, request
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.wrappers import Response as AnyResponse
 
 from langgraph_compat.errors import CompatError, DatabaseError, InvalidInputError, SchemaError
 from langgraph_compat.inspection.brief import parts_of
@@ -67,14 +69,13 @@ def create_app(open_database: Opener, access: Access, key: "Key | None" = None, 
         app.add_url_rule(path, view, partial(thread_page, open_database, key, view))
 
     @app.before_request
-    def check_access() -> Response | None:
+    def check_access() -> AnyResponse | None:
         try:
-            access.check(request)
+            return access.check(request)
         except HTTPException as refusal:
             # Plain text, since the pages name the database.
             headers = [header for header in refusal.get_headers() if header[0] != "Content-Type"]
             return Response(f"{refusal.description}\n", refusal.code, headers, mimetype="text/plain")
-        return None
 
     @app.after_request
     def add_headers(response: Response) -> Response:
@@ -84,6 +85,7 @@ def create_app(open_database: Opener, access: Access, key: "Key | None" = None, 
 
     app.register_error_handler(CompatError, _our_error)
     app.register_error_handler(HTTPException, _http_error)
+    app.wsgi_app = DispatcherMiddleware(app.wsgi_app, {access.folder: app.wsgi_app})  # type: ignore[method-assign]
     return app
 
 

@@ -3,12 +3,16 @@
 import hmac
 import ipaddress
 import re
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from urllib.parse import quote, urlencode
 
-from flask import Request
+from flask import Request, after_this_request
 from werkzeug.datastructures import WWWAuthenticate
 from werkzeug.exceptions import Forbidden, Unauthorized
+from werkzeug.utils import redirect
+from werkzeug.wrappers import Response
 
 from langgraph_compat.errors import InvalidInputError
 
@@ -47,13 +51,24 @@ def _name_in(header: str) -> str | None:
     return None if found is None else found["ipv6"] or found["name"]
 
 
+def _is(given: str | None, secret: str) -> bool:
+    return hmac.compare_digest((given or "").encode(errors="replace"), secret.encode())
+
+
 @dataclass(frozen=True)
 class Access:
-    """Cannot be built for a viewer that other machines could read without a token."""
+    """Every request needs the token: as a password, a bearer token or `?token=`, which also sets a cookie.
+
+    A browser sends a host's cookies to all its ports, and so to other users' servers. It is therefore sent on to
+    a folder with a random name, and its cookie is for that folder alone. Neither opens anything without the other.
+    """
 
     host: str = "127.0.0.1"
     other_names: Collection[str] = ()
+    # The user's own. Without it, the viewer makes one, and serves only this machine.
     token: str | None = field(default=None, repr=False)
+    _made: str = field(default_factory=lambda: secrets.token_hex(16), init=False, repr=False)
+    folder: str = field(default_factory=lambda: f"/{secrets.token_hex(8)}", init=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.token is not None and not _TOKEN.fullmatch(self.token):
@@ -70,22 +85,51 @@ class Access:
                     f"Set {TOKEN_VARIABLE}; {_MAKE_A_TOKEN}"
                 )
 
-    def check(self, request: Request) -> None:
+    @property
+    def sign_in(self) -> str:
+        """What the printed address ends in. The user's own token outlives this run, so it stays out of any log."""
+        return "" if self.token else f"?token={self._made}"
+
+    def check(self, request: Request) -> Response | None:
+        """A redirect, for a browser that signs in."""
         # Any website can point a name of its own at this address, and then read the pages as its own.
         if not self._knows(_name_in(request.headers.get("Host", ""))):
             raise Forbidden(
                 "The viewer does not answer to this host name. Open the address that it printed, "
                 "or start it with --allow-host NAME."
             )
-        if self.token is None:
-            return
+        if _is(request.args.get("token"), self.token or self._made):
+            return self._signed_in(request)
         given = request.authorization
         secret = (given.password if given.type == "basic" else given.token) if given else None
-        if not hmac.compare_digest((secret or "").encode(errors="replace"), self.token.encode()):
-            raise Unauthorized(
-                f"Reload, and give the value of {TOKEN_VARIABLE} as the password. Any user name will do.",
-                www_authenticate=WWWAuthenticate("basic", {"realm": "langgraph-compat"}),
-            )
+        name, value = self._cookie(request.script_root)
+        if _is(secret, self.token or self._made) or _is(request.cookies.get(name), value):
+            return None
+        raise Unauthorized(
+            f"Reload, and give the value of {TOKEN_VARIABLE} as the password. Any user name will do."
+            if self.token
+            else "Open the address that the viewer printed, or reload and give its token as the password.",
+            www_authenticate=WWWAuthenticate("basic", {"realm": "langgraph-compat"}),
+        )
+
+    def _signed_in(self, request: Request) -> Response | None:
+        # A script may keep no cookies, and visits no other port by itself, so it gets its page where it asked.
+        is_browser = "text/html" in request.headers.get("Accept", "")
+        folder = self.folder if is_browser else request.script_root
+
+        @after_this_request
+        def set_cookie(response: Response) -> Response:
+            # Strict would withhold it after a click on another site's page, such as a terminal in a browser.
+            response.set_cookie(*self._cookie(folder), path=f"{folder}/", httponly=True, samesite="Lax")
+            return response
+
+        query = urlencode([pair for pair in request.args.items(multi=True) if pair[0] != "token"])
+        return redirect(f"{folder}{quote(request.path)}?{query}".removesuffix("?"), 303) if is_browser else None
+
+    def _cookie(self, folder: str) -> tuple[str, str]:
+        """Both parts are this run's own, so two viewers do not displace each other's."""
+        digest = hmac.new(self._made.encode(), folder.encode(), "sha256").hexdigest()
+        return f"langgraph-compat-{digest[:8]}", digest[8:]
 
     def _knows(self, name: str | None) -> bool:
         if name is None:

@@ -16,7 +16,7 @@ from langgraph_compat.errors import InvalidInputError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    # A hosts file can send "localhost" anywhere, and only loopback is served without a token.
+    # A hosts file can send "localhost" anywhere, and only loopback is served without the user's own token.
     address = "127.0.0.1" if host.lower() == "localhost" else host
     try:
         return socket.create_server((address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

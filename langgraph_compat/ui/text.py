@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 import xxhash
+from flask import request
 from markupsafe import Markup
 from rich.filesize import decimal
 
@@ -29,8 +30,8 @@ def visible(value: Any) -> Any:
 def link(path: str, **query: Any) -> str:
     """Ids go in the query, since a browser rewrites a path that has "..", and a server one that has "%2F"."""
     given = {name: value for name, value in query.items() if value is not None and value != []}
-    encoded = urlencode(given, doseq=True, quote_via=quote, safe=":", errors="replace")
-    return f"{path}?{encoded}" if encoded else path
+    encoded = urlencode(given, doseq=True, quote_via=quote, safe=":", errors="backslashreplace")
+    return (request.script_root if request else "") + (f"{path}?{encoded}" if encoded else path)
 
 
 def as_text(value: Any) -> str:

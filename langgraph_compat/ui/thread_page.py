@@ -11,6 +11,7 @@ from langgraph_compat.inspection.lineage import Node
 from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, StoredThread
 from langgraph_compat.ui import conversation, picture, text
 from langgraph_compat.ui.overview import Opener
+from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.tagged_json import to_json
 
@@ -133,7 +134,9 @@ class ThreadPage:
     def state(self) -> dict[str, Any]:
         address = self.record.address
         about = {"id": address.checkpoint_id, "namespace": address.namespace, "parent": self.record.parent_id}
-        about = {name: value for name, value in about.items() if value} | {"metadata": to_json(self.record.metadata)}
+        about = {name: value for name, value in about.items() if value} | {
+            "metadata": to_json(secrets.shown(self.record.metadata))
+        }
         return {"state": checkpoints.channel_values(self._thread, self.record), "about": about}
 
     def changes(self) -> dict[str, Any]:

@@ -26,14 +26,17 @@ _COMPILED = _CompiledTemplates()
 
 
 def client_for(database, schema=None, access=None):
-    """Flask's test client, on the app that the command would serve."""
+    """Flask's test client, on the app that the command would serve. It has the token, unless `access` is given."""
     from langgraph_compat.cli.options import key_from_environment, reading
     from langgraph_compat.ui.app import create_app
     from langgraph_compat.ui.guards import Access
 
-    app = create_app(partial(reading, database, schema), access or Access(), key_from_environment())
+    app = create_app(partial(reading, database, schema), made := access or Access(), key_from_environment())
     app.jinja_env.bytecode_cache = MemcachedBytecodeCache(_COMPILED)
-    return app.test_client()
+    client = app.test_client()
+    if access is None:
+        client.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {made.sign_in.partition('=')[2]}"
+    return client
 
 
 @contextmanager

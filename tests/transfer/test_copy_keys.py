@@ -86,10 +86,10 @@ def test_a_copy_and_a_change_in_place_give_what_the_target_would_write(
         expected = contents(source)
         for target, outcome in ((make_database(OTHER[kind]), "written"), (database, "replaced")):
             with SQLSaver(target, serde=SERDES[after]()) as saver:
-                assert getattr(copy_threads(source, saver), outcome) == 3
+                assert getattr(copy_threads(source, saver, decrypt=after == "plain"), outcome) == 3
                 check_landed(target, after, expected)
                 rows = rows_of(target)
-                assert copy_threads(source, saver).unchanged == 3
+                assert copy_threads(source, saver, decrypt=after == "plain").unchanged == 3
                 assert rows_of(target) == rows
                 assert damage(saver) == [] or after == "reversing"
 
@@ -225,7 +225,7 @@ def test_a_thread_in_js_form_is_encrypted_only_as_a_python_one(database, make_da
             copy_threads(source, saver)
         copy_threads(source, saver, layout="python")
         assert b"swordfish" not in stored_bytes(database)
-        copy_threads(saver, plain, layout="js")
+        copy_threads(saver, plain, layout="js", decrypt=True)
         assert values_at(saver) == values_at(plain) == {"text": "swordfish"}
 
 

@@ -21,7 +21,9 @@ DECLARED = [
 def python(tmp_path_factory):
     """Each floor is pinned, so one that cannot be installed with the others fails here."""
     pins = [one.replace(">=", "==") for one in DECLARED]
-    return make_venv(tmp_path_factory.mktemp("lowest") / "venv", ROOT, *pins, "langgraph<1.1", "opentelemetry-sdk", "pycryptodome")
+    return make_venv(
+        tmp_path_factory.mktemp("lowest") / "venv", ROOT, *pins, "langgraph<1.1", "opentelemetry-sdk", "pycryptodome"
+    )
 
 
 TRACED = f"""

@@ -16,8 +16,8 @@ from benchmarks.measuring import DATABASES, fresh_database, isolated, machine, t
 from benchmarks.savers import Contender
 from benchmarks.workloads import chat, texts
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.dialects.postgres import POSTGRES
-from langgraph_compat.db.dialects.sqlite import SQLITE
+from langgraph_compat.backends.postgres.backend import PostgresBackend
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.tables import tables_for
 from tests.support import PostgresServer, is_postgres, run_sql
 from tests.support.savers import config, put
@@ -29,7 +29,7 @@ def fill(target: str, threads: int) -> None:
     """A real one-turn chat, cloned in SQL under ids that do not sort in the order of their making."""
     chat(Contender("python", target), 1)
     numbers = f"WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {threads})"
-    for stored in tables_for(POSTGRES if is_postgres(target) else SQLITE, None).official:
+    for stored in tables_for(PostgresBackend if is_postgres(target) else SqliteBackend, None).official:
         columns = ", ".join(stored.c.keys()[1:])
         run_sql(
             target,

@@ -22,12 +22,12 @@ from psycopg import AsyncCursor, AsyncPipeline, Capabilities, Cursor, Pipeline
 from psycopg.rows import DictRow, dict_row
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from langgraph_compat.backends.postgres.backend import PostgresBackend
 from langgraph_compat.db.connect import borrowed_psycopg
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.postgres import connect, connecting
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver import official_postgres
 from langgraph_compat.saver.drop_in import AsyncDropInSaver, DropInSaver, SyncDropInSaver, Unhonoured
@@ -50,7 +50,7 @@ __all__ = ["AsyncPostgresSaver", "PostgresSaver"]
 
 
 class _OnPostgres(DropInSaver):
-    _DIALECT = POSTGRES
+    _BACKEND = PostgresBackend
     MIGRATIONS: ClassVar[builtins.list[str]] = [*official_postgres.MIGRATIONS]
 
     SELECT_SQL = Unhonoured()

@@ -29,6 +29,8 @@ LAYERS = """
     errors _util _json
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}
+# The connections are shared code and the backends are what differs, so each imports the other.
+SAME_LAYER = {"backends": "db"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -56,12 +58,16 @@ def graph(*, deferred):
     return {name: set(imported(ast.parse(path.read_bytes()), deferred=deferred)) for name, path in MODULES.items()}
 
 
+def layer_of(module):
+    return SAME_LAYER.get(top := module.partition(".")[0], top)
+
+
 def upward(imports):
     return [
         (name, other)
         for name, others in imports.items()
         for other in others
-        if (ours := name.partition(".")[0]) != (theirs := other.partition(".")[0]) and DEPTH[theirs] <= DEPTH[ours]
+        if (ours := layer_of(name)) != (theirs := layer_of(other)) and DEPTH[theirs] <= DEPTH[ours]
     ]
 
 
@@ -79,11 +85,11 @@ def test_there_is_no_cycle():
         graphlib.TopologicalSorter(imports).prepare()
 
 
-def test_only_the_dialects_and_their_connectors_know_the_database():
+def test_only_the_backends_and_their_connectors_know_the_database():
     # The two modules at the top are the drop-in classes, each of which is one database's by definition.
-    knowing = re.compile(r"db\.(dialects|connect)\.|(postgres|sqlite)$")
-    particular = re.compile(r"db\.(dialects|connect)\.\w*(postgres|sqlite)")
-    asks = re.compile(r"dialect\.(name|title) *(==|!=|in\b)|isinstance\([\w.]*dialect\b")
+    knowing = re.compile(r"backends\.(postgres|sqlite|registry)|db\.connect\.|(postgres|sqlite)$")
+    particular = re.compile(r"(backends|db\.connect)\.\w*(postgres|sqlite)")
+    asks = re.compile(r"backend\.(name|title) *(==|!=|in\b)|is(instance|subclass)\([\w.]*backend\b")
     others = {name: imports for name, imports in graph(deferred=True).items() if not knowing.match(name)}
     assert [(name, other) for name, imports in others.items() for other in imports if particular.match(other)] == []
     assert [name for name in others if asks.search(MODULES[name].read_text(encoding="utf-8"))] == []

@@ -58,7 +58,7 @@ def migrate(
         run = db.run_without_schema_check
         wanted = run(lambda conn: indexes.wanted(conn.tables, index_recent, index_status, index_metadata or ()))
         if distribute and not (status or sql):
-            run(lambda conn: conn.dialect.distribution(conn, start=True))  # refuses before anything is changed
+            run(lambda conn: conn.admin.distribution(start=True))  # refuses before anything is changed
             db.migrate()
             db.write(partial(schemas.migrate, distribute=True), atomic=False)
         found = run(schemas.inspect) if status or sql else db.migrate()
@@ -68,7 +68,7 @@ def migrate(
             db.write(partial(indexes.build, indexes=wanted), atomic=False)
         index_statements = run(lambda conn: list(indexes.statements(conn, wanted))) if sql else []
         built = run(indexes.present)
-        is_distributed = run(lambda conn: conn.dialect.is_distributed(conn))
+        is_distributed = run(lambda conn: conn.admin.is_distributed())
     latest = schemas.REVISIONS[-1]
     if as_json:
         state: dict[str, object] = {"current": found.is_current, "revision": found.revision, "latest_revision": latest}
@@ -186,7 +186,7 @@ def prune(
     with (reading if dry_run else changing)(database, schema) as db:
         policy = policy._replace(thread_ids=_existing(db, threads) if threads else None)
         if reclaim:
-            db.read(db.dialect.require_owner)  # before anything is deleted
+            db.read(lambda conn: conn.admin.require_owner())  # before anything is deleted
         with output.progress("Threads") as advance:
             for removed in retention.apply(db, policy, dry_run=dry_run, serializer=key) if has_rule else ():
                 total += removed
@@ -236,7 +236,7 @@ def erase(
         raise typer.BadParameter("""a value is missing. For the empty text, give 'KEY=""'.""", param_hint="--metadata")
     with (reading if dry_run else changing)(database, schema) as db:
         if reclaim:
-            db.read(db.dialect.require_owner)  # before anything is deleted
+            db.read(lambda conn: conn.admin.require_owner())  # before anything is deleted
         erased = erasure.erase_threads(db, wanted, dry_run=dry_run, rewrite=not no_rewrite)
         for thread_id in () if as_json else erased:
             output.say(f"{'Would erase' if dry_run else 'Erased'} thread {thread_id!r}.")

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from sqlalchemy import Table, select, union_all
 
 from langgraph_compat.db import sql, telemetry
-from langgraph_compat.db.dialects.base import Dialect, OnConflict, Place, Row
-from langgraph_compat.db.sql import Statement
+from langgraph_compat.db.sql import OnConflict, Row, Statement
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import SchemaError
 
 if TYPE_CHECKING:
-    from langgraph_compat.db.queries import CheckpointQueries
+    from langgraph_compat.backends.admin import Admin, Place
+    from langgraph_compat.backends.base import Backend
 
 _statements = logging.getLogger("langgraph_compat.sql")
 
@@ -45,6 +45,16 @@ def _extra_row(tables: Tables) -> Any:
 
 class ExtraTablesError(SchemaError):
     """Our own tables are needed, and were not usable when the schema was last inspected."""
+
+
+class UnpreparedError(SchemaError):
+    """A connection leads to tables that have not been inspected. The user sees it only if that happens twice."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The checkpoint tables moved between two statements of one call. Give each connection of the pool the "
+            "same search path and role for the same request, or pass `schema=`."
+        )
 
 
 class _Transaction:
@@ -86,7 +96,7 @@ class Connection(ABC):
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
     # While `locate` is set: where it led the last few times, if `tables` names usable ones there.
-    usual_place: Place | None = None
+    usual_place: "Place | None" = None
     # Set once no other schema is found to keep rows in our own tables here. None can start to.
     hosts_no_strays: threading.Event | None = None
     # An engine's `schema_translate_map`.
@@ -102,12 +112,12 @@ class Connection(ABC):
     shares_commits = False
 
     @property
-    def dialect(self) -> Dialect:
-        return self.tables.dialect
+    def backend(self) -> "Backend":
+        return self.tables.backend(self)
 
     @property
-    def checkpoints(self) -> "CheckpointQueries":
-        return self.tables.dialect.queries(self)
+    def admin(self) -> "Admin":
+        return self.tables.backend.admin(self)
 
     @abstractmethod
     def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]: ...
@@ -140,8 +150,8 @@ class Connection(ABC):
         """Insert row tuples into the table with this attribute name in `Tables`."""
         if rows:
             before = usage.bytes_written if (usage := telemetry.usage.get()) is not None else 0
-            self.dialect.insert_rows(self, table, rows, conflict)
-            if usage is not None:  # whether or not the dialect went through `run`
+            self.backend.insert_rows(table, rows, conflict)
+            if usage is not None:  # whether or not the backend went through `run`
                 usage.bytes_written = before + telemetry.size_of(rows)
 
     @property
@@ -196,9 +206,9 @@ class Connection(ABC):
         if self.inherited:
             self.execute("RELEASE SAVEPOINT compat")
         elif write:
-            self._end(commit=True)
+            self.end(commit=True)
         else:
-            self.dialect.end_snapshot(self, lambda: self._end(commit=True))
+            self.backend.end_snapshot()
 
     def _undo(self) -> None:
         """Also after a `_start` or a `_keep` that failed."""
@@ -206,10 +216,10 @@ class Connection(ABC):
             self.execute("ROLLBACK TO SAVEPOINT compat")
             self.execute("RELEASE SAVEPOINT compat")
         else:
-            self._end(commit=False)
+            self.end(commit=False)
 
     def _begin(self, write: bool) -> None:
-        self.execute(self.tables.dialect.begin(write))
+        self.execute(self.tables.backend.begin(write))
 
-    def _end(self, *, commit: bool) -> None:
+    def end(self, *, commit: bool) -> None:
         self.execute("COMMIT" if commit else "ROLLBACK")

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 from langgraph_compat.db import driver_classes, driver_errors, telemetry
 from langgraph_compat.db.connect.connector import Connector, Options
 from langgraph_compat.db.connect.targets import connector_for
-from langgraph_compat.db.connection import Connection, ExtraTablesError
+from langgraph_compat.db.connection import Connection, ExtraTablesError, UnpreparedError
 from langgraph_compat.db.group_commit import QueuedWrite
-from langgraph_compat.db.readiness import MIGRATE, Readiness, UnpreparedError
+from langgraph_compat.db.readiness import MIGRATE, Readiness
 from langgraph_compat.db.schema import SchemaState
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, SchemaError
 
@@ -42,10 +42,10 @@ class Database:
     def __init__(self, target: Any, schema_name: str | None = None, options: Options | None = None) -> None:
         self.options = options or Options()
         self.connector = target if isinstance(target, Connector) else connector_for(target, self.options)
-        self.dialect = self.connector.dialect
-        if schema_name is not None and not self.dialect.has_schemas:
+        self.backend = self.connector.backend
+        if schema_name is not None and not self.backend.has_schemas:
             raise InvalidInputError(
-                f"`schema` names a Postgres schema, and {self.dialect.title} has none. Leave it out."
+                f"`schema` names a Postgres schema, and {self.backend.title} has none. Leave it out."
             )
         if schema_name is not None and not (0 < len(schema_name.encode()) < 64 and "\0" not in schema_name):
             raise InvalidInputError("A Postgres schema's name has 1 to 63 bytes and no NUL. Choose another.")
@@ -108,7 +108,7 @@ class Database:
 
     def write_briefly(self, operation: Callable[[Connection], object]) -> None:
         """`write` for a few inserts that are atomic by themselves. They may share a commit with other callers'."""
-        if self.dialect.is_server:  # which lets concurrent commits share a sync by itself
+        if self.backend.is_server:  # which lets concurrent commits share a sync by itself
             self._retrying(partial(self._run, operation, True, self._current().sets_isolation))
             return
         queued = QueuedWrite(queue := self._current().queued, operation)
@@ -134,14 +134,14 @@ class Database:
                 try:
                     return operation(conn)
                 except Exception as error:
-                    if conn.locate and self.dialect.is_missing_table(error):
+                    if conn.locate and self.backend.is_missing_table(error):
                         raise UnpreparedError from error
                     raise
             readiness.describe_blindly(conn)
             with conn.transaction(write=write):
                 readiness.describe(conn, write)
                 if write and not conn.inherited:
-                    self.dialect.limit_idle_time(conn)
+                    conn.backend.limit_idle_time()
                 return operation(conn)
 
         try:
@@ -157,7 +157,7 @@ class Database:
     def _prepare_after(self, error: Exception) -> bool:
         """Whether the error called for another look at the tables, so that a second attempt may succeed."""
         # An application's `cursor` can lead to another file at each call.
-        lacks_ours = self.connector.is_borrowed and self.dialect.is_missing_table(error) and "compat_" in str(error)
+        lacks_ours = self.connector.is_borrowed and self.backend.is_missing_table(error) and "compat_" in str(error)
         if not (lacks_ours or isinstance(error, UnpreparedError | ExtraTablesError)):
             return False
         self.readiness.prepare(insist=not isinstance(error, UnpreparedError))
@@ -261,7 +261,7 @@ class Database:
         except SchemaError as error:
             if not connector.is_drop_in or driver_classes.is_drivers(error):
                 raise
-            raise driver_classes.like_failed_statement(error, self.dialect.is_server) from None
+            raise driver_classes.like_failed_statement(error, self.backend.is_server) from None
 
     def _release(self) -> None:
         """Close our own connections. The next call opens new ones."""

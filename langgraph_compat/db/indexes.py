@@ -12,8 +12,7 @@ from sqlalchemy import Table, case, column, func
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Dialect, Expression
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire.records import ERROR, INTERRUPT
@@ -30,9 +29,10 @@ def can_index(key: str) -> bool:
     return re.fullmatch(r"[A-Za-z0-9_-]{1,36}", key) is not None
 
 
-def metadata_text(dialect: Dialect, metadata: Expression, key: str) -> Expression:
+def metadata_text(tables: Tables, metadata: Expression, key: str) -> Expression:
+    dialect = tables.dialect
     text: Expression = func.substr(dialect.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
-    if dialect.filters_metadata:
+    if tables.backend.filters_metadata:
         return text
     return case((dialect.may_be_unparsable(metadata), constant(f"'{UNPARSABLE}'")), else_=text)
 
@@ -69,14 +69,14 @@ def wanted(tables: Tables, recent: bool, status: bool, keys: Iterable[str]) -> l
                 f"The metadata key {key!r} cannot be indexed. Give one of up to 36 ASCII letters, digits, - and _."
             )
         # Not partial, since Postgres plans by the statistics of an expression only if its index is whole.
-        value = text(metadata_text(dialect, column("metadata"), key))
+        value = text(metadata_text(tables, column("metadata"), key))
         found.append(Index(METADATA + key, tables.checkpoints, f"(({value}))"))
     return found
 
 
 def built(conn: Connection, table: Table) -> dict[str, bool]:
     """Each index of a table by name, and whether it is usable. A concurrent build that fails leaves one that is not."""
-    return {name: bool(is_valid) for name, is_valid in conn.dialect.catalog(conn, table, "indexes")}
+    return {name: bool(is_valid) for name, is_valid in conn.admin.catalog(table, "indexes")}
 
 
 def has_recency(conn: Connection) -> bool:
@@ -93,11 +93,11 @@ def statements(conn: Connection, indexes: Iterable[Index]) -> Iterator[str]:
     for name, table, definition in indexes:
         if (is_usable := built(conn, table).get(name)) is True:
             continue
-        if not conn.dialect.is_server:
+        if not conn.backend.is_server:
             yield f'CREATE INDEX IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}'
             continue
         # A partitioned table's index cannot be built concurrently, but it adopts its partitions' own.
-        partitions = [row[0] for row in conn.dialect.catalog(conn, table, "partitions")]
+        partitions = [row[0] for row in conn.admin.catalog(table, "partitions")]
         if is_usable is False:
             yield f"DROP INDEX {'' if partitions else 'CONCURRENTLY '}IF EXISTS {_beside(table, name)}"
         for partition in partitions:
@@ -115,7 +115,7 @@ def _beside(table: Table, name: str) -> str:
 def build(conn: Connection, indexes: Iterable[Index]) -> None:
     """On Postgres, writers go on meanwhile. On SQLite they wait."""
     if pending := list(statements(conn, indexes)):
-        conn.dialect.distribution(conn, start=False)  # refuses a cluster's worker, and says where to go
+        conn.admin.distribution(start=False)  # refuses a cluster's worker, and says where to go
     with conn.outside_transaction():
         for statement in pending:
             conn.execute(statement)

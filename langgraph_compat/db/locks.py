@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Double, bindparam, cast, delete, select, update
 
+from langgraph_compat.backends.base import is_holder
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.queries import is_holder
+from langgraph_compat.db.sql import Expression
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import CompatError, LockLostError, LockTimeoutError
 
@@ -120,7 +120,7 @@ class Lease:
     def _write(self, operation: Callable[[Connection], T]) -> T:
         # On Postgres, a process that froze inside a transaction would keep the row locked. On SQLite, a
         # borrowed connection may open a transaction by itself, which only ours would commit.
-        return self._database.write(partial(self._where_taken, operation), atomic=not self._database.dialect.is_server)
+        return self._database.write(partial(self._where_taken, operation), atomic=not self._database.backend.is_server)
 
     def _where_taken(self, operation: Callable[[Connection], T], conn: Connection) -> T:
         """Another request may have changed a shared connection's search path since the lock was taken."""
@@ -135,7 +135,7 @@ class Lease:
             started = time.monotonic()
             for statement in statements:
                 conn.run(statement, thread=self._thread_id, token=self.token, lease=self._lease)
-            is_ours = conn.checkpoints.holds_lock(self._thread_id, self.token)
+            is_ours = conn.backend.holds_lock(self._thread_id, self.token)
             self._safe_until = started + self._lease if is_ours else 0.0
             return is_ours
 
@@ -210,7 +210,7 @@ class Hold:
         """Whether it is entered inside a block for the same thread id, which may be another tenant's thread."""
         outer = _callers_hold(self._key)
         return (
-            self._database.dialect.has_schemas
+            self._database.backend.has_schemas
             and self._database.connector.is_borrowed
             and outer is not None
             and outer.is_open()
@@ -218,7 +218,7 @@ class Hold:
 
     def check_tenant(self) -> None:
         outer, thread_id = _callers_hold(self._key), self._key[1]
-        if outer is None or self._database.read(lambda conn: conn.checkpoints.holds_lock(thread_id, outer.lease.token)):
+        if outer is None or self._database.read(lambda conn: conn.backend.holds_lock(thread_id, outer.lease.token)):
             return
         if outer.is_open():
             raise LockLostError(

@@ -6,15 +6,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
+from langgraph_compat.backends.base import Query
 from langgraph_compat.db import remnants, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression, Row
 from langgraph_compat.db.preloaded import PreloadedConnection, rows_in_memory
-from langgraph_compat.db.queries import STUB, Query
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import DELTA_COUNTERS, Address, CheckpointRecord, Serialized, values_in
+from langgraph_compat.wire.records import DELTA_COUNTERS, STUB, Address, CheckpointRecord, Serialized, values_in
 
 Complete: TypeAlias = Callable[[Connection, list[CheckpointRecord]], list[CheckpointRecord]]
 
@@ -59,7 +58,7 @@ class Pages:
         thread_id, namespace, checkpoint_id, before, metadata = self._query
         size = self._size if self._left is None else min(self._size, self._left)
         if thread_id is not None and namespace is not None and checkpoint_id is None and metadata is None:
-            page = self._read(lambda conn: conn.checkpoints.newest(thread_id, namespace, before, size))
+            page = self._read(lambda conn: conn.backend.newest(thread_id, namespace, before, size))
             self._has_more = len(page) == size
             if page:
                 self._query = self._query._replace(before=page[-1].address.checkpoint_id)
@@ -81,15 +80,13 @@ class Pages:
     def _next_found(self, size: int) -> list[CheckpointRecord]:
         """No index has this order, so each search sorts: it finds many addresses at once, and no values."""
         if not self._addresses:
-            filters_here = self._query.metadata is not None and not self._database.dialect.filters_metadata
+            filters_here = self._query.metadata is not None and not self._database.backend.filters_metadata
             count = _ADDRESSES_AT_ONCE if self._left is None or filters_here else min(self._left, _ADDRESSES_AT_ONCE)
-            found, self._after = self._database.read(
-                lambda conn: conn.checkpoints.find(self._query, self._after, count)
-            )
+            found, self._after = self._database.read(lambda conn: conn.backend.find(self._query, self._after, count))
             self._addresses.extend(found)
             self._has_more = self._after is not None
         wanted = [self._addresses.popleft() for _ in range(min(size, len(self._addresses)))]
-        return self._read(lambda conn: conn.checkpoints.load(wanted)) if wanted else []
+        return self._read(lambda conn: conn.backend.load(wanted)) if wanted else []
 
     def _read(self, read: Callable[[Connection], list[CheckpointRecord]]) -> list[CheckpointRecord]:
         return self._database.read(lambda conn: self._complete(conn, read(conn)))
@@ -176,7 +173,7 @@ def pages(
         look = fetch(PAGE_ROWS, True)
         is_last = len(look) < PAGE_ROWS
         if not (is_last or after) and not conn.inherited:
-            conn.dialect.plan_by_index(conn)
+            conn.backend.plan_by_index()
         runs = list(batches(look, lambda row: row[-1])) or [[]]
         for run in runs:
             yield fetch(len(run), False) if _lacks_values(run) else run, is_last and run is runs[-1]
@@ -197,7 +194,7 @@ def blobs(conn: Connection, thread_id: str, keys: Sequence[tuple[str, str, str]]
 
     def fetch(numbers: Iterable[int], small_only: bool) -> dict[int, Row]:
         wanted = {number: keys[number] for number in numbers}
-        found = conn.checkpoints.numbered_blobs(thread_id, wanted, _SMALL if small_only else None) if wanted else []
+        found = conn.backend.numbered_blobs(thread_id, wanted, _SMALL if small_only else None) if wanted else []
         return {row[0]: row[1:] for row in found}
 
     for start in range(0, len(keys), 4 * PAGE_ROWS):
@@ -260,7 +257,7 @@ def preloaded(conn: Connection, thread_ids: Sequence[str]) -> PreloadedConnectio
     names = _table_names(conn)
     threads: dict[str, dict[str, list[Row]]] = {thread_id: {name: [] for name in names} for thread_id in thread_ids}
     if thread_ids and not conn.inherited:
-        conn.dialect.plan_by_index(conn)
+        conn.backend.plan_by_index()
     for name in names if thread_ids else ():
         for row in conn.run(_all_rows, name, threads=sql.json_text(thread_ids)):
             if row[0] not in threads:  # the column's collation makes it equal to another id
@@ -271,5 +268,5 @@ def preloaded(conn: Connection, thread_ids: Sequence[str]) -> PreloadedConnectio
 
 def tags(conn: Connection, thread_id: str) -> set[str | None]:
     """The type tags of a small thread's checkpoints, blobs and writes."""
-    places = {"checkpoints": -4, "writes": -3} | ({"blobs": -3} if conn.dialect.stores_blobs_separately else {})
+    places = {"checkpoints": -4, "writes": -3} | ({"blobs": -3} if conn.backend.stores_blobs_separately else {})
     return {row[at] for name, at in places.items() for page, _ in pages(conn, name, thread_id) for row in page}

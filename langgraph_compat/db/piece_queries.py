@@ -9,9 +9,8 @@ from sqlalchemy import delete, func, select
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Expression, Row
 from langgraph_compat.db.preloaded import rows_in_memory
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.compact import ID_SIZE
 from langgraph_compat.wire.records import PieceId

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 
 
 class PreloadedConnection(Connection):

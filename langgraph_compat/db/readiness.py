@@ -10,10 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from langgraph_compat.backends import registry
+from langgraph_compat.backends.admin import Intent, Place
 from langgraph_compat.db import driver_errors, schema
 from langgraph_compat.db.connect.connector import Connector, Options, stop_if_abandoned
-from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Intent, Place
+from langgraph_compat.db.connection import Connection, UnpreparedError
 from langgraph_compat.db.schema import SchemaState
 from langgraph_compat.db.tables import tables_for
 from langgraph_compat.errors import SchemaError
@@ -29,22 +30,12 @@ _USUAL_AFTER = 3
 _FIRST_LOOK = 0.2
 
 
-class UnpreparedError(SchemaError):
-    """A connection leads to tables that have not been inspected. The user sees it only if that happens twice."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "The checkpoint tables moved between two statements of one call. Give each connection of the pool the "
-            "same search path and role for the same request, or pass `schema=`."
-        )
-
-
 class Readiness:
     def __init__(self, connector: Connector, schema_name: str | None, options: Options) -> None:
         self._connector = connector
         self._schema_name = schema_name
         self._options = options
-        self._given = tables_for(connector.dialect, schema_name)
+        self._given = tables_for(connector.backend, schema_name)
         self.has_answered = False
         self._first_look = threading.RLock()
         self.forget()
@@ -55,7 +46,7 @@ class Readiness:
         self._may_assume = False
         self._visits: tuple[Place | None, int] = None, 0
         self._usual: Place | None = None
-        self._is_unconfigured = self._connector.is_borrowed and not self._connector.dialect.is_server
+        self._is_unconfigured = self._connector.is_borrowed and not self._connector.backend.is_server
 
     @property
     def schemas(self) -> list[str | None]:
@@ -86,7 +77,7 @@ class Readiness:
         if not conn.in_callers_transaction:
             self.describe_blindly(conn)
             try:
-                conn.dialect.configure(conn, 0)
+                conn.admin.configure(0)
             except Exception as error:
                 if driver_errors.code(error) not in ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_ERROR"):
                     raise
@@ -100,20 +91,20 @@ class Readiness:
         if self._connector.is_one_connection and conn.locate is None:
             stop_if_abandoned()
         found, conn.locate = self.last, None
-        if self._connector.dialect.has_schemas and self._connector.is_borrowed:
+        if self._connector.backend.has_schemas and self._connector.is_borrowed:
             if may_assume and self._may_assume and not conn.in_callers_transaction:
                 conn.tables, conn.locate = self._given, partial(self.describe, write=write)
                 conn.usual_place = self._usual
                 return
-            found = self._at(self._given.dialect.find_place(conn, self._schema_name))
+            found = self._at(conn.admin.find_place(self._schema_name))
         elif conn.schema_map:
-            self._given.dialect.find_place(conn, self._schema_name)
+            conn.admin.find_place(self._schema_name)
         if found is None:
             raise UnpreparedError
         if write and (self._options.read_only or not found.has_task_path):
             raise SchemaError(f"{self._connector.description} is read-only or too old to write to. {MIGRATE}")
         tables = found.tables
-        conn.tables = tables if found.has_task_path else tables_for(tables.dialect, tables.schema, False)
+        conn.tables = tables if found.has_task_path else tables_for(tables.backend, tables.schema, False)
         conn.extra_tables, conn.hosts_no_strays = found.extra_tables, found.hosts_no_strays
 
     def _at(self, place: Place) -> SchemaState | None:
@@ -132,9 +123,9 @@ class Readiness:
         if self._connector.is_one_connection:
             stop_if_abandoned()
         self.describe_blindly(conn)
-        place = self._given.dialect.find_place(conn, self._schema_name)
-        conn.tables = self._given = tables_for(conn.dialect.at(place), self._schema_name)
-        conn.tables = tables_for(conn.dialect, conn.dialect.schema_for(conn, place, self._schema_name, intent))
+        place = conn.admin.find_place(self._schema_name)
+        conn.tables = self._given = tables_for(registry.at(place, self._connector.backend), self._schema_name)
+        conn.tables = tables_for(conn.tables.backend, conn.admin.schema_for(place, self._schema_name, intent))
         return place
 
     def run_without_schema_check(self, operation: Callable[[Connection], T]) -> T:
@@ -154,14 +145,14 @@ class Readiness:
         last_migration = self._connector.last_official_migration
         self._aim(conn, intent)
         schema.inspect(conn, last_migration)  # a foreign database is refused before it is touched
-        conn.dialect.configure(conn, self._options.busy_timeout)
+        conn.admin.configure(self._options.busy_timeout)
         schema.migrate(conn, last_migration, self._options.repair, accept_loss=accept_loss)
         return self._inspect(intent, conn)
 
     def migrate(self) -> SchemaState:
         def run(conn: Connection) -> tuple[Place, SchemaState]:
             place, found, _ = self._migrate("setup", conn, accept_loss=True)
-            conn.dialect.note_migrated(conn)
+            conn.admin.note_migrated()
             return place, found
 
         place, found = self._connector.run(run, write=True)
@@ -195,7 +186,7 @@ class Readiness:
         return self._remember(place, found)
 
     def _remember(self, place: Place, found: SchemaState) -> SchemaState:
-        if self._connector.dialect.has_schemas:
+        if self._connector.backend.has_schemas:
             if len(self._places) >= _MOST_PLACES:
                 self._places = {}
             self._places[place], self._usual = found, None

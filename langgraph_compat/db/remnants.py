@@ -12,9 +12,10 @@ from typing import Any
 
 from sqlalchemy import select
 
+from langgraph_compat.backends.delta_history import ChannelHistory, Doubtful, counters_in, skips_history
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import ChannelHistory, Doubtful, counters_in, metadata_of, skips_history
+from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.wire import sqlite_document
@@ -48,7 +49,7 @@ def find(conn: Connection, thread_id: str, namespace: str) -> dict[str, set[str]
     @cache
     def summary(checkpoint_id: str) -> tuple[dict[str, Any], set[str]] | None:
         """Its versions and the channels that it holds, unless it is encrypted whole."""
-        for record in conn.checkpoints.load_unchecked([Address(thread_id, namespace, checkpoint_id)]):
+        for record in conn.backend.load_unchecked([Address(thread_id, namespace, checkpoint_id)]):
             if isinstance(checkpoint := sqlite_document.split(record.checkpoint), Checkpoint):
                 return checkpoint.channel_versions, set(checkpoint.channel_values)
         return None

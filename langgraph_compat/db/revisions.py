@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from alembic import command
 from alembic.config import Config
 
-from langgraph_compat.db.dialects.base import ServerFeatures
+from langgraph_compat.backends.admin import ServerFeatures
 
 if TYPE_CHECKING:
     from langgraph_compat.db.schema import SchemaState

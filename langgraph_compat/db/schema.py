@@ -110,7 +110,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     """Read the schema, and refuse one that is not ours to use. Issues no DDL."""
     tables = conn.tables
     owned = [*tables.official, *tables.extra, tables.locks]
-    rows = conn.dialect.columns(conn, [*(table.name for table in owned), VERSION_TABLE, LEDGER_TABLE])
+    rows = conn.admin.columns([*(table.name for table in owned), VERSION_TABLE, LEDGER_TABLE])
     columns: dict[str, set[str]] = {}
     for table_name, column, *_ in rows:
         columns.setdefault(table_name, set()).add(column)
@@ -120,7 +120,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     revision = conn.run(_revision)[0][0] if VERSION_TABLE in readable else None
     migration = (
         conn.run(_official_migration)[0][0]
-        if tables.dialect.has_migration_ledger and LEDGER_TABLE in readable
+        if tables.backend.has_migration_ledger and LEDGER_TABLE in readable
         else None
     )
     if revision is not None and revision not in REVISIONS:
@@ -147,14 +147,14 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
 
 def _breaking_change(conn: Connection, table: Table, key: set[str]) -> str | None:
     """What an unknown migration did to an official table that our statements cannot work with, if anything."""
-    found = {name: facts for name, *facts in conn.dialect.catalog(conn, table, "columns")}
+    found = {name: facts for name, *facts in conn.admin.catalog(table, "columns")}
     if not found:
         return f"the table {table.name} is gone"
     for column in table.c:
         if column.name not in found:
             return f"the column {table.name}.{column.name} is gone"
         kind, is_generated, *_ = found.pop(column.name)
-        if is_generated or kind.upper() != column.type.compile(conn.dialect.compiler):
+        if is_generated or kind.upper() != column.type.compile(conn.tables.dialect.compiler):
             return f"the column {table.name}.{column.name} is now {'generated' if is_generated else kind}"
     for name, (_, _, has_default, is_required) in found.items():
         if is_required and not has_default:
@@ -173,14 +173,14 @@ def pending_statements(
 ) -> list[str]:
     """The SQL that makes the schema current. On a cluster, new tables join the ones that are distributed."""
     if found.is_current:
-        return conn.dialect.distribution(conn, start=True) if distribute else []
+        return conn.admin.distribution(start=True) if distribute else []
     from langgraph_compat.db import revisions  # Alembic is slow to import
 
-    shown = found if qualified else replace(found, tables=tables_for(conn.dialect, None))
+    shown = found if qualified else replace(found, tables=tables_for(conn.tables.backend, None))
     # Each revision does only what `found` lacks, so starting over makes tables that were dropped again.
     start = None if found.revision == REVISIONS[-1] else found.revision
-    distribution = conn.dialect.distribution(conn, start=distribute)
-    return revisions.render(shown, conn.dialect.features(conn), start) + distribution
+    distribution = conn.admin.distribution(start=distribute)
+    return revisions.render(shown, conn.admin.features(), start) + distribution
 
 
 def _compact_thread(tables: Tables) -> Any:
@@ -214,7 +214,7 @@ def migrate(
     while time.monotonic() < deadline:
         try:
             with conn.transaction():
-                if conn.dialect.try_migration_lock(conn):
+                if conn.admin.try_migration_lock():
                     found = inspect(conn, last_migration)
                     if statements := pending_statements(conn, found, distribute=distribute):
                         logger.info("Migrating the checkpoint tables to revision %s", REVISIONS[-1])

@@ -8,10 +8,11 @@ import re
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     FromClause,
     LargeBinary,
     Table,
@@ -24,10 +25,13 @@ from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.sql import ClauseElement
 
 from langgraph_compat._json import orjson
-from langgraph_compat.db.dialects.base import Expression, OnConflict
 from langgraph_compat.db.tables import Tables, tables_for
 
 Statement: TypeAlias = Callable[..., ClauseElement]
+Expression: TypeAlias = ColumnElement[Any]
+Row: TypeAlias = tuple[Any, ...]
+# What an insert does with a key that is already stored: keep the row, or update these columns.
+OnConflict: TypeAlias = Literal["keep"] | tuple[str, ...]
 
 _NAMES = DefaultDialect().identifier_preparer
 _ANY_SCHEMA = "__any_schema__"
@@ -47,7 +51,7 @@ class Compiled(NamedTuple):
 def compiled(statement: Statement, tables: Tables, options: tuple[Hashable, ...]) -> Compiled:
     if tables.schema not in (None, _ANY_SCHEMA):
         # Compiling takes milliseconds, which each of thousands of tenants would otherwise pay for each statement.
-        shared = compiled(statement, tables_for(tables.dialect, _ANY_SCHEMA, tables.has_task_path), options)
+        shared = compiled(statement, tables_for(tables.backend, _ANY_SCHEMA, tables.has_task_path), options)
         schema = _NAMES.quote_identifier(tables.schema)
         return shared._replace(text=shared.text.replace(_ANY_SCHEMA, schema))
     result: Any = statement(tables, *options).compile(dialect=tables.dialect.compiler)

@@ -1,11 +1,12 @@
 """The tables as the current schema has them: the official savers' own, and ours beside them."""
 
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Column, Double, Integer, LargeBinary, MetaData, Table, Text
 
-from langgraph_compat.db.dialects.base import Dialect
+if TYPE_CHECKING:
+    from langgraph_compat.backends.base import Backend
 
 VERSION_TABLE = "compat_schema_version"
 LEDGER_TABLE = "checkpoint_migrations"
@@ -26,8 +27,8 @@ def _text(*names: str) -> list[Column[Any]]:
 class Tables:
     """One database's tables. Column order is the order of the row tuples that `Connection.insert` takes."""
 
-    def __init__(self, dialect: Dialect, schema: str | None, has_task_path: bool) -> None:
-        self.dialect = dialect
+    def __init__(self, backend: type["Backend"], schema: str | None, has_task_path: bool) -> None:
+        self.backend, self.dialect = backend, backend.dialect
         self.schema = schema
         # Files of LangGraph.js and of old releases lack the column until they are migrated.
         self.has_task_path = has_task_path
@@ -37,20 +38,20 @@ class Tables:
             meta,
             *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
             *_text("parent_checkpoint_id", "type"),
-            Column("checkpoint", dialect.document_type),
-            Column("metadata", dialect.document_type),
+            Column("checkpoint", self.dialect.document_type),
+            Column("metadata", self.dialect.document_type),
         )
         self.writes = Table(
-            dialect.writes_table,
+            backend.writes_table,
             meta,
             *_key("thread_id", "checkpoint_ns", "checkpoint_id"),
             *_text("task_path"),
             *_key("task_id"),
             Column("idx", Integer, primary_key=True),
             *_text("channel", "type"),
-            Column(dialect.write_data_column, LargeBinary),
+            Column(backend.write_data_column, LargeBinary),
         )
-        self.write_data = self.writes.c[dialect.write_data_column]
+        self.write_data = self.writes.c[backend.write_data_column]
         self.blobs = Table(
             "checkpoint_blobs",
             meta,
@@ -86,11 +87,11 @@ class Tables:
         self.ledger = Table(LEDGER_TABLE, meta, Column("v", Integer, primary_key=True))
         self.version = Table(VERSION_TABLE, meta, *_key("version_num"))
 
-        self.official = [self.checkpoints, self.writes, *([self.blobs] if dialect.stores_blobs_separately else [])]
+        self.official = [self.checkpoints, self.writes, *([self.blobs] if backend.stores_blobs_separately else [])]
         self.extra = [self.transcripts, self.entries, self.pieces]
 
 
 @lru_cache(maxsize=256)
-def tables_for(dialect: Dialect, schema: str | None, has_task_path: bool = True) -> Tables:
+def tables_for(backend: type["Backend"], schema: str | None, has_task_path: bool = True) -> Tables:
     """Shared between savers, so that a new saver finds its statements already compiled."""
-    return Tables(dialect, schema, has_task_path)
+    return Tables(backend, schema, has_task_path)

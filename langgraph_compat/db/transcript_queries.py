@@ -7,7 +7,7 @@ from sqlalchemy import Table, delete, func, select
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Expression
+from langgraph_compat.db.sql import Expression
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire.records import Serialized, Transcript, TranscriptEntry

@@ -114,7 +114,7 @@ class ThreadState:
         return mark
 
     def record(self, address: Address) -> CheckpointRecord:
-        return self._reader.resolved(self._reader.conn.checkpoints.load([address]))[0]
+        return self._reader.resolved(self._reader.conn.backend.load([address]))[0]
 
     def opened(self, checkpoint: Checkpoint | Serialized) -> Checkpoint:
         if isinstance(opened := sqlite_document.split(checkpoint), Serialized):

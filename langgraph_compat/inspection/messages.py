@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import msgpack
 from sqlalchemy import select
 
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import sql
-from langgraph_compat.db.queries import ChannelHistory, metadata_of
+from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import select
 
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import ChannelHistory, in_order, write_of
+from langgraph_compat.db.rows import in_order, write_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.reader.pieces import with_open_container
@@ -69,7 +70,7 @@ class StoredThread:
 
     def record(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
         """Without an id, the latest."""
-        found = self.conn.checkpoints.get(self.thread_id, namespace, checkpoint_id)
+        found = self.conn.backend.get(self.thread_id, namespace, checkpoint_id)
         return found and self.opened(found)
 
     def opened(self, record: CheckpointRecord) -> CheckpointRecord:

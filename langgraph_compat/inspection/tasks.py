@@ -134,7 +134,7 @@ def _sends(thread: StoredThread, record: CheckpointRecord, checkpoint: Checkpoin
                 return []
             raise
         return sends if isinstance(sends, list) else []
-    if checkpoint.v < 4 and record.parent_id and thread.conn.dialect.keeps_sends_on_parent:
+    if checkpoint.v < 4 and record.parent_id and thread.conn.backend.keeps_sends_on_parent:
         [(_, writes)] = thread.writes(record.address.namespace, [record.parent_id], [TASKS])
         if writes:
             return [thread.raw(TASKS, write.value) for write in writes]

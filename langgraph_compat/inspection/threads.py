@@ -143,12 +143,12 @@ def _latest(conn: Connection, outlines: Sequence[Outline]) -> Iterator[Checkpoin
     while page := outlines[start : start + size]:
         addresses = [Address(outline.thread_id, "", outline.root_id or "") for outline in page]
         try:
-            records = conn.checkpoints.load(addresses)
+            records = conn.backend.load(addresses)
         except DamagedDataError:
             records = []
             for address in addresses:
                 with suppress(DamagedDataError):
-                    records += conn.checkpoints.load([address])
+                    records += conn.backend.load([address])
         yield from map({record.address: record for record in records}.get, addresses)
         start, size = start + size, paging.next_page_size(size, records)
 

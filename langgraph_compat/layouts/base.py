@@ -8,10 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, get_args
 
+from langgraph_compat.backends.base import Backend, Preconditions
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Dialect
-from langgraph_compat.db.queries import Preconditions
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
 from langgraph_compat.wire.language import Language
@@ -63,7 +62,7 @@ class Layout(Protocol):
     def writer(self, db: Database, serializer: "Serializer", js: Callable[[], "JsReader"]) -> "CheckpointWriter":
         """For live objects. It imports LangGraph, which nothing else here does."""
 
-    def translated(self, read: Read, dialect: Dialect, translation: Translation) -> Iterator[ThreadItem]:
+    def translated(self, read: Read, backend: type[Backend], translation: Translation) -> Iterator[ThreadItem]:
         """A thread of any layout in this one's language."""
 
     def holds(self, conn: Connection, thread_id: str) -> bool:

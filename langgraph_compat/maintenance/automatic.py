@@ -24,8 +24,8 @@ from langgraph_compat._util import LRUCache
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Row
 from langgraph_compat.db.locks import Lease
+from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import (
     CompatError,

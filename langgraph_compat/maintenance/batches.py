@@ -30,7 +30,7 @@ class Pacer:
         def timed(conn: Connection) -> T:
             nonlocal started, keeps_locks
             started, keeps_locks = time.monotonic(), conn.in_callers_transaction
-            with conn.dialect.overwriting(conn):
+            with conn.admin.overwriting():
                 return batch(conn)
 
         if (pause := self._resume_at - time.monotonic()) > 0:
@@ -40,6 +40,6 @@ class Pacer:
         # The lower bound keeps a batch's fixed cost, as on a distant server, from shrinking it to nothing.
         self.budget = int(min(MOST_BYTES, max(MOST_BYTES / 8, self.budget * min(2, TARGET_SECONDS / took))))
         # A server queues those who wait.
-        if not (self._db.dialect.is_server or keeps_locks):
+        if not (self._db.backend.is_server or keeps_locks):
             self._resume_at = time.monotonic() + min(took, _LONGEST_POLL)
         return result

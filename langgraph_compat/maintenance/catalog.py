@@ -9,12 +9,12 @@ from typing import Any
 from sqlalchemy import Table, and_, case, func, or_, select, union
 
 from langgraph_compat._json import orjson
+from langgraph_compat.backends.base import Query
 from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression, Row
-from langgraph_compat.db.queries import Query, metadata_of
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.rows import metadata_of
+from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire import ids, json_codec, secrets, sqlite_document
@@ -65,7 +65,7 @@ def _count(condition: Any) -> Any:
 def activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime | None:
     if (seconds := ids.time_of(checkpoint_id)) is not None:
         return datetime.fromtimestamp(seconds, UTC)
-    for record in conn.checkpoints.load(conn.checkpoints.find(Query(thread_id, None, checkpoint_id), None, 1)[0]):
+    for record in conn.backend.load(conn.backend.find(Query(thread_id, None, checkpoint_id), None, 1)[0]):
         if not isinstance(checkpoint := sqlite_document.split(record.checkpoint), Serialized):
             try:
                 made = datetime.fromisoformat(checkpoint.ts)
@@ -167,7 +167,7 @@ def _presence(tables: Tables, has_extra_tables: bool) -> Any:
 def look(conn: Connection, thread_id: str) -> tuple[bool, bool]:
     """Whether there is such a thread, and whether there are values under its id, which can outlast it."""
     is_storable = thread_id == thread_id.encode(errors="replace").decode()
-    if not is_storable or ("\0" in thread_id and not conn.dialect.stores_any_text):
+    if not is_storable or ("\0" in thread_id and not conn.backend.stores_any_text):
         return False, False
     [(exists, has_values)] = conn.run(_presence, conn.has_extra_tables, thread=thread_id)
     return bool(exists), bool(has_values)
@@ -228,17 +228,17 @@ def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among
     for at, (key, spellings, choices) in enumerate(keys):
         if key:
             texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
-            text = indexes.metadata_text(dialect, row.metadata, key)
+            text = indexes.metadata_text(tables, row.metadata, key)
             # Given threads are found by their ids. Spelled so, the test cannot draw the planner to the key's index.
             statement = statement.where((text.op("||")(constant("''")) if among else text).self_group().in_(texts))
-        if dialect.filters_metadata:
+        if tables.backend.filters_metadata:
             documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
             statement = statement.where(or_(*(dialect.json_contains(row.metadata, one) for one in documents)))
     if among:
         statement = statement.where(dialect.one_of(row.thread_id, "threads"))
     if limited:
         return statement.limit(sql.int_param("limit"))
-    return statement.distinct() if dialect.filters_metadata else statement.add_columns(row.metadata)
+    return statement.distinct() if tables.backend.filters_metadata else statement.add_columns(row.metadata)
 
 
 def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Double, bindparam, delete, select
 
+from langgraph_compat.backends.admin import Stage
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Stage
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
 from langgraph_compat.maintenance import batches, catalog, orphans, retention, sizes
@@ -45,7 +45,7 @@ def _is_unspecific(wanted: object) -> bool:
 
 
 def _check_outside_transaction(conn: Connection) -> None:
-    if conn.in_callers_transaction and not conn.dialect.is_server:
+    if conn.in_callers_transaction and not conn.backend.is_server:
         raise RefusedError(
             "The connection is inside a transaction, where the file cannot be rid of erased text. Nothing was "
             "erased. Commit or roll back first."
@@ -107,7 +107,7 @@ def _run_stage(stage: Stage, pacer: batches.Pacer, conn: Connection) -> bool:
 
 def _wipe(db: Database, pacer: batches.Pacer, rewrite: bool) -> bool:
     budget = sys.maxsize if rewrite else batches.MOST_BYTES
-    for stage in db.read(lambda conn: conn.dialect.wiping(conn, budget)):
+    for stage in db.read(lambda conn: conn.admin.wiping(budget)):
         while not pacer.write(partial(_run_stage, stage, pacer), atomic=False):
             pass
     return sizes.empty_log(db, pacer)

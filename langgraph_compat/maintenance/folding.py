@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import STUB, ChannelHistory, Preconditions
 from langgraph_compat.errors import CompatError, RefusedError
 from langgraph_compat.layouts.base import layout_of
 from langgraph_compat.maintenance import carried_writes
@@ -20,7 +21,16 @@ from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadInd
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.messages import fields_of
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Cipher, Serialized, Value, updates_in
+from langgraph_compat.wire.records import (
+    STUB,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Cipher,
+    Serialized,
+    Value,
+    updates_in,
+)
 from langgraph_compat.wire.values import ESCAPED, OVERWRITE, Code, Ext
 
 if TYPE_CHECKING:
@@ -133,7 +143,7 @@ class _Folder:
 
     def _read(self, address: Address, channels: Iterable[str]) -> tuple[CheckpointRecord, dict[str, ChannelHistory]]:
         """The checkpoint, and for each channel either its own value or its history."""
-        [record] = self._reader.resolved(self._reader.conn.checkpoints.load([address]))
+        [record] = self._reader.resolved(self._reader.conn.backend.load([address]))
         values = self._opened(record.checkpoint).channel_values
         own = {name: ChannelHistory((values[name],), []) for name in channels if name in values}
         return record, own | self._reader.history(address, [c for c in channels if c not in own], self._opened)
@@ -174,7 +184,7 @@ class _Folder:
         metadata = {key: value for key, value in record.metadata.items() if key == "parents"}
         metadata |= {"source": "loop", "step": record.metadata["step"] - 1}
         metadata[STUB] = {channel: updates_in(record.metadata, channel) for channel, _ in carried}
-        [stored] = self._reader.conn.checkpoints.load([record.address])
+        [stored] = self._reader.conn.backend.load([record.address])
         if (stub := stub_like(stored, address, metadata, self._serializer)) is None:
             raise _UnreadableError
         return Fold(stub, carried, self._cipher, record.address)
@@ -218,7 +228,7 @@ def store(conn: Connection, fold: Fold) -> None:
     encode = layout_of(conn, stub.thread_id).encoder(preconditions, fold.cipher)
     writes = [carried_writes.numbered(n, name, encode(name, value)) for n, (name, value) in enumerate(fold.writes, 1)]
     preconditions.old_pieces -= preconditions.new_pieces.keys()
-    conn.checkpoints.before_losing_parent([fold.child])
-    conn.checkpoints.put(fold.stub, Preconditions())
-    conn.checkpoints.put_writes(stub, writes, False, preconditions)
+    conn.backend.before_losing_parent([fold.child])
+    conn.backend.put(fold.stub, Preconditions())
+    conn.backend.put_writes(stub, writes, False, preconditions)
     carried_writes.link(conn, fold.child, stub)

@@ -63,10 +63,10 @@ def candidates(db: Database) -> Iterator[tuple[str, bool]]:
 
 def _remove(conn: Connection, thread_id: str, budget: int, dry_run: bool) -> tuple[Removed, bool]:
     """What goes in one batch, and whether more is left."""
-    conn.dialect.check_no_strays(conn, thread_id)
+    conn.admin.check_no_strays(thread_id)
     index = ThreadIndex(conn, thread_id)
     # Row-level security may hide another tenant's checkpoints and still show their pieces.
-    if not index.checkpoints and conn.dialect.find_place(conn, conn.tables.schema).secured:
+    if not index.checkpoints and conn.admin.find_place(conn.tables.schema).secured:
         return Removed(), False
     since = time.time() - LONGEST_WAIT
     loose = [a for a in index.writes if a not in index.checkpoints and (ids.time_of(a.checkpoint_id) or since) < since]

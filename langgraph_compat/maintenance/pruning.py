@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from langgraph_compat.backends.base import Preconditions
 from langgraph_compat.db import piece_queries, transcript_queries
 from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import STUB, Preconditions
 from langgraph_compat.layouts.base import leftovers
 from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
 from langgraph_compat.maintenance import batches, carried_writes, folding, removal, stubs, threads
@@ -18,7 +18,7 @@ from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_ha
 from langgraph_compat.reader import thread_index
 from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
 from langgraph_compat.wire.compact import ID_SIZE
-from langgraph_compat.wire.records import Address, CheckpointRecord, Metadata, PieceId
+from langgraph_compat.wire.records import STUB, Address, CheckpointRecord, Metadata, PieceId
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -76,9 +76,7 @@ def _plan(
         return _Plan([], {}, {}, {}, Removed())
     # Of a checkpoint that stays for its metadata, nothing else needs to.
     findable = last_to_have_a_key(index, keep_last) if keep_findable else []
-    emptied = {
-        record.address: stubs.emptied(record, serializer) for record in conn.checkpoints.load_unchecked(findable)
-    }
+    emptied = {record.address: stubs.emptied(record, serializer) for record in conn.backend.load_unchecked(findable)}
     whole = marked[-1:] + [address for address, stub in emptied.items() if stub is None]
     (survivors := Survivors(index, dependencies)).choose(keep_last, whole)
     folds, unread = folding.plan(index, dependencies, survivors, serializer) if may_fold else ([], [])
@@ -163,7 +161,7 @@ def _batch(conn: Connection, thread_id: str, plan: _Plan, budget: int) -> tuple[
         return None
     going = {step.address for step in plan.steps}
     staying = [address for address in parents if address not in going]
-    conn.checkpoints.before_losing_parent([address for address in staying if parents[address] in going])
+    conn.backend.before_losing_parent([address for address in staying if parents[address] in going])
     is_last = sum(step.cost for step in plan.steps) + _cost(plan.spare) <= budget
     is_last |= len(plan.steps) == 1 and not plan.spare
     count = len(plan.steps) if is_last else fitting((step.cost for step in plan.steps[:-1]), budget)
@@ -198,7 +196,7 @@ def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address
     parents |= dict.fromkeys(orphans)
     removal.remove_rows(index, gone, orphans)
     for stub in (step.stub for step in steps if step.stub):
-        index.conn.checkpoints.put(stub, Preconditions())
+        index.conn.backend.put(stub, Preconditions())
         parents[stub.address] = None
     blobs = {key: size for step in steps for key, size in step.blobs.items()}
     in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))

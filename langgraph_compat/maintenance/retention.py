@@ -12,7 +12,7 @@ from sqlalchemy import select
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import metadata_of
+from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
 from langgraph_compat.maintenance import batches, catalog, orphans, sizes, threads

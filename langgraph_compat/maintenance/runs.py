@@ -123,7 +123,7 @@ def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Addres
             continue  # a subgraph's call that the thread has moved past
         if any(key.is_carried for key in carried_writes.keys_at(index.conn, [start])[start.checkpoint_id]):
             raise _leap_back(index, child, start)
-        source, writes = entries[child].metadata.get("source"), index.conn.checkpoints.writes_at(start)
+        source, writes = entries[child].metadata.get("source"), index.conn.backend.writes_at(start)
         if source not in ("loop", "update"):
             continue
         stopped = {write.task_id for write in writes if write.channel in UNFINISHED_WRITES}

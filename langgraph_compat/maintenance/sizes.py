@@ -12,8 +12,7 @@ from sqlalchemy import LargeBinary, Table, func, select, union_all
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.layouts.base import layouts
 from langgraph_compat.maintenance import orphans, plaintext
@@ -92,11 +91,11 @@ def _channels(conn: Connection, thread_id: str) -> Counter[str]:
         sizes.update({channel: totals.size for channel, totals in by_channel.items()})
     for key, size in index.blob_sizes().items():
         sizes[key.channel] += size
-    for record in () if conn.dialect.stores_blobs_separately else index.records(index.checkpoints):
+    for record in () if conn.backend.stores_blobs_separately else index.records(index.checkpoints):
         checkpoint = sqlite_document.split(record.checkpoint)
         values = {ENCRYPTED: checkpoint} if isinstance(checkpoint, Serialized) else checkpoint.channel_values
         sizes.update({name: len(value.data) for name, value in values.items() if isinstance(value, Serialized)})
-    sizes.update(conn.checkpoints.inline_sizes(thread_id))
+    sizes.update(conn.backend.inline_sizes(thread_id))
     for layout in layouts():
         sizes.update(layout.sizes(index))
     return sizes
@@ -117,7 +116,7 @@ def stats(db: Database, top: int) -> Stats:
             threads,
             checkpoints,
             size,
-            conn.dialect.disk_bytes(conn),
+            conn.admin.disk_bytes(),
             largest,
             channels[:top],
             plaintext.count_threads(conn),
@@ -129,7 +128,9 @@ def stats(db: Database, top: int) -> Stats:
 def empty_log(db: Database, pacer: Pacer) -> bool:
     """False if a reader held on to SQLite's WAL for all of `busy_timeout`."""
     deadline = time.monotonic() + db.options.busy_timeout
-    while not (is_empty := pacer.write(db.dialect.empty_log, atomic=False)) and time.monotonic() < deadline:
+    while (
+        not (is_empty := pacer.write(lambda conn: conn.admin.empty_log(), atomic=False)) and time.monotonic() < deadline
+    ):
         db.sleep(0.02)
     return is_empty
 
@@ -150,14 +151,14 @@ def reclaim(db: Database) -> Reclaimed:
     """Rewrite the tables without their free space and their orphaned pieces. Writers wait meanwhile."""
 
     def measure(conn: Connection) -> int:
-        return conn.dialect.disk_bytes(conn)
+        return conn.admin.disk_bytes()
 
     def rewrite(conn: Connection) -> int:
         before = measure(conn)
-        conn.dialect.reclaim(conn)
+        conn.admin.reclaim()
         return before
 
-    db.read(db.dialect.require_owner)
+    db.read(lambda conn: conn.admin.require_owner())
     orphans.remove_all(db, Pacer(db))
     before = db.write(rewrite, atomic=False)
     is_log_empty = empty_log(db, Pacer(db))

@@ -2,10 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from langgraph_compat.db.queries import STUB
 from langgraph_compat.errors import CompatError
 from langgraph_compat.wire import sqlite_document
-from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, Metadata, Serialized
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    STUB,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+)
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer

@@ -51,14 +51,14 @@ def _ids(tables: Tables) -> Any:
 def lock_for_update(db: Database, conn: Connection, thread_id: str) -> None:
     """Start changing a thread inside a write transaction: no other writer, and no holder that lost its lock."""
     conn.check_not_shared(thread_id)
-    conn.dialect.check_no_strays(conn, thread_id)
-    conn.checkpoints.exclude_writers(thread_id)
-    conn.checkpoints.check_holder(thread_id, locks.current_holder(db, thread_id))
+    conn.admin.check_no_strays(thread_id)
+    conn.backend.exclude_writers(thread_id)
+    conn.backend.check_holder(thread_id, locks.current_holder(db, thread_id))
 
 
 def rows_open_to_others(conn: Connection, thread_id: str) -> dict[str, int]:
     """By table, the thread's rows that an official saver can add to despite `lock_for_update`."""
-    tables = conn.tables.official if conn.dialect.is_server else ()
+    tables = conn.tables.official if conn.backend.is_server else ()
     return {table.name: conn.run(_count, table.name, thread=thread_id)[0][0] for table in tables}
 
 
@@ -89,7 +89,7 @@ def copy_thread(db: Database, source: str, target: str) -> None:
             )
         # Checkpoints go first, so whatever an official saver adds meanwhile, each has its values.
         for table in conn.thread_tables:
-            found = conn.dialect.catalog(conn, table, "copied columns")
+            found = conn.admin.catalog(table, "copied columns")
             conn.run(_copy, table.name, tuple(name for (name,) in found), thread=source, target=target)
         if not originals.issubset(conn.run(_ids, thread=target)):
             raise RefusedError(

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from sqlalchemy import select
 from xxhash import xxh3_128_digest
 
+from langgraph_compat.backends.base import MissingBlobError
 from langgraph_compat.db import remnants, sql, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import MissingBlobError
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.base import leftovers
@@ -122,12 +122,12 @@ class _Check:
 
     def _load(self, address: Address) -> list[CheckpointRecord]:
         try:
-            return self._conn.checkpoints.load([address])
+            return self._conn.backend.load([address])
         except MissingBlobError as error:
             for key in sorted({BlobKey(address.namespace, *lost) for lost in error.lost.items()} - self._lost):
                 self._lost.add(key)
                 self._report("missing-blob", address, f"No value is stored for version {key.version!r}.", key.channel)
-            return self._conn.checkpoints.load_unchecked([address])
+            return self._conn.backend.load_unchecked([address])
 
     def _record(self, record: CheckpointRecord) -> None:
         address = record.address

@@ -11,9 +11,9 @@ from sqlalchemy import select
 
 from langgraph_compat.db import paging, sql, transcript_queries
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
 from langgraph_compat.db.preloaded import rows_in_memory
-from langgraph_compat.db.queries import in_order, metadata_of, serialized_of, write_of
+from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of
+from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.reader.thread_reader import ThreadReader
@@ -89,7 +89,7 @@ def read_thread(conn: Connection, thread_id: str, *, split: bool = True, expand:
         stored = _with_writes(conn, thread_id)
         for item in _expanded(conn, stored) if expand else stored:
             if isinstance(item, CheckpointRecord):
-                item = sends.gathered(item) if conn.dialect.keeps_sends_on_parent else opened(item) if split else item
+                item = sends.gathered(item) if conn.backend.keeps_sends_on_parent else opened(item) if split else item
             yield item
     except DamagedDataError as error:
         if f"thread {thread_id!r}" in str(error):
@@ -142,7 +142,7 @@ def _write_groups(conn: Connection, thread_id: str, after: Row, until: Row) -> I
 
 
 def _checkpoints(conn: Connection, thread_id: str, page: list[Row]) -> Iterator[Checkpoint | Serialized]:
-    if not conn.dialect.stores_blobs_separately:
+    if not conn.backend.stores_blobs_separately:
         for row in page:
             stored = serialized_of(row[3], row[4])
             yield sqlite_document.split(stored) if stored.tag in sqlite_document.CONTAINER_TAGS else stored
@@ -156,7 +156,7 @@ def _checkpoints(conn: Connection, thread_id: str, page: list[Row]) -> Iterator[
         held = {key: held[key] if key in held else _blob(next(fetched)) for key in own}
         blobs = [(key[1], value) for key, value in held.items() if value is not None]
         checkpoint = postgres_document.from_rows(row[4], blobs)
-        conn.checkpoints.check_blobs(Address(thread_id, *row[:2]), checkpoint, metadata_of(row[5]), blobs)
+        conn.backend.check_blobs(Address(thread_id, *row[:2]), checkpoint, metadata_of(row[5]), blobs)
         yield checkpoint
 
 

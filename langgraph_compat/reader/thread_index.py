@@ -12,7 +12,7 @@ from sqlalchemy import func, null, select
 
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import metadata_of
+from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import SerializationError
 from langgraph_compat.reader import pieces
@@ -55,7 +55,7 @@ def _checkpoints(tables: Tables, listed: bool) -> Any:
     row = tables.checkpoints.c
     versions = (
         tables.dialect.json_text_at(row.checkpoint, "channel_versions")
-        if tables.dialect.stores_blobs_separately
+        if tables.backend.stores_blobs_separately
         else null()
     )
     size = tables.dialect.stored_size(row.checkpoint) + tables.dialect.stored_size(row.metadata)
@@ -135,14 +135,14 @@ class ThreadIndex:
         return found
 
     def blob_sizes(self) -> dict[BlobKey, int]:
-        found = self.conn.run(_blobs, thread=self.thread_id) if self.conn.dialect.stores_blobs_separately else []
+        found = self.conn.run(_blobs, thread=self.thread_id) if self.conn.backend.stores_blobs_separately else []
         return {BlobKey(*row[:3]): row[3] for row in found}
 
     def records(self, addresses: Iterable[Address]) -> Iterator[CheckpointRecord]:
         """These checkpoints as they are stored, a bounded page at a time."""
         wanted, start, size = list(addresses), 0, paging.FIRST_PAGE
         while start < len(wanted):
-            page = self.conn.checkpoints.load_unchecked(wanted[start : start + size])
+            page = self.conn.backend.load_unchecked(wanted[start : start + size])
             start, size = start + size, paging.next_page_size(size, page)
             yield from map(pieces.with_open_container, page)
 

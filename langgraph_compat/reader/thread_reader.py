@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, groupby
 from typing import TYPE_CHECKING
 
+from langgraph_compat.backends.base import Opener
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import remnants, transcript_queries
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import STUB, ChannelHistory, Opener
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.pieces import PieceCache, PieceResolver
 from langgraph_compat.wire.records import (
+    STUB,
     Address,
     CheckpointRecord,
     Serialized,
@@ -41,12 +43,12 @@ class ThreadReader:
 
     def checkpoint(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
         """Without an id, the latest."""
-        found = self.conn.checkpoints.get(self.thread_id, namespace, checkpoint_id)
+        found = self.conn.backend.get(self.thread_id, namespace, checkpoint_id)
         # A stub that holds no writes stays only for its metadata, and reads as the deleted checkpoint that it was.
         return None if found is None or found.metadata.get(STUB) == {} else self.resolved([found])[0]
 
     def resolved(self, records: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
-        """For records as `CheckpointQueries` gives them."""
+        """For records as `Backend` gives them."""
         opened = list(map(pieces.with_open_container, records))
         if not (found := [value for record in opened for value in pieces.compact_values_of(record)]):
             return opened
@@ -73,13 +75,13 @@ class ThreadReader:
         return list(map(self.resolver(values), values))
 
     def writes(self, address: Address) -> list[Write]:
-        stored = self.conn.checkpoints.writes_at(address)
+        stored = self.conn.backend.writes_at(address)
         resolve = self.resolver(write.value for write in stored)
         return [write._replace(value=resolve(write.value)) for write in stored]
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         """What each delta channel is rebuilt from."""
-        found = remnants.checked(self.conn, address, lambda: self.conn.checkpoints.history(address, channels, opener))
+        found = remnants.checked(self.conn, address, lambda: self.conn.backend.history(address, channels, opener))
         seeds = ((channel, value) for channel, (seed, _) in found.items() for value in seed)
         if not (values := pieces.compact_values(seeds, chain(*(writes for _, writes in found.values())))):
             return found

@@ -23,11 +23,12 @@ from langgraph.checkpoint.base import Checkpoint as LiveCheckpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.backends.base import Query
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connect.connector import ThreadRunner, running_loop
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.paging import Pages
-from langgraph_compat.db.queries import ChannelHistory, Query
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.python import lineage, transcripts
@@ -211,13 +212,13 @@ class SaverCore:
         """Before format 4, Postgres kept a checkpoint's Sends only as writes of its parent."""
         checkpoint, address = record.checkpoint, record.address
         if (
-            not conn.dialect.keeps_sends_on_parent
+            not conn.backend.keeps_sends_on_parent
             or isinstance(checkpoint, Serialized)
             or checkpoint.v >= 4
             or not record.parent_id
         ):
             return record
-        parent = conn.checkpoints.get(address.thread_id, address.namespace, record.parent_id)
+        parent = conn.backend.get(address.thread_id, address.namespace, record.parent_id)
         sends = [write.value for write in (parent.writes if parent else ()) if write.channel == TASKS]
         if not sends:
             return record
@@ -305,7 +306,7 @@ class SaverCore:
         self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
         writer, excluded = self.writer, self.excluded
         # Old releases list channel values under this key, and metadata is never encrypted.
-        if self.db.dialect.drops_writes_metadata or not self.serializer.is_transparent:
+        if self.db.backend.drops_writes_metadata or not self.serializer.is_transparent:
             excluded = excluded | {"writes"}
         stored_metadata = arguments.stored_metadata(config, metadata, excluded, self.kept)
         self.guard.before_writing(self.db, thread_id, base_id, running)
@@ -336,7 +337,7 @@ class SaverCore:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
         if checkpoint_id is None:
             query = self._as_stored(Query(thread_id, namespace), config)
-            latest, _ = self.db.read(lambda conn: conn.checkpoints.find(query, None, 1))
+            latest, _ = self.db.read(lambda conn: conn.backend.find(query, None, 1))
             checkpoint_id = latest[0].checkpoint_id if latest else ""
         address, loads = Address(thread_id, namespace, checkpoint_id), self.serializer.loads
         histories = self._histories(address, identifiers(channels, "channel"), config)

@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPoolConnector
 from langgraph_compat.db.connect.connector import (
     Connector,
@@ -27,7 +28,6 @@ from langgraph_compat.db.connect.connector import (
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver.core import SaverCore
@@ -45,9 +45,9 @@ class _Unknown(Connector):
 
     is_borrowed = True
 
-    def __init__(self, dialect: Dialect, error: InvalidInputError) -> None:
-        self.dialect, self._message = dialect, str(error)
-        self.description = f"the {dialect.title} connection"
+    def __init__(self, backend: type[Backend], error: InvalidInputError) -> None:
+        self.backend, self._message = backend, str(error)
+        self.description = f"the {backend.title} connection"
 
     def borrow(self, write: bool) -> AbstractContextManager[Connection]:
         raise InvalidInputError(self._message)
@@ -64,7 +64,7 @@ class DropInConnector(Connector):
         self._last: tuple[Any, Connector] | None = None
         self.loop_runner = LoopRunner()
         self._thread_runner = ThreadRunner(1)
-        self.dialect = self.target.dialect
+        self.backend = self.target.backend
 
     def start(self, options: Options) -> None:
         self._options, self._thread_runner = options, ThreadRunner(options.pool_size)
@@ -86,7 +86,7 @@ class DropInConnector(Connector):
                 try:
                     last = conn, connector_for(conn, self._options)
                 except InvalidInputError as error:
-                    last = conn, _Unknown(self._saver._DIALECT, error)
+                    last = conn, _Unknown(self._saver._BACKEND, error)
                 self._known.set(id(conn), last)
             self._last = last
         return last[1]
@@ -208,7 +208,7 @@ class Unhonoured:
 
 
 class DropInSaver(SQLSaver):
-    _DIALECT: ClassVar[Dialect]
+    _BACKEND: ClassVar[type[Backend]]
     _IS_ASYNC: ClassVar[bool] = False
     _UNHONOURED: ClassVar[dict[str, Unhonoured]] = {}
 

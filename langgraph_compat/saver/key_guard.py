@@ -12,7 +12,7 @@ from sqlalchemy import case, select, union_all
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import serialized_of
+from langgraph_compat.db.rows import serialized_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.wire import compact, sqlite_document
@@ -24,7 +24,7 @@ _BURST = 16
 
 
 def _neighbours(tables: Tables) -> Any:
-    table = tables.blobs if tables.dialect.stores_blobs_separately else tables.checkpoints
+    table = tables.blobs if tables.backend.stores_blobs_separately else tables.checkpoints
     row, thread = table.c, sql.text_param("thread")
     wrappers = [sql.constant(f"'{tag}'") for tag in (*compact.TAGS, *sqlite_document.CONTAINER_TAGS)]
     data = case((row.type.in_(wrappers), row.blob if table is tables.blobs else row.checkpoint))

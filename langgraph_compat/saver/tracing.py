@@ -105,7 +105,7 @@ class _Operation:
     def __init__(self, db: Database, name: str, subject: Any) -> None:
         location = db.connector.target.location
         known = {"db.namespace": location.database, "server.address": location.host, "server.port": location.port}
-        self._labels: dict[str, Any] = {"db.system.name": db.dialect.name, "db.operation.name": name}
+        self._labels: dict[str, Any] = {"db.system.name": db.backend.name, "db.operation.name": name}
         self._labels |= {key: value for key, value in known.items() if value}
         self._pool = "/".join(str(part) for part in (location.host, location.port, location.database) if part)
         self._usage, self._seconds = telemetry.Usage(), 0.0

@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, get_checkpoint_metadata
 
 from langgraph_compat._json import orjson
-from langgraph_compat.db.queries import Query
+from langgraph_compat.backends.base import Query
 from langgraph_compat.errors import InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.serde import upstream
 from langgraph_compat.wire import secrets

@@ -12,7 +12,7 @@ from sqlalchemy import case, select
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import serialized_of
+from langgraph_compat.db.rows import serialized_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import codec, compact, sqlite_document
@@ -27,7 +27,7 @@ def _values(tables: Tables, are_writes: bool, of_thread: bool) -> Any:
         tables.write_data
         if are_writes
         else tables.blobs.c.blob
-        if tables.dialect.stores_blobs_separately
+        if tables.backend.stores_blobs_separately
         else tables.checkpoints.c.checkpoint
     )
     table = data.table

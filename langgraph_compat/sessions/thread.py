@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import delete, func, or_, select, update
 
+from langgraph_compat.backends.base import Preconditions
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import OpenTransaction
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.queries import Preconditions, metadata_of
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.rows import metadata_of
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.layouts.python.writer import Put
@@ -239,7 +239,7 @@ class SessionThread:
             # Never compact: a result is short-lived, and pieces would stay behind when it is cleared.
             writes.append(Write(place, task_id, 0, PENDING, self._serializer.dumps(result, address, PENDING)))
         if writes:
-            self._conn.checkpoints.put_writes(address, writes, True, Preconditions())
+            self._conn.backend.put_writes(address, writes, True, Preconditions())
 
     def load_pending(self) -> list[Any]:
         self.refuse_graph_thread()

@@ -11,7 +11,7 @@ from langgraph_compat.db.connect.connector import LoopRunner, Options
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import DatabaseError, InvalidInputError
 from langgraph_compat.layouts.base import repair
 
@@ -65,7 +65,7 @@ def takes_schema(database: Any) -> bool:
     if _borrowed(database) is not None or is_other_saver(database):
         return False
     with open_database(database, None, read_only=True) as db:
-        return db.dialect.has_schemas
+        return db.backend.has_schemas
 
 
 @contextmanager

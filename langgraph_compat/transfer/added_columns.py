@@ -9,7 +9,7 @@ from sqlalchemy import Table
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import RefusedError
 
 _ByColumn: TypeAlias = dict[str, set[object]]
@@ -43,21 +43,21 @@ class _Added:
 
     def __init__(self, conn: Connection, table: Table, thread_id: str) -> None:
         self._conn, self._table, self._thread_id = conn, table, thread_id
-        self._dialect, self._name = conn.dialect, sql.quoted(table)
-        self._param = conn.dialect.placeholder
+        self._admin, self._name = conn.admin, sql.quoted(table)
+        self._param = conn.admin.placeholder
         self._key = [column.name for column in table.primary_key]
         found = map(_Column._make, self._catalog("columns"))
         self.columns = [column for column in found if column.name not in table.c]
         self.before = self._values()
 
     def _catalog(self, part: str) -> list[Row]:
-        return self._dialect.catalog(self._conn, self._table, part)
+        return self._admin.catalog(self._table, part)
 
     def _values(self) -> dict[Row, Row]:
         """By key."""
         if not self.columns:
             return {}
-        shown = [self._dialect.unconverted(_quoted(column.name)) for column in self.columns]
+        shown = [self._admin.unconverted(_quoted(column.name)) for column in self.columns]
         text = f"SELECT {', '.join([*self._key, *shown])} FROM {self._name} WHERE thread_id = {self._param(1)}"
         width = len(self._key)
         return {tuple(row[:width]): tuple(row[width:]) for row in self._conn.execute(text, [self._thread_id])}
@@ -99,7 +99,7 @@ class _Added:
         if not changed:
             return now
         columns = [self.columns[at] for at in settable]
-        values = [self._dialect.converted(self._param(n), c.type) for n, c in enumerate(columns, start=1)]
+        values = [self._admin.converted(self._param(n), c.type) for n, c in enumerate(columns, start=1)]
         sets = ", ".join(f"{_quoted(column.name)} = {value}" for column, value in zip(columns, values, strict=True))
         tests = " AND ".join(f"{name} = {self._param(n)}" for n, name in enumerate(self._key, start=len(columns) + 1))
         self._conn.execute_many(f"UPDATE {self._name} SET {sets} WHERE {tests}", changed)

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from langgraph_compat.db import locks, paging
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import OnConflict, Row
 from langgraph_compat.db.preloaded import PreloadedConnection
+from langgraph_compat.db.sql import OnConflict, Row
 from langgraph_compat.errors import CompatError, DatabaseError
 from langgraph_compat.layouts.base import Layout, layout_named, layout_of
 from langgraph_compat.reader.stream import read_thread
@@ -93,9 +93,9 @@ class _Group:
         return stored
 
     def _write(self, conn: Connection, source: Database) -> list[str]:
-        free = conn.checkpoints.try_exclude_writers(list(self._trials))
+        free = conn.backend.try_exclude_writers(list(self._trials))
         for thread_id in free:
-            conn.checkpoints.check_holder(thread_id, locks.current_holder(self._copier.db, thread_id))
+            conn.backend.check_holder(thread_id, locks.current_holder(self._copier.db, thread_id))
         # The threads were read before they were locked. In place, one that is absent now was deleted since.
         in_target, in_source = paging.threads_with_rows(conn, free), _read(source, paging.threads_with_rows, free)
         new = [thread_id for thread_id in free if thread_id in in_source and thread_id not in in_target]

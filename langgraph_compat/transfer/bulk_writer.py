@@ -8,10 +8,11 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from langgraph_compat.backends.base import Backend, Preconditions
 from langgraph_compat.db import driver_errors, paging, piece_queries
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Dialect, Row
-from langgraph_compat.db.queries import Preconditions, in_order, write_rows
+from langgraph_compat.db.rows import in_order, write_rows
+from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import DamagedDataError, DatabaseError, RefusedError, SchemaError
 from langgraph_compat.layouts.base import Layout, layout_named
 from langgraph_compat.reader.stream import opened
@@ -40,10 +41,12 @@ _NOT_PRIMITIVE = frozenset([*range(0x80, 0xA0), *range(0xC4, 0xCA), *range(0xD4,
 class Shaper:
     """Follows one thread. What it returns is what reading the target will give."""
 
-    def __init__(self, dialect: Dialect, layout: Layout, lose: Callable[[str, str], None], hides: bool = False) -> None:
+    def __init__(
+        self, backend: type[Backend], layout: Layout, lose: Callable[[str, str], None], hides: bool = False
+    ) -> None:
         """With `hides`, every value is to pass through a cipher or a custom serializer."""
-        self.dialect, self.layout, self._lose, self._hides = dialect, layout, lose, hides
-        self.sends = SendPlacer(dialect.keeps_sends_on_parent, lose)
+        self.backend, self.layout, self._lose, self._hides = backend, layout, lose, hides
+        self.sends = SendPlacer(backend.keeps_sends_on_parent, lose)
         self.language: Language | None = None
         # Postgres: the channels of the last record whose blobs no earlier record had.
         self.new_blobs: set[str] = set()
@@ -66,12 +69,12 @@ class Shaper:
         if len(item.writes) > 1:
             item = CheckpointRecord(item.address, item.parent_id, item.checkpoint, item.metadata, in_order(item.writes))
         record = self.sends.placed(
-            opened(item) if self.dialect.stores_blobs_separately or self.layout.encodes_each_value else item
+            opened(item) if self.backend.stores_blobs_separately or self.layout.encodes_each_value else item
         )
         checkpoint, metadata = record.checkpoint, record.metadata
-        if not self.dialect.stores_any_text:
+        if not self.backend.stores_any_text:
             metadata = self._for_jsonb(metadata)
-        if self.dialect.stores_blobs_separately:
+        if self.backend.stores_blobs_separately:
             if isinstance(checkpoint, Checkpoint):
                 placed = _as_blobs(checkpoint) if self._hides else _with_blobs(checkpoint, is_js)
                 checkpoint, self.new_blobs = self._versions.distinct(record.address, placed)
@@ -195,7 +198,7 @@ class Batch:
             self._queue("entries", [(*item[:-1], *self._recoding.finished("entries", item.value))])
         else:
             if isinstance(item, CheckpointRecord):
-                (self._add_with_blobs if self._conn.dialect.stores_blobs_separately else self._add_as_one_value)(item)
+                (self._add_with_blobs if self._conn.backend.stores_blobs_separately else self._add_as_one_value)(item)
             rows = write_rows(item.address, item.writes)
             self._queue("writes", [(*row[:-2], *self._pack_write(row[-3], Serialized(*row[-2:]))) for row in rows])
             if self._preconditions.new_pieces:
@@ -208,9 +211,7 @@ class Batch:
 
     def _add_with_blobs(self, record: CheckpointRecord) -> None:
         stored = self._shaper.sends.as_serialized(record)
-        row, blobs = self._conn.checkpoints.rows_of(
-            self._with_document_sealed(stored) if self._recoding.hides else stored
-        )
+        row, blobs = self._conn.backend.rows_of(self._with_document_sealed(stored) if self._recoding.hides else stored)
         if isinstance(record.checkpoint, Serialized):
             self.needs_our_saver = True
         else:
@@ -257,7 +258,7 @@ class Batch:
             }
             joined = sqlite_document.join_container(Checkpoint(checkpoint.fields, values))
             record = CheckpointRecord(record.address, record.parent_id, joined, record.metadata)
-        self._queue("checkpoints", [self._conn.checkpoints.rows_of(record)[0]])
+        self._queue("checkpoints", [self._conn.backend.rows_of(record)[0]])
 
     def _queue(self, table: str, rows: Iterable[Row]) -> None:
         for row in rows:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, Read, Translation, layout_named, layout_of
 from langgraph_compat.layouts.js.hints import GraphLike, hints_of
@@ -67,13 +67,13 @@ class Serializers:
         if decrypt or target is not BaseCheckpointSaver.serde or not getattr(self._source, "is_transparent", True):
             self._target = serializer.Serializer(target, False)
 
-    def recoding(self, thread_id: str, dialect: Dialect, masking: Masking) -> Recoding:
+    def recoding(self, thread_id: str, backend: type[Backend], masking: Masking) -> Recoding:
         if self._target is None:
             return Recoding(masking)
         from langgraph_compat.transfer.reserializing import SerializerRecoding
 
         return SerializerRecoding(
-            self._source, self._target, thread_id, dialect, masking, self.encrypts, self._guards_ciphertext
+            self._source, self._target, thread_id, backend, masking, self.encrypts, self._guards_ciphertext
         )
 
 
@@ -176,7 +176,7 @@ class ThreadCopier:
         self._damaged.discard(thread_id)
 
     def recoding(self, thread_id: str) -> Recoding:
-        return self._serializers.recoding(thread_id, self.db.dialect, self.masking)
+        return self._serializers.recoding(thread_id, self.db.backend, self.masking)
 
     def move(self, thread_id: str, read: Read, *, stored_as: Layout | None = None) -> None:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""
@@ -227,9 +227,9 @@ class ThreadCopier:
         if self._renames is not None:
             from langgraph_compat.transfer.renaming import renamed_thread
 
-            items = renamed_thread(thread_id, read, self._renames, self.layout, self.db.dialect, options)
+            items = renamed_thread(thread_id, read, self._renames, self.layout, self.db.backend, options)
         else:
-            items = iter(read()) if self.layout is None else self.layout.translated(read, self.db.dialect, options)
+            items = iter(read()) if self.layout is None else self.layout.translated(read, self.db.backend, options)
         for item in items:
             yield item
             if self.progress is not None and isinstance(item, CheckpointRecord):

@@ -16,7 +16,7 @@ _ON_A_SERVER = (
 
 def is_one_file(source: Database, target: Database) -> bool:
     def path_of(db: Database) -> str:
-        return "" if db.dialect.is_server else db.call(lambda: db.run_without_schema_check(_main_file))
+        return "" if db.backend.is_server else db.call(lambda: db.run_without_schema_check(_main_file))
 
     return bool((one := path_of(source)) and (other := path_of(target)) and os.path.samefile(one, other))
 
@@ -33,7 +33,7 @@ def _analyze(conn: Connection) -> None:
 
 def remove(db: Database) -> list[str]:
     """Notes on what remains. Postgres's only way shuts out even readers, so its owner chooses the time."""
-    if db.dialect.is_server:
+    if db.backend.is_server:
         db.call(lambda: db.write(_analyze))
         return [_ON_A_SERVER]
     if not db.call(lambda: sizes.reclaim(db)).is_log_empty:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Layout, Read, Translation
 from langgraph_compat.layouts.js import bookkeeping, renaming, task_ids
@@ -50,7 +50,7 @@ _FIXED = {"nodes": recognition.is_fixed_node, "keys": recognition.is_fixed_key}
 
 
 def renamed_thread(
-    thread_id: str, read: Read, renames: Renames, layout: Layout | None, target: Dialect, options: Translation
+    thread_id: str, read: Read, renames: Renames, layout: Layout | None, target: type[Backend], options: Translation
 ) -> Iterator[ThreadItem]:
     """The names are those that the source has, so they change before the language does."""
     renaming_options = options._replace(report=TranslationReport())
@@ -76,7 +76,9 @@ class _LastStep(NamedTuple):
 class _ThreadRenamer:
     """Reads the thread once to plan, and refuses it there if names collide or cannot be read."""
 
-    def __init__(self, thread_id: str, read: Read, renames: Renames, target: Dialect, options: Translation) -> None:
+    def __init__(
+        self, thread_id: str, read: Read, renames: Renames, target: type[Backend], options: Translation
+    ) -> None:
         self._thread_id, self._read, self._renames = thread_id, read, renames
         self._target, self._options = target, options
         self._given = hints_of(options.hints)

@@ -13,7 +13,7 @@ from typing import Any
 import ormsgpack
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.errors import CompatError, DamagedDataError, RefusedError, SerializationError
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.transfer.masking import Masking
@@ -93,14 +93,14 @@ class SerializerRecoding(Recoding):
         source: Serializer | None,
         target: Serializer,
         thread_id: str,
-        dialect: Dialect,
+        backend: type[Backend],
         masking: Masking,
         encrypts: bool,
         guards_ciphertext: bool,
     ) -> None:
         """`guards_ciphertext` refuses encrypted values, for a target that may read them and writes plain ones."""
         super().__init__(masking)
-        self.source, self.target, self.dialect = source, target, dialect
+        self.source, self.target, self.backend = source, target, backend
         self.encrypts, self.guards_ciphertext = encrypts, guards_ciphertext
         self.cipher = target.cipher
         self.hides = target.cipher is not None or not target.has_stock_bytes
@@ -213,7 +213,7 @@ class _Opener:
         if isinstance(checkpoint := record.checkpoint, Serialized):
             result = self._opened(checkpoint, record.address, _WHOLE)
             self._note_stale(
-                self._recoding.dialect.stores_blobs_separately and getattr(result, "tag", None) != "pickle"
+                self._recoding.backend.stores_blobs_separately and getattr(result, "tag", None) != "pickle"
             )
             return result
         values: dict[str, Value] = {}

@@ -64,7 +64,7 @@ def write_thread(
     layout = layout or layout_named("python")
     with (
         access.transaction(db, write=True) as conn,
-        closing(Shaper(db.dialect, layout, losses.add, recoding.hides)) as shaper,
+        closing(Shaper(db.backend, layout, losses.add, recoding.hides)) as shaper,
     ):
         threads.lock_for_update(db, conn, thread_id)
         items = _counted(items, result)
@@ -73,7 +73,7 @@ def write_thread(
         # Counted before `items` is first read, since in place they are these very rows.
         rows = threads.rows_open_to_others(conn, thread_id) if exists else None
         if exists:
-            if db.dialect.is_server:
+            if db.backend.is_server:
                 conn.run(_lock_answers, thread=thread_id)
             result.outcome = "replaced"
             if not replace:
@@ -108,7 +108,7 @@ def write_thread(
                     "was left as it is. Check the source, or delete the thread from the target first."
                 )
         if losses and not accept_loss:
-            raise losses.refusal(db.dialect.title, _ACCEPT)
+            raise losses.refusal(db.backend.title, _ACCEPT)
     result.losses = list(losses)
     return result
 
@@ -126,10 +126,10 @@ def stage_thread(
 ) -> tuple[ThreadResult, Check]:
     """`write_thread` for a thread that has no row in the target. The caller locks it, stores it and checks it."""
     result, losses = ThreadResult(thread_id), Losses(thread_id)
-    with closing(Shaper(outbox.dialect, layout, losses.add, recoding.hides)) as shaper:
+    with closing(Shaper(outbox.tables.backend, layout, losses.add, recoding.hides)) as shaper:
         check = _store(outbox, result, shaper, map(shaper.shaped, _counted(items, result)), recoding)
     if losses and not accept_loss:
-        raise losses.refusal(outbox.dialect.title, _ACCEPT)
+        raise losses.refusal(outbox.backend.title, _ACCEPT)
     result.losses = list(losses)
     return result, check
 

@@ -23,6 +23,11 @@ DELTA_COUNTERS = "counters_since_delta_snapshot"
 COPIED = "compat_copied_1"
 # The metadata key that lists the secrets that `keep_metadata` left readable. Reads leave it out.
 KEPT = "compat_kept_1"
+# The metadata key of a checkpoint whose state a prune took out. It has, for each DeltaChannel whose history the stub
+# holds as writes, the count of updates that those stand for.
+STUB = "compat_stub_1"
+# Channels that LangGraph clears at almost every step.
+TRIGGERS = ("branch:", "start:", "__start__")
 
 
 class Serialized(NamedTuple):

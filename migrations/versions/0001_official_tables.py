@@ -21,7 +21,7 @@ def required(name: str, kind: Any = sa.Text, default: str | None = None) -> sa.C
 def upgrade() -> None:
     options = op.get_context().opts
     found, schema = options["found"], options["found"].tables.schema
-    dialect = found.tables.dialect
+    backend, dialect = found.tables.backend, found.tables.dialect
 
     def create(name: str, *columns: sa.Column[Any], key: tuple[str, ...]) -> None:
         if name in found.columns:
@@ -29,7 +29,7 @@ def upgrade() -> None:
         place = required("thread_id"), required("checkpoint_ns", default="")
         primary_key = sa.PrimaryKeyConstraint("thread_id", "checkpoint_ns", *key)
         table = op.create_table(name, *place, *columns, primary_key, schema=schema)
-        if tuning := dialect.tuning(table, options["features"]):
+        if tuning := backend.admin.tuning(table, options["features"]):
             op.execute(sa.DDL(tuning).against(table))  # type: ignore[no-untyped-call]
 
     lineage = (
@@ -41,7 +41,7 @@ def upgrade() -> None:
     output = required("idx", sa.Integer), required("channel"), sa.Column("type", sa.Text)
     task_path = required("task_path", default="")
     write_key = ("checkpoint_id", "task_id", "idx")
-    if dialect.stores_blobs_separately:
+    if backend.stores_blobs_separately:
         documents = required("checkpoint", dialect.document_type), required("metadata", dialect.document_type, "{}")
         create("checkpoints", *lineage, *documents, key=("checkpoint_id",))
         value = required("channel"), required("version"), required("type"), sa.Column("blob", sa.LargeBinary)
@@ -54,7 +54,7 @@ def upgrade() -> None:
 
     if found.tables.writes.name in found.columns and not found.has_task_path:
         op.add_column(found.tables.writes.name, task_path, schema=schema)
-    if dialect.has_migration_ledger:
+    if backend.has_migration_ledger:
         complete_ledger(found, options["features"].official_bytes <= LARGEST_TO_INDEX)
 
 

@@ -41,5 +41,5 @@ def upgrade() -> None:
         if name in found.columns:
             continue
         table = op.create_table(name, key("thread_id"), *columns, schema=found.tables.schema)
-        if tuning := found.tables.dialect.tuning(table, op.get_context().opts["features"]):
+        if tuning := found.tables.backend.admin.tuning(table, op.get_context().opts["features"]):
             op.execute(sa.DDL(tuning).against(table))  # type: ignore[no-untyped-call]

@@ -218,7 +218,7 @@ def test_a_snapshot_keeps_a_thread_that_is_deleted_meanwhile(database, entrance,
         counts = conn.execute("SELECT count(*) FROM checkpoints")
         for name in "abcdefgh":
             other.delete_thread(name)
-        return counts, [len(conn.checkpoints.get(name, "", None).checkpoint.channel_values) for name in "abcdefgh"]
+        return counts, [len(conn.backend.get(name, "", None).checkpoint.channel_values) for name in "abcdefgh"]
 
     with SQLSaver(entrance) as saver, SQLSaver(database) as other:
         for name in "abcdefgh":
@@ -231,7 +231,7 @@ def test_a_snapshot_during_which_a_shard_moves_is_taken_again(cluster, database)
         seen.append(conn.execute("SELECT count(*) FROM checkpoints"))  # each worker now has its snapshot
         if len(seen) == 1:
             cluster.move(database, "t", "block_writes")
-        return conn.checkpoints.get("t", "", None)
+        return conn.backend.get("t", "", None)
 
     seen = []
     with SQLSaver(database) as saver:

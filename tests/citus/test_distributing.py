@@ -75,8 +75,8 @@ def test_an_idle_saver_notices_the_change_at_its_next_write_or_prune(cluster, pl
         put(writer, {"n": 2})
         janitor.prune(["t"])
         assert len(list(writer.list(thread("t")))) == 1 and values_at(writer) == {"n": 2}
-        dialects = {type(saver._compat.db.readiness.last.tables.dialect).__name__ for saver in (writer, janitor)}
-        assert dialects == {"Citus"}
+        dialects = {saver._compat.db.readiness.last.tables.backend.__name__ for saver in (writer, janitor)}
+        assert dialects == {"CitusBackend"}
 
 
 def test_a_later_migration_distributes_its_tables(database):

@@ -14,10 +14,10 @@ from langgraph.checkpoint.postgres import ShallowPostgresSaver
 from langgraph.checkpoint.postgres.base import MIGRATIONS
 
 from langgraph_compat import SQLSaver
+from langgraph_compat.backends.postgres.backend import PostgresBackend
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db import revisions
 from langgraph_compat.db import schema as migrating
-from langgraph_compat.db.dialects.postgres import POSTGRES
-from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.db.schema import REVISIONS
 from langgraph_compat.db.tables import VERSION_TABLE, tables_for
 from langgraph_compat.errors import InvalidInputError, SchemaError
@@ -66,7 +66,7 @@ def test_our_tables_are_the_official_ones_and_our_own(kind, make_database):
 
 
 def test_the_migrations_make_the_tables_that_the_code_declares(kind, database):
-    tables = tables_for(POSTGRES if kind == "postgres" else SQLITE, None)
+    tables = tables_for(PostgresBackend if kind == "postgres" else SqliteBackend, None)
     with connect(set_up(database)) as connection:
         for table in [*tables.official, *tables.extra, tables.locks, tables.version]:
             described = connection.execute(f"SELECT * FROM {table.name}").description

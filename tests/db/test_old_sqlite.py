@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from langgraph_compat.db.dialects.sqlite import OLDEST_SQLITE
+from langgraph_compat.backends.sqlite.admin import OLDEST_SQLITE
 from tests.support import ROOT, every_feature, official_saver
 from tests.support.savers import put, values_at
 

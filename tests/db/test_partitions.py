@@ -7,7 +7,9 @@ import pytest
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.dialects import postgres
+from langgraph_compat.backends import registry
+from langgraph_compat.backends.postgres.admin import PostgresAdmin
+from langgraph_compat.backends.postgres.citus import CitusBackend
 from tests.support import connect, run_sql
 from tests.support.exercise import exercise
 from tests.support.routing import plans, plans_for_one_thread
@@ -60,9 +62,9 @@ def graph_for(saver, layout):
 def statements(request, monkeypatch):
     """The statements for Citus are valid on any Postgres, so they are tested without a cluster too."""
     if request.param != "plain":
-        monkeypatch.setattr(postgres.Postgres, "at", lambda *_: postgres.CITUS)
-        for method in "distribution", "is_distributed", "disk_bytes", "end_snapshot":  # which read its catalog
-            monkeypatch.delattr(postgres.Citus, method)
+        monkeypatch.setattr(registry, "at", lambda *_: CitusBackend)
+        monkeypatch.setattr(CitusBackend, "admin", PostgresAdmin)
+        monkeypatch.delattr(CitusBackend, "end_snapshot")  # like its admin, it reads Citus's catalog
 
 
 def test_every_operation_works(partitioned, layout):

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.dialects import postgres_schemas
+from langgraph_compat.backends.postgres import schemas
 from langgraph_compat.errors import InvalidInputError, LockLostError, LockTimeoutError, SchemaError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
 from tests.support import official_saver, run_sql
@@ -374,7 +374,7 @@ def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(ch
             saver.setup()
         converse(agent := stock_agent(saver), 1, "first")
         with monkeypatch.context() as patch:
-            patch.setattr(postgres_schemas, "find", None)  # each write is one statement
+            patch.setattr(schemas, "find", None)  # each write is one statement
             converse(agent, 1, "first", start=1)
         pieces = count(postgres_url, "a.compat_pieces")
         connection.execute(FROZEN.format("a") if change != "policy" else "")

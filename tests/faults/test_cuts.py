@@ -118,7 +118,7 @@ def test_retries_end_with_an_error_and_the_saver_recovers(postgres_url, proxy):
 
 
 def test_a_vanished_client_does_not_hold_its_thread_for_ever(postgres_url, proxy, monkeypatch):
-    monkeypatch.setattr("langgraph_compat.db.dialects.postgres.IDLE_WRITER_TIMEOUT", 0.3)
+    monkeypatch.setattr("langgraph_compat.backends.postgres.backend.IDLE_WRITER_TIMEOUT", 0.3)
     with SQLSaver(proxy.url(postgres_url)) as saver:
         take_turn(build(saver), "t")
         # The server is left inside the first attempt's transaction, and never hears that the client is gone.

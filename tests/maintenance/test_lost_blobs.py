@@ -13,8 +13,8 @@ from langgraph.graph import START, StateGraph
 from fixtures.python.scenarios import encrypting, thread
 from langgraph_compat import SQLSaver, copy_threads
 from langgraph_compat._util import LRUCache
+from langgraph_compat.backends.postgres import losses
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects import postgres_losses
 from langgraph_compat.errors import CompatError, DamagedDataError
 from tests.js.sides import JsSide, ask_node, needs_node
 from tests.support import connect, goldens, official_saver, run_sql
@@ -50,7 +50,7 @@ def graph_of(saver, without=()):
 
 
 def as_another_worker(monkeypatch):
-    monkeypatch.setattr(postgres_losses, "_blobless", LRUCache(100))
+    monkeypatch.setattr(losses, "_blobless", LRUCache(100))
 
 
 def lose(url, channel):

@@ -1,7 +1,7 @@
 """Many threads, quickly: a chat that the official saver wrote, cloned in SQL behind our back."""
 
-from langgraph_compat.db.dialects.postgres import POSTGRES
-from langgraph_compat.db.dialects.sqlite import SQLITE
+from langgraph_compat.backends.postgres.backend import PostgresBackend
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.tables import tables_for
 from tests.support import is_postgres, official_saver, run_sql
 from tests.support.graphs import chat_graph, talk
@@ -28,7 +28,7 @@ def add_crowd(target, threads):
         else f"CAST(json_patch(CAST(metadata AS TEXT), json_object({owners})) AS BLOB)",
     }
     numbers = f"WITH RECURSIVE numbers(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {threads})"
-    for table in tables_for(POSTGRES if postgres else SQLITE, None).official:
+    for table in tables_for(PostgresBackend if postgres else SqliteBackend, None).official:
         names = table.c.keys()
         run_sql(
             target,

@@ -9,6 +9,8 @@ from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from langgraph_compat.backends.postgres.backend import PostgresBackend
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.connect import borrowed_sqlite
 from langgraph_compat.db.connect.connector import (
     Connector,
@@ -21,8 +23,6 @@ from langgraph_compat.db.connect.connector import (
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connect.postgres import location_of
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.postgres import POSTGRES
-from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import RefusedError
 
 T = TypeVar("T")
@@ -73,11 +73,11 @@ class BorrowedConnector(Connector):
         self._is_async = driver in ("psycopg_async", "aiosqlite")
         self._lock = lock_of(connection)
         self._is_psycopg = driver.startswith("psycopg")
-        self.dialect = POSTGRES if self._is_psycopg else SQLITE
+        self.backend = PostgresBackend if self._is_psycopg else SqliteBackend
         self.runner = LoopRunner() if self._is_async else ThreadRunner(1)
-        self.description = f"the {self.dialect.title} connection"
+        self.description = f"the {self.backend.title} connection"
         # A SQLite connection holds no file lock until it is used.
-        self._pid = os.getpid() if self.dialect.is_server else None
+        self._pid = os.getpid() if self.backend.is_server else None
 
     @cached_property
     def location(self) -> Location:  # type: ignore[override]
@@ -122,7 +122,7 @@ class BorrowedConnector(Connector):
 
 
 class BorrowedPoolConnector(Connector):
-    dialect = POSTGRES
+    backend = PostgresBackend
     reconnects = True
     is_borrowed = True
     description = "the Postgres pool"

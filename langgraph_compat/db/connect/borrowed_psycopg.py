@@ -15,12 +15,12 @@ from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy.util import await_only
 
+from langgraph_compat.backends.postgres.backend import PostgresBackend, isolation
 from langgraph_compat.db import sql
 from langgraph_compat.db.connect import pgbouncer
 from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
-from langgraph_compat.db.dialects.postgres import POSTGRES, isolation
+from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import tables_for
 from langgraph_compat.errors import RefusedError
 
@@ -103,7 +103,7 @@ class _HeldLock:
 
 
 class BorrowedPsycopgConnection(Connection):
-    tables = tables_for(POSTGRES, None)
+    tables = tables_for(PostgresBackend, None)
     is_open = False
     # Whether the borrow ends whatever transaction is left open.
     ends_transaction = False
@@ -185,7 +185,7 @@ class BorrowedPsycopgConnection(Connection):
         await_only(asyncio.sleep(seconds)) if self._is_async else time.sleep(seconds)
 
     def withhold_syncs(self) -> None:
-        """Until `_end`. Entering a nested pipeline would sync, so an open one is joined as it is."""
+        """Until `end`. Entering a nested pipeline would sync, so an open one is joined as it is."""
         self._unsynced = ExitStack()
         if not self.connection.pgconn.pipeline_status:
             self._unsynced.enter_context(self.enter(self.connection.pipeline()))
@@ -211,7 +211,7 @@ class BorrowedPsycopgConnection(Connection):
             return super()._begin(write)
         self.execute(f"SET TRANSACTION {isolation(write)}")
 
-    def _end(self, *, commit: bool) -> None:
+    def end(self, *, commit: bool) -> None:
         self.claim()
         if (pipeline := self._unsynced) is None:
             with self.synced():
@@ -226,7 +226,7 @@ class BorrowedPsycopgConnection(Connection):
 
     def finish(self, *, commit: bool) -> None:
         if not self.is_idle:
-            self._end(commit=commit)
+            self.end(commit=commit)
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:

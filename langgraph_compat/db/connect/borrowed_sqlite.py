@@ -14,7 +14,7 @@ from sqlalchemy.util import await_only
 
 from langgraph_compat.db.connect.connector import InterruptedTransactionError
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 
 T = TypeVar("T")
 

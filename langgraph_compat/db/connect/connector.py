@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Dialect
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.errors import DatabaseError, SyncCallOnLoopError
 
@@ -241,7 +241,7 @@ class Location(NamedTuple):
 
 
 class Connector(ABC):
-    dialect: Dialect
+    backend: type[Backend]
     runner: Runner
     # Names the database in messages. It never holds a password.
     description: str

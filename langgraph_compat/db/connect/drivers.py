@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy.util import await_only
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 
 
 class Entered:

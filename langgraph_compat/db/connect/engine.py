@@ -12,6 +12,7 @@ import sqlalchemy
 from sqlalchemy import Engine, NullPool, Pool, QueuePool, SingletonThreadPool, StaticPool, exc
 from sqlalchemy.util import await_only
 
+from langgraph_compat.backends.registry import BY_DRIVER
 from langgraph_compat.db import driver_errors, sql
 from langgraph_compat.db.connect.borrowed import inherited, lock_of
 from langgraph_compat.db.connect.connector import (
@@ -28,9 +29,7 @@ from langgraph_compat.db.connect.connector import (
 from langgraph_compat.db.connect.sqlite_files import SqliteFile, file_named
 from langgraph_compat.db.connect.sqlite_slots import FORK_WAIT
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
-from langgraph_compat.db.dialects.postgres import POSTGRES
-from langgraph_compat.db.dialects.sqlite import SQLITE
+from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import InvalidInputError
 
 # A server-side cursor cannot write, and without parameters psycopg would leave a doubled "%" as it is.
@@ -40,7 +39,7 @@ _OPTIONS: dict[str, Any] = {"stream_results": False, "yield_per": None, "no_para
 class EngineConnection(Connection):
     def __init__(self, connection: sqlalchemy.Connection) -> None:
         self._connection = connection
-        self._is_server = _DRIVERS[connection.dialect.driver].is_server
+        self._is_server = BY_DRIVER[connection.dialect.driver].is_server
         self._is_psycopg = connection.dialect.driver.startswith("psycopg")
         self._driver: Any = connection.connection.driver_connection
         self.schema_map = connection.get_execution_options().get("schema_translate_map") or {}
@@ -86,12 +85,12 @@ class EngineConnection(Connection):
             return super()._begin(write)
         # By option, since a `begin` hook's first query would make SET TRANSACTION fail.
         if self._connection.in_transaction():
-            self._end(commit=True)
+            self.end(commit=True)
         self._connection.execution_options(isolation_level="READ COMMITTED" if write else "REPEATABLE READ")
 
-    def _end(self, *, commit: bool) -> None:
+    def end(self, *, commit: bool) -> None:
         if self._is_manual:
-            return super()._end(commit=commit)
+            return super().end(commit=commit)
         self._commits += 1
         self._connection.commit() if commit else self._connection.rollback()
 
@@ -132,14 +131,6 @@ class EngineConnection(Connection):
 
 
 T = TypeVar("T")
-
-_DRIVERS = {
-    "psycopg": POSTGRES,
-    "psycopg_async": POSTGRES,
-    "asyncpg": POSTGRES,
-    "pysqlite": SQLITE,
-    "aiosqlite": SQLITE,
-}
 
 
 # The loop on which each async pool's connections were opened, and to which they are tied.
@@ -201,15 +192,15 @@ class EngineConnector(Connector):
     is_borrowed = True
 
     def __init__(self, engine: Engine, options: Options) -> None:
-        if engine.dialect.driver not in _DRIVERS:
+        if engine.dialect.driver not in BY_DRIVER:
             raise InvalidInputError(
                 f"The engine uses the {engine.dialect.driver} driver. Use psycopg, asyncpg, sqlite3 or aiosqlite, "
                 "or pass the database's URL instead."
             )
-        self.dialect = _DRIVERS[engine.dialect.driver]
+        self.backend = BY_DRIVER[engine.dialect.driver]
         is_unknown = _has_creator(engine) and not engine.url.database
-        file = None if self.dialect.is_server or is_unknown else _file_of(engine)
-        self._is_in_memory = not (self.dialect.is_server or file)
+        file = None if self.backend.is_server or is_unknown else _file_of(engine)
+        self._is_in_memory = not (self.backend.is_server or file)
         self._to_create = None if _has_creator(engine) or options.read_only or options.must_exist else file
         if isinstance(engine.pool, SingletonThreadPool):
             raise InvalidInputError(
@@ -243,7 +234,7 @@ class EngineConnector(Connector):
             return sqlalchemy.Connection(engine, twin.connect())
         connection = engine.connect()
         loop = getattr(connection.connection.driver_connection, "_loop", None)  # asyncpg's
-        if self._lock is None and self.dialect.is_server and loop not in (None, running_loop()):
+        if self._lock is None and self.backend.is_server and loop not in (None, running_loop()):
             connection.close()
             _loop_of[engine.pool] = loop
             raise _WrongLoopError
@@ -269,7 +260,7 @@ class EngineConnector(Connector):
                     if conn is not None and isinstance(error, Exception):
                         with suppress(Exception):  # the first error is the one to report
                             conn.finish(commit=False)
-                        if self.dialect.is_server and driver_errors.spoils_connection(error):
+                        if self.backend.is_server and driver_errors.spoils_connection(error):
                             connection.invalidate()
                 raise
 

@@ -15,7 +15,7 @@ from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from xxhash import xxh3_64_hexdigest
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Row
+from langgraph_compat.db.sql import Row
 
 MOST_STATEMENTS = 100
 # The session has lost a prepared statement, or has one of its name, or a table changed the type of its result.

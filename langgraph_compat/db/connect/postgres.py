@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy.util import await_only
 
+from langgraph_compat.backends.postgres.backend import PostgresBackend
 from langgraph_compat.db import advice, driver_classes, driver_errors
 from langgraph_compat.db.connect import conninfo
 from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
 from langgraph_compat.db.connect.pool import Loan, Pool
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.postgres import POSTGRES
 from langgraph_compat.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def _dispose(pools: dict[int, Pool]) -> None:
 
 
 class PostgresConnector(Connector):
-    dialect = POSTGRES
+    backend = PostgresBackend
     reconnects = True
 
     def __init__(self, target: str, options: Options) -> None:

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.advice import CHANGED_WHILE_READ
 from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
 from langgraph_compat.db.connect.drivers import SqliteConnection
 from langgraph_compat.db.connect.sqlite_files import file_named
 from langgraph_compat.db.connect.sqlite_slots import Slot
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.sqlite import SQLITE
 from langgraph_compat.errors import InvalidInputError
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def _set_busy_timeout(connection: sqlite3.Connection, seconds: float) -> None:
 
 
 class SqliteConnector(Connector):
-    dialect = SQLITE
+    backend = SqliteBackend
     reconnects = True
 
     def __init__(self, path: str, options: Options) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from langgraph_compat.db.queries import Preconditions
+from langgraph_compat.backends.base import Preconditions
 from langgraph_compat.layouts.compact import chunker
 from langgraph_compat.reader.pieces import KnownTree, Leaves
 from langgraph_compat.wire import codec, compact

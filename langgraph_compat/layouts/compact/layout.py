@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Table, or_, select
 
+from langgraph_compat.backends.base import Preconditions
 from langgraph_compat.db import piece_queries, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.queries import Preconditions, serialized_of
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.rows import serialized_of
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.layouts.base import NOTHING_GONE, Encoder, Gone, Leftovers
 from langgraph_compat.layouts.compact import stray_rows
@@ -50,7 +50,7 @@ def _stowing(tables: Tables) -> Any:
 
 
 def compact_blobs(index: ThreadIndex) -> set[BlobKey]:
-    if not index.conn.dialect.stores_blobs_separately:
+    if not index.conn.backend.stores_blobs_separately:
         return set()
     rows = index.conn.run(_tagged, "blobs", compact.TAGS, "channel", "version", thread=index.thread_id)
     return {BlobKey(ns, channel, version) for ns, _, channel, version in rows}
@@ -66,7 +66,7 @@ def heads_in_use(
     for ns, tag, at, channel, data in tagged("writes", compact.TAGS, "checkpoint_id", "channel", write_data):
         if (thread_id, ns, at) not in gone or channel in gone[Address(thread_id, ns, at)]:
             heads[channel] += pieces.heads_of([serialized_of(tag, data)])
-    if conn.dialect.stores_blobs_separately:
+    if conn.backend.stores_blobs_separately:
         for ns, tag, channel, version, data in tagged("blobs", compact.TAGS, "channel", "version", "blob"):
             if (ns, channel, version) not in freed:
                 heads[channel] += pieces.heads_of([serialized_of(tag, data)])
@@ -94,7 +94,7 @@ def _holds(tables: Tables) -> Any:
         return select(constant(1)).where(sql.in_thread(table), *tests).exists()
 
     table = tables.checkpoints
-    if tables.dialect.stores_blobs_separately:
+    if tables.backend.stores_blobs_separately:
         values = any_row(tables.blobs, _has_tag(tables.blobs, compact.TAGS))
     else:
         names_format_1 = tables.dialect.bytes_contain(table.c.checkpoint, constant(f"'{compact.TAG}'"))

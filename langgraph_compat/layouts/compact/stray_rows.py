@@ -23,7 +23,7 @@ _PAGE = 5000
 
 def bring_home(conn: Connection) -> None:
     """Call it inside a write transaction, on a current schema. Repeating it is harmless."""
-    others = conn.dialect.schemas_with_strays(conn)
+    others = conn.admin.schemas_with_strays()
     if not others or not conn.execute(f"SELECT 1 FROM {sql.quoted(conn.tables.checkpoints)} LIMIT 1"):
         return
     for other in others:

@@ -30,7 +30,7 @@ class _CompactAttempt(WriteAttempt, Compactor):
         plain = self.serializer.dumps_plain(value, self.address, channel)
         # A piece adds a statement to a write in a local file, which costs more than a compressed second copy. It adds
         # none on a server. With a cipher it saves a call, and the second copy would not be compressed.
-        shares = self._database.dialect.is_server or self.serializer.cipher is not None
+        shares = self._database.backend.is_server or self.serializer.cipher is not None
         if len(plain.data) < SMALLEST_TREE and not (shares and is_worth_sharing(plain) and self._lists(channel)):
             return self.whole(plain)
         return self.encode(channel, plain)
@@ -60,7 +60,7 @@ class _CompactAttempt(WriteAttempt, Compactor):
         return known
 
     def _learn_base(self, conn: Connection) -> None:
-        if base := conn.checkpoints.get(self.address.thread_id, self.address.namespace, self._unread_base):
+        if base := conn.backend.get(self.address.thread_id, self.address.namespace, self._unread_base):
             pieces.learn(conn, base, self._cache)
 
     def on_commit(self) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.db import remnants
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import Ancestor, ChannelHistory, follow
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
 from langgraph_compat.layouts.js.bookkeeping import opened
@@ -71,7 +71,7 @@ def python_history(
     on_loss: OnChannelLoss,
 ) -> dict[str, ChannelHistory]:
     """Task ids stay as stored: a replay uses only the values and their order."""
-    if thread.conn.dialect.js_saver_stores_task_paths:
+    if thread.conn.backend.js_saver_stores_task_paths:
         read = partial(thread.rows.history, address, channels, checkpoints.refuse_to_open)
     else:
         read = partial(_history_by_task_path, thread, address, names, channels)

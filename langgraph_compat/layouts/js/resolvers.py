@@ -10,7 +10,7 @@ from sqlalchemy import delete, func, select, union
 from langgraph_compat._util import LRUCache
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import metadata_of, write_rows
+from langgraph_compat.db.rows import metadata_of, write_rows
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.js import renaming, task_ids
@@ -78,7 +78,7 @@ def replace_writes(conn: Connection, address: Address, writes: Sequence[Write]) 
 
 
 def delete_namespace(conn: Connection, thread_id: str, namespace: str) -> None:
-    for name in ("checkpoints", "writes", *(["blobs"] if conn.dialect.stores_blobs_separately else [])):
+    for name in ("checkpoints", "writes", *(["blobs"] if conn.backend.stores_blobs_separately else [])):
         conn.run(_delete_namespace, name, thread=thread_id, ns=namespace)
 
 
@@ -114,7 +114,7 @@ class DatabaseResolver:
     ) -> None:
         self._for_agent = for_agent
         self.conn = conn
-        self.rows = conn.checkpoints
+        self.rows = conn.backend
         self.thread_id = thread_id
         self._hints = hints
         self._remembered = remembered

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from langgraph_compat.db.dialects.base import Dialect
+from langgraph_compat.backends.base import Backend
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Read, Translation
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
@@ -28,7 +28,7 @@ from langgraph_compat.wire.records import INTERRUPT, Checkpoint, CheckpointRecor
 _REMEDY = "To copy it all the same, pass --accept-loss (accept_loss=True)."
 
 
-def translate_thread(read: Read, to: Language, target: Dialect, options: Translation) -> Iterator[ThreadItem]:
+def translate_thread(read: Read, to: Language, target: type[Backend], options: Translation) -> Iterator[ThreadItem]:
     """The thread as the stock saver of `to` would have written it; one that already is keeps its values.
 
     `read` is called up to three times and must give the same items each time. Namespaces are renamed, so
@@ -58,7 +58,7 @@ def translate_thread(read: Read, to: Language, target: Dialect, options: Transla
     report.losses += [loss for loss in translation.losses if loss not in report.losses]
 
 
-def _by_way_of_python(read: Read, target: Dialect, options: Translation) -> Iterator[ThreadItem]:
+def _by_way_of_python(read: Read, target: type[Backend], options: Translation) -> Iterator[ThreadItem]:
     there, back = options._replace(report=TranslationReport()), options._replace(report=TranslationReport())
     yield from translate_thread(lambda: translate_thread(read, "python", target, there), "js", target, back)
     add_chained(options.report, there.report, back.report)
@@ -83,7 +83,7 @@ def _with_order_in_task_ids(resolver: StreamResolver, item: ThreadItem) -> Threa
 
 
 class _Translation:
-    def __init__(self, resolver: StreamResolver, to: Language, target: Dialect) -> None:
+    def __init__(self, resolver: StreamResolver, to: Language, target: type[Backend]) -> None:
         self.losses = Losses(resolver.thread_id)
         self.interrupts: dict[InterruptChange, None] = {}
         self._resolver, self._to, self._target = resolver, to, target

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 
+from langgraph_compat.backends.base import Preconditions
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import Preconditions, write_rows
+from langgraph_compat.db.rows import write_rows
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming, resolvers
@@ -95,7 +96,7 @@ class RowPlacer:
         if names:
             metadata = renaming.renamed_metadata(self._thread, record.metadata, names, "js")
             record = replace(record, metadata=metadata)
-        if not self._conn.dialect.stores_blobs_separately:
+        if not self._conn.backend.stores_blobs_separately:
             record = replace(record, checkpoint=sqlite_document.join(record.checkpoint, js=True))
         self._thread.rows.put(record, preconditions)
 
@@ -118,7 +119,7 @@ class RowPlacer:
         for checkpoint_id in checkpoint_ids:
             old = Address(thread_id, bookkeeping.UNPLACED + names.python, checkpoint_id)
             new = old._replace(namespace=names.js)
-            self._conn.insert("writes", write_rows(new, self._conn.checkpoints.writes_at(old)))
+            self._conn.insert("writes", write_rows(new, self._conn.backend.writes_at(old)))
             if record := self._thread.rows.get(*old):
                 moved.append((replace(record, address=new), names))
                 self._insert(*moved[-1], Preconditions())
@@ -134,17 +135,17 @@ class RowPlacer:
 
     def _settle(self, address: Address, names: PerLanguage[str]) -> None:
         """Rename the writes that came before their checkpoint."""
-        if (writes := self._conn.checkpoints.writes_at(address)) and (
+        if (writes := self._conn.backend.writes_at(address)) and (
             step := self._thread.reload(names, address.checkpoint_id)
         ):
             self._rewrite(address, writes, self._renamed(step, writes))
 
     def _rank_parent(self, record: CheckpointRecord, names: PerLanguage[str]) -> None:
         channels = record.metadata.get(DELTA_COUNTERS)
-        if self._conn.dialect.js_saver_stores_task_paths or not channels or record.parent_id is None:
+        if self._conn.backend.js_saver_stores_task_paths or not channels or record.parent_id is None:
             return
         address = record.address._replace(checkpoint_id=record.parent_id)
-        stored = self._conn.checkpoints.writes_at(address)
+        stored = self._conn.backend.writes_at(address)
         channels = {*channels, *bookkeeping.ranked_channels(stored)}  # An earlier fork may replay others.
         writers = {write.task_id for write in stored if write.channel in channels}
         if len(writers) > 1 and (step := self._thread.step(names, record.parent_id)):

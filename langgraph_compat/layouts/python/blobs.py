@@ -118,7 +118,7 @@ class Comparison:
 
     def _taken(self, versions: dict[str, str], in_blobs: Collection[str]) -> set[str]:
         """The channels whose version stands for another value."""
-        taken, blobs = set(), self._conn.checkpoints.blobs_at(self._address, versions)
+        taken, blobs = set(), self._conn.backend.blobs_at(self._address, versions)
         for channel, blob in blobs.items():
             if blob.tag == "empty":
                 if channel in in_blobs:
@@ -131,7 +131,7 @@ class Comparison:
         new = {
             c: v for c, v in versions.items() if c in in_blobs and c not in blobs and not is_snapshot(self._values[c])
         }
-        for channel, inline in self._conn.checkpoints.held_inline(self._address, new):
+        for channel, inline in self._conn.backend.held_inline(self._address, new):
             value = self._values[channel]
             if not (inline and is_primitive(value) and fingerprint(inline[0]) == fingerprint(value)):
                 taken.add(channel)

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
+from langgraph_compat.backends.base import Backend, Preconditions
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Dialect
-from langgraph_compat.db.queries import Preconditions
 from langgraph_compat.layouts.base import Encoder, Gone, Leftovers, Read, Translation
 from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
 from langgraph_compat.wire.language import Language
@@ -48,10 +47,10 @@ class PythonLayout:
 
         return CheckpointWriter(self, db, serializer)
 
-    def translated(self, read: Read, dialect: Dialect, translation: Translation) -> Iterator[ThreadItem]:
+    def translated(self, read: Read, backend: type[Backend], translation: Translation) -> Iterator[ThreadItem]:
         from langgraph_compat.layouts.js.translate import translate_thread
 
-        return translate_thread(read, self.language, dialect, translation)
+        return translate_thread(read, self.language, backend, translation)
 
     def holds(self, conn: Connection, thread_id: str) -> bool:
         return False

@@ -2,9 +2,9 @@
 
 from langchain_core.runnables import RunnableConfig
 
+from langgraph_compat.backends.base import Query
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import Query
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in, place_of
@@ -13,7 +13,7 @@ from langgraph_compat.wire.records import Address, Metadata
 
 
 def _has(conn: Connection, query: Query) -> bool:
-    return bool(conn.checkpoints.find(query, None, 1)[0])
+    return bool(conn.backend.find(query, None, 1)[0])
 
 
 def _unknown_start(address: Address) -> RefusedError:

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from langgraph_compat.backends.base import StaleError
 from langgraph_compat.db import transcript_queries
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.queries import StaleError
 from langgraph_compat.errors import InvalidInputError, TranscriptConflictError
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.serde import upstream
@@ -60,7 +60,7 @@ def insert(
     changed: Collection[str],
 ) -> None:
     """Check one put's transcript writes and store their entries, inside that put's transaction."""
-    conn.checkpoints.exclude_writers(address.thread_id)
+    conn.backend.exclude_writers(address.thread_id)
     if len({write.transcript_id for write in writes.values()}) < len(writes):
         raise InvalidInputError(f"{address} writes one transcript on two channels. Give each its own.")
     for write in writes.values():

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import ChannelVersions
 
+from langgraph_compat.backends.base import Preconditions, StaleError
 from langgraph_compat.db import locks
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.queries import TRIGGERS, Preconditions, StaleError
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.python import blobs, lineage, transcripts
@@ -28,6 +28,7 @@ from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     SPECIAL_WRITE_INDEX,
     TASKS,
+    TRIGGERS,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -125,7 +126,7 @@ class CheckpointWriter:
 
     def note(self, record: CheckpointRecord, live: Mapping[str, Any]) -> None:
         """Remember a checkpoint that was read, and that a put may build on."""
-        if self.db.dialect.stores_blobs_separately and isinstance(record.checkpoint, Checkpoint):
+        if self.db.backend.stores_blobs_separately and isinstance(record.checkpoint, Checkpoint):
             values = record.checkpoint.channel_values.items()
             self._primitives.note(
                 record.address, live, {name for name, value in values if isinstance(value, Serialized)}
@@ -154,7 +155,7 @@ class CheckpointWriter:
             def write(conn: Connection) -> None:
                 if pointers:
                     transcripts.insert(conn, self.serializer, put.address, put.parent_id, pointers, put.new_versions)
-                plan(conn, put.address, partial(conn.checkpoints.put, preconditions=attempt.preconditions))
+                plan(conn, put.address, partial(conn.backend.put, preconditions=attempt.preconditions))
 
             (self.db.write if pointers or attempt.in_full else self.db.write_briefly)(write)
 
@@ -172,21 +173,21 @@ class CheckpointWriter:
             raise StaleError
         preconditions.parent = preconditions.parent or put.checks_parent
         in_blobs = self._in_blobs(put)
-        if self.db.dialect.stores_blobs_separately:
+        if self.db.backend.stores_blobs_separately:
             self._assume_blobs(put, in_blobs, preconditions)
             _describe_blobs(put, checkpoint, in_blobs.union(preconditions.blobs), preconditions)
         stored = self._encoded(put, checkpoint, in_blobs, preconditions.blobs, attempt)
 
         def plan(conn: Connection, address: Address, insert: Callable[[CheckpointRecord], None]) -> None:
             insert(CheckpointRecord(address, put.parent_id, stored, put.metadata))
-            if self.db.dialect.stores_blobs_separately:
+            if self.db.backend.stores_blobs_separately:
                 self._note_put(put, checkpoint, in_blobs.union(preconditions.blobs))
 
         return plan
 
     def _in_blobs(self, put: Put) -> set[str]:
         """The channels whose value the checkpoint's own row does not hold."""
-        if not self.db.dialect.stores_blobs_separately:
+        if not self.db.backend.stores_blobs_separately:
             return set()
         values = put.checkpoint["channel_values"]
         return {name for name, value in values.items() if not (self._inlines and belongs_inline(value))}
@@ -230,10 +231,10 @@ class CheckpointWriter:
         address: Address,
         insert: Callable[[CheckpointRecord], None],
     ) -> None:
-        conn.checkpoints.exclude_writers(address.thread_id)
+        conn.backend.exclude_writers(address.thread_id)
         if put.parent_id is not None and put.checks_parent:
             lineage.check_parent(conn, address, put.parent_id, put.metadata)
-        replaced, metadata = conn.checkpoints.get(*address), put.metadata
+        replaced, metadata = conn.backend.get(*address), put.metadata
         if put.lacks_ancestors and replaced is None:
             raise RefusedError(
                 f"{put.address} has a DeltaChannel that is built from its ancestors' writes, but no parent, so it "
@@ -242,29 +243,29 @@ class CheckpointWriter:
         if replaced and COPIED in replaced.metadata:
             metadata = {**metadata, COPIED: True}
         checkpoint, in_blobs, shared, moved = put.checkpoint, self._in_blobs(put), set[str](), set[str]()
-        if self.db.dialect.stores_blobs_separately:
+        if self.db.backend.stores_blobs_separately:
             readable = partial(self._readable, conn, address.thread_id)
             comparison = Comparison(conn, self.serializer, address, readable, checkpoint)
             checkpoint = comparison.settle(self._compared(put), in_blobs)
             shared, moved = comparison.shared, set(comparison.moved)
             _describe_blobs(put, checkpoint, in_blobs | shared, attempt.preconditions)
         stored = self._encoded(put, checkpoint, in_blobs, shared, attempt)
-        if self.db.dialect.stores_blobs_separately and isinstance(stored, Checkpoint):
+        if self.db.backend.stores_blobs_separately and isinstance(stored, Checkpoint):
             # A value that the caller removed is recorded as such, or `verify` would take it for a lost blob.
             earlier = replaced.checkpoint if replaced else None
             held = moved.union(earlier.channel_values if isinstance(earlier, Checkpoint) else ())
             for channel in held.intersection(self._compared(put)).difference(checkpoint["channel_values"], shared):
                 stored.channel_values[channel] = Serialized("empty", b"")
         insert(CheckpointRecord(address, put.parent_id, stored, metadata))
-        if replaced and (moved or not self.db.dialect.stores_blobs_separately):
+        if replaced and (moved or not self.db.backend.stores_blobs_separately):
             blobs.release(ThreadIndex(conn, address.thread_id), replaced)
-        if self.db.dialect.stores_blobs_separately:
+        if self.db.backend.stores_blobs_separately:
             self._note_put(put, checkpoint, in_blobs | shared)
 
     def _encoded(
         self, put: Put, checkpoint: dict[str, Any], in_blobs: set[str], shared: Collection[str], attempt: WriteAttempt
     ) -> Checkpoint | Serialized:
-        if not self.db.dialect.stores_blobs_separately:
+        if not self.db.backend.stores_blobs_separately:
             return attempt.document(checkpoint)
         values: dict[str, Value] = {}
         for channel, value in checkpoint["channel_values"].items():
@@ -289,7 +290,7 @@ class CheckpointWriter:
         def send(attempt: WriteAttempt) -> None:
             stored = attempt.writes(writes, task_id, task_path)
             self.db.write_briefly(
-                lambda conn: conn.checkpoints.put_writes(address, stored, replaces, attempt.preconditions)
+                lambda conn: conn.backend.put_writes(address, stored, replaces, attempt.preconditions)
             )
 
         self._write(address, address.checkpoint_id, send)

@@ -11,9 +11,9 @@ from sqlalchemy import Text, cast, column, null, select, table
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.dialects.base import Row
-from langgraph_compat.db.queries import in_order, metadata_of, serialized_of, write_of
+from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of
 from langgraph_compat.db.schema import OtherTablesError
+from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
 from langgraph_compat.transfer.sources import lost_writes

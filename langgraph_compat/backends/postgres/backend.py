@@ -23,28 +23,16 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql
 
+from langgraph_compat.backends.base import Backend, Opener, Preconditions, StaleError, held_lock, lock_lost
+from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
+from langgraph_compat.backends.postgres import losses, reads
+from langgraph_compat.backends.postgres.admin import PostgresAdmin
+from langgraph_compat.backends.postgres.dialect import PostgresDialect
+from langgraph_compat.backends.postgres.schemas import HAS_CITUS, has_moved
 from langgraph_compat.db import driver_errors, piece_queries, sql
-from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects import postgres_losses, postgres_reads
-from langgraph_compat.db.dialects.base import Expression, OnConflict, Row
-from langgraph_compat.db.dialects.postgres_schemas import HAS_CITUS, has_moved
-from langgraph_compat.db.queries import (
-    Ancestor,
-    ChannelHistory,
-    CheckpointQueries,
-    Opener,
-    Preconditions,
-    StaleError,
-    follow,
-    held_lock,
-    in_order,
-    lock_lost,
-    metadata_of,
-    serialized_of,
-    write_rows,
-)
-from langgraph_compat.db.readiness import UnpreparedError
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.connection import Connection, UnpreparedError
+from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_rows
+from langgraph_compat.db.sql import Expression, OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.wire import json_codec, postgres_document, sqlite_document
@@ -58,6 +46,19 @@ from langgraph_compat.wire.records import (
     Value,
     Write,
 )
+
+# Seconds after which Postgres ends the write transaction of a frozen or vanished client, and frees its locks.
+IDLE_WRITER_TIMEOUT = 60.0
+# A thread can be far larger than the statistics say. A plan that sorts it for each page is quadratic.
+_PLAN_BY_INDEX = """
+SELECT set_config('enable_sort', 'off', true), set_config('enable_seqscan', 'off', true),
+    set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true)"""
+
+
+def isolation(write: bool) -> str:
+    """A writer must see what was committed while it waited for a thread's lock."""
+    return f"ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}"
+
 
 # Postgres: writers share a lock on their thread, and whatever deletes or copies its rows takes it alone.
 #
@@ -108,7 +109,7 @@ def _take_here(tables: Tables, excludes: bool, has_room: bool) -> Any:
 
 
 def _try_to_take_here(tables: Tables) -> Any:
-    key = cast(func.json_array_elements_text(postgres_reads.json_param("keys")).column_valued("key"), Integer)
+    key = cast(func.json_array_elements_text(reads.json_param("keys")).column_valued("key"), Integer)
     return select(key, try_to_take(key), constant(HAS_CITUS))
 
 
@@ -149,7 +150,7 @@ def _bulk_source(table: Table) -> Select[Any]:
             fields += column(f"{field.name}_at", Integer), column(field.name, Integer)
         else:
             fields.append(column(field.name, Integer if isinstance(field.type, Integer) else Text))
-    source = func.json_to_recordset(postgres_reads.json_param(f"{table.name}_rows")).table_valued(*fields)
+    source = func.json_to_recordset(reads.json_param(f"{table.name}_rows")).table_valued(*fields)
     row = source.render_derived(with_types=True).c
     buffer = sql.bytes_param(f"{table.name}_bytes")
     return select(
@@ -211,9 +212,9 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
         row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
         checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
     if wanted.blobs:
-        checks.append((postgres_reads.any_unexpected(tables), _STALE))
+        checks.append((reads.any_unexpected(tables), _STALE))
     if wanted.unused:
-        checks.append((postgres_reads.any_used_nearby(tables), _STALE))
+        checks.append((reads.any_used_nearby(tables), _STALE))
     if wanted.pieces:
         checks.append((piece_queries.any_missing(tables), _STALE))
     outcome = case(*((failed, constant(code)) for failed, code in checks), else_=constant(STORED))
@@ -261,7 +262,32 @@ def _stored(tag: bytes | None, data: bytes | None) -> Serialized:
     return Serialized((tag or b"").decode(), data or b"")
 
 
-class PostgresQueries(CheckpointQueries):
+class PostgresBackend(Backend):
+    name, title = "postgresql", "Postgres"
+    dialect, admin = PostgresDialect(), PostgresAdmin
+    writes_table, write_data_column = "checkpoint_writes", "blob"
+    js_saver_stores_task_paths = True
+    stores_blobs_separately = keeps_sends_on_parent = drops_writes_metadata = has_migration_ledger = True
+    stores_any_text = False
+    filters_metadata = has_schemas = is_server = True
+
+    @staticmethod
+    def begin(write: bool) -> str:
+        return f"BEGIN {isolation(write)}"
+
+    def limit_idle_time(self) -> None:
+        self.conn.execute(f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_WRITER_TIMEOUT * 1000:.0f}")
+
+    def plan_by_index(self) -> None:
+        self.conn.execute(_PLAN_BY_INDEX)
+
+    @staticmethod
+    def is_missing_table(error: BaseException) -> bool:
+        return driver_errors.code(error) in ("42P01", "42703")
+
+    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        self.conn.run(bulk_insert, table, conflict, **bulk_params(getattr(self.conn.tables, table), rows))
+
     def _record(self, row: Row, is_checked: bool = True) -> CheckpointRecord:
         thread_id, namespace, checkpoint_id, parent_id, document, text, blobs, writes = row
         values = [(channel.decode(), _stored(tag, data)) for channel, tag, data in blobs or ()]
@@ -272,7 +298,7 @@ class PostgresQueries(CheckpointQueries):
         return CheckpointRecord(address, parent_id, checkpoint, metadata, in_order(_writes(writes)))
 
     def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
-        statement = postgres_reads.newest, before is not None, limit
+        statement = reads.newest, before is not None, limit
         return list(map(self._record, self.conn.run(*statement, thread=thread_id, ns=namespace, before=before)))
 
     def load(self, addresses: Sequence[Address], is_checked: bool = True) -> list[CheckpointRecord]:
@@ -285,20 +311,20 @@ class PostgresQueries(CheckpointQueries):
     def check_blobs(
         self, at: Address, held: Checkpoint | Serialized, metadata: Metadata, blobs: Iterable[tuple[str, Serialized]]
     ) -> None:
-        postgres_losses.check(self.conn, at, held, metadata, blobs)
+        losses.check(self.conn, at, held, metadata, blobs)
 
     def before_losing_parent(self, addresses: Sequence[Address]) -> None:
         for record in self.load(addresses):
-            postgres_losses.list_blobs(self.conn, record.address)
+            losses.list_blobs(self.conn, record.address)
 
     def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
         thread_id, namespace, checkpoint_id = addresses[0]
         if len(addresses) == 1:
-            return self.conn.run(postgres_reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
+            return self.conn.run(reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
         listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
         one_thread = all(address.thread_id == thread_id for address in addresses)
         return self.conn.run(
-            postgres_reads.several, one_thread, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
+            reads.several, one_thread, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
         )
 
     def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
@@ -314,34 +340,34 @@ class PostgresQueries(CheckpointQueries):
 
     def blobs_at(self, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
         place = {"thread": address.thread_id, "ns": address.namespace}
-        found = self.conn.run(postgres_reads.blobs, versions=sql.json_text(versions), **place)
+        found = self.conn.run(reads.blobs, versions=sql.json_text(versions), **place)
         return {channel: serialized_of(tag, data) for channel, tag, data in found}
 
     def held_inline(self, address: Address, versions: Mapping[str, str]) -> list[tuple[str, tuple[Inline, ...]]]:
         place = {"thread": address.thread_id, "ns": address.namespace, "id": address.checkpoint_id}
-        found = self.conn.run(postgres_reads.users, versions=sql.json_text(versions), **place) if versions else []
+        found = self.conn.run(reads.users, versions=sql.json_text(versions), **place) if versions else []
         return [(channel, () if text is None else (json_codec.parse(text),)) for channel, text in found]
 
     def numbered_blobs(
         self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
     ) -> list[Row]:
         listed = [{"n": n, "ns": ns, "channel": name, "version": version} for n, (ns, name, version) in keys.items()]
-        return self.conn.run(postgres_reads.numbered_blobs, largest, thread=thread_id, keys=sql.json_text(listed))
+        return self.conn.run(reads.numbered_blobs, largest, thread=thread_id, keys=sql.json_text(listed))
 
     def inline_sizes(self, thread_id: str) -> dict[str, int]:
-        return {channel: int(size) for channel, size in self.conn.run(postgres_reads.inline_sizes, thread=thread_id)}
+        return {channel: int(size) for channel, size in self.conn.run(reads.inline_sizes, thread=thread_id)}
 
     def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
         checkpoint, blobs = self.rows_of(record)
         if preconditions.listed is not None:
-            checkpoint = (*checkpoint[:4], postgres_losses.listing(preconditions.listed), *checkpoint[5:])
+            checkpoint = (*checkpoint[:4], losses.listing(preconditions.listed), *checkpoint[5:])
         inserts: Inserts = {
             ("checkpoints", ("type", "checkpoint", "metadata")): [checkpoint],
             ("blobs", "keep"): blobs,
         }
         self._insert(record.address, inserts, preconditions, record.parent_id)
         for channel, version in preconditions.blobless.items():
-            postgres_losses.note_blobless(record.address, channel, version)
+            losses.note_blobless(record.address, channel, version)
 
     def put_writes(
         self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
@@ -376,7 +402,7 @@ class PostgresQueries(CheckpointQueries):
             "ids": b"".join(sorted(preconditions.old_pieces)),
         }
         if checks.blobs:
-            params["expected_blobs"] = postgres_reads.expected_blobs(preconditions.blobs, preconditions.no_blobs)
+            params["expected_blobs"] = reads.expected_blobs(preconditions.blobs, preconditions.no_blobs)
         if checks.unused:
             params["unused"] = sql.json_text(preconditions.unused)
         outcome = self._insert_if({insert: rows for insert, rows in inserts.items() if rows}, checks, params)
@@ -428,7 +454,7 @@ class PostgresQueries(CheckpointQueries):
         found: dict[str, dict[str, Ancestor]] = {channel: {} for channel in channels}
         sealed: set[str] = set()
         for channel, ancestor_id, parent_id, inline, blob, writes, metadata, is_sealed in self.conn.run(
-            postgres_reads.history,
+            reads.history,
             thread=thread_id,
             ns=namespace,
             id=checkpoint_id,

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Boolean, Table, Text, bindparam, cast, text
 
+from langgraph_compat.backends.admin import Intent, Place
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Expression, Intent, Place
+from langgraph_compat.db.sql import Expression
 from langgraph_compat.db.tables import CREATED_MARK, Tables, tables_for
 from langgraph_compat.errors import SchemaError
 
@@ -53,7 +54,7 @@ FROM pg_class WHERE oid = to_regclass(quote_ident($1::text) || '.compat_pieces')
 
 
 def with_strays(conn: Connection) -> list[Tables]:
-    return [tables_for(conn.dialect, name) for (name,) in conn.execute(_OTHER_SCHEMAS, (conn.tables.schema,))]
+    return [tables_for(conn.tables.backend, name) for (name,) in conn.execute(_OTHER_SCHEMAS, (conn.tables.schema,))]
 
 
 def check_no_strays(conn: Connection, thread_id: str) -> None:
@@ -70,7 +71,7 @@ def check_no_strays(conn: Connection, thread_id: str) -> None:
 
     if guests and (has_rows(conn.tables.pieces) or has_rows(conn.tables.transcripts)):
         for schema, is_readable in guests:
-            if not is_readable or has_rows(tables_for(conn.dialect, schema).blobs):
+            if not is_readable or has_rows(tables_for(conn.tables.backend, schema).blobs):
                 raise SchemaError(
                     f"Schema {schema!r} may keep parts of its own thread {thread_id!r} in the tables of "
                     f"{conn.tables.schema!r}, as release 0.1.0 did, and they could be lost. Run `langgraph-compat "
@@ -136,7 +137,7 @@ class _Origin(NamedTuple):
 
 def _origin(conn: Connection, place: Place) -> _Origin:
     [(readable, migrated, mark, may_create)] = conn.execute(_ORIGIN, (place.home, place.checkpoints))
-    table = sql.quoted(tables_for(conn.dialect, place.home).checkpoints)
+    table = sql.quoted(tables_for(conn.tables.backend, place.home).checkpoints)
     has_threads = readable and bool(conn.execute(f"SELECT 1 FROM {table} LIMIT 1"))
     return _Origin(has_threads, has_threads and migrated and mark is None, mark == CREATED_MARK, bool(may_create))
 

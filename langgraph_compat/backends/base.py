@@ -1,19 +1,22 @@
-"""What the row operations take and return. Each dialect implements them."""
+"""`Backend`: how a database turns checkpoints into rows and back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from sqlalchemy import or_, select, tuple_
 
+from langgraph_compat.backends.admin import Admin
+from langgraph_compat.backends.delta_history import ChannelHistory
+from langgraph_compat.backends.dialect import Dialect
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Expression, Row
+from langgraph_compat.db.rows import in_order, metadata_of, write_of
+from langgraph_compat.db.sql import Expression, OnConflict, Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, LockLostError
 from langgraph_compat.wire import json_codec, secrets
 from langgraph_compat.wire.records import (
-    DELTA_COUNTERS,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -21,16 +24,9 @@ from langgraph_compat.wire.records import (
     Metadata,
     PieceId,
     Serialized,
-    Value,
     Write,
-    updates_in,
 )
 
-# The metadata key of a checkpoint whose state a prune took out. It has, for each DeltaChannel whose history the stub
-# holds as writes, the count of updates that those stand for.
-STUB = "compat_stub_1"
-# Channels that LangGraph clears at almost every step.
-TRIGGERS = ("branch:", "start:", "__start__")
 # Opens a checkpoint that only the user's serializer can read.
 Opener: TypeAlias = Callable[[Serialized], Checkpoint]
 
@@ -77,52 +73,6 @@ class Query(NamedTuple):
     metadata: Metadata | None = None
 
 
-class Ancestor(NamedTuple):
-    """One step of the walk from a checkpoint towards a channel's last stored value."""
-
-    parent_id: str | None
-    # Empty, or the channel's value at this checkpoint.
-    seed: tuple[Value, ...]
-    writes: list[Write]
-    metadata: bytes | str | None
-
-
-class ChannelHistory(NamedTuple):
-    """A channel's last stored value, if any, and the writes since, oldest first."""
-
-    seed: tuple[Value, ...]
-    writes: list[Write]
-
-
-class Doubtful(ChannelHistory):
-    """A history that passed a link at which `skips_history` holds."""
-
-
-def in_order(writes: Sequence[Write]) -> tuple[Write, ...]:
-    """Sorted here, since a database's collation would order task paths differently from LangGraph."""
-    return tuple(sorted(writes)) if len(writes) > 1 else tuple(writes)
-
-
-def write_of(task_path: str, task_id: str, idx: int, channel: str, tag: str, data: bytes | str | None) -> Write:
-    return Write(task_path, task_id, idx, channel, serialized_of(tag, data))
-
-
-def serialized_of(tag: str | None, data: bytes | str | None) -> Serialized:
-    # SQLite keeps whatever type it was given, and LangGraph.js has given it text.
-    return Serialized(tag or "", data if isinstance(data, bytes) else (data or "").encode())
-
-
-def metadata_of(document: bytes | str | None) -> Metadata:
-    metadata = None if document is None else json_codec.parse(document)
-    if not isinstance(metadata, dict | None):
-        raise DamagedDataError("A checkpoint's metadata is not a JSON object. Restore the row from a backup.")
-    return metadata or {}
-
-
-def write_rows(address: Address, writes: Sequence[Write]) -> list[Row]:
-    return [(*address, *write[:4], *write.value) for write in writes]
-
-
 def is_holder(tables: Tables) -> Expression:
     return sql.in_thread(tables.locks) & (tables.locks.c.holder == sql.text_param("holder"))
 
@@ -137,81 +87,6 @@ def lock_lost(thread_id: str) -> LockLostError:
         f"The lock on thread {thread_id!r} was lost, so this write was refused. Take the lock again and "
         "reread the thread; if the holder pauses for long, give `lock_thread` a longer `lease`."
     )
-
-
-def _cut(address: Address, channel: str, source: str) -> DamagedDataError:
-    return DamagedDataError(
-        f"Channel {channel!r} of {address} is built from the writes of {source}. Restore the thread from a backup."
-    )
-
-
-def counters_in(metadata: Metadata, channel: str) -> tuple[int, int]:
-    """LangGraph's counts since a DeltaChannel's last snapshot: the steps that wrote it, and all steps."""
-    match metadata.get(DELTA_COUNTERS):
-        case dict(counters):
-            match counters.get(channel):
-                case [int(updates), int(steps)]:
-                    return updates, steps
-    return 0, 0
-
-
-def _was_never_written(metadata: Metadata, channel: str) -> bool:
-    """LangGraph's count of steps starts again at a snapshot, so one that covers the whole thread rules any out."""
-    return isinstance(step := metadata.get("step"), int) and counters_in(metadata, channel) == (0, step + 2)
-
-
-def _step_of(task_id: str) -> str:
-    """The tasks of a checkpoint's own step share one answer. Those of `durability="exit"` name their step."""
-    if task_id.startswith("ffffffff-"):
-        return task_id if task_id.startswith("ffffffff-ffff") else task_id[:18]
-    return task_id[:8] if task_id.startswith(("0000", "-")) else ""
-
-
-def skips_history(child: Metadata, parent: Metadata | None, writers: Iterable[str], channel: str) -> bool:
-    """Whether the counters show a snapshot or a write between the two that the parent does not hold."""
-    step, before = child.get("step"), -2 if parent is None else parent.get("step")
-    if not (isinstance(step, int) and isinstance(before, int)) or step - before < 2:
-        return False
-    (updates, steps), (earlier_updates, earlier_steps) = counters_in(child, channel), counters_in(parent or {}, channel)
-    # A copy has the counters of its original, and the next step number.
-    if steps < step - before and steps - earlier_steps < step - before - (child.get("source") == "fork"):
-        return True
-    if isinstance(folded := (parent or {}).get(STUB), dict) and isinstance(folded.get(channel), int):
-        earlier_updates = folded[channel] - 1
-    return updates - earlier_updates > len(set(map(_step_of, writers)))
-
-
-def follow(address: Address, channel: str, step: Callable[[str], Ancestor | None]) -> ChannelHistory:
-    """Collect a channel's history by stepping from a checkpoint's parent to its last stored value."""
-    walked: dict[str, Ancestor] = {}
-    last = step(address.checkpoint_id)
-    metadata, is_doubtful = metadata_of(last and last.metadata), False
-    while last is not None:
-        parent_id, updates = last.parent_id, updates_in(metadata, channel)
-        if parent_id == address.checkpoint_id or parent_id in walked:
-            if _was_never_written(metadata, channel):
-                break
-            raise _cut(address, channel, f"its ancestors, but checkpoint {parent_id!r} is stored as its own ancestor")
-        if parent_id is None or (parent := step(parent_id)) is None:
-            if updates:
-                source = "an ancestor" if parent_id is None else f"checkpoint {parent_id!r}"
-                raise _cut(address, channel, f"{source}, which is gone")
-            is_doubtful |= STUB not in metadata and skips_history(metadata, None, (), channel)
-            break
-        earlier = metadata_of(parent.metadata)
-        if not parent.writes and updates > updates_in(earlier, channel):
-            raise _cut(address, channel, f"checkpoint {parent_id!r}, and they are missing")
-        if parent.seed and parent.seed[0] is True and counters_in(metadata, channel) != (0, 0):
-            # Postgres's mark for a snapshot, with no blob.
-            raise _cut(address, channel, f"checkpoint {parent_id!r}, whose snapshot is missing")
-        is_doubtful |= skips_history(metadata, earlier, (write.task_id for write in parent.writes), channel)
-        walked[parent_id] = last = parent
-        metadata = earlier
-        if parent.seed:
-            break
-    oldest_first = list(reversed(walked.values()))
-    writes = [write for ancestor in oldest_first for write in in_order(ancestor.writes)]
-    return (Doubtful if is_doubtful else ChannelHistory)(oldest_first[0].seed if oldest_first else (), writes)
 
 
 def _matches(metadata: Metadata, wanted: Metadata) -> bool:
@@ -243,7 +118,7 @@ def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool, forms: tu
         row.checkpoint_id < sql.text_param("before"),
     ]
     statement = select(row.thread_id, row.checkpoint_ns, row.checkpoint_id)
-    if given[-1] and tables.dialect.filters_metadata:
+    if given[-1] and tables.backend.filters_metadata:
         for at, count in enumerate(forms):
             documents = (sql.text_param(f"json{at}_{n}") for n in range(count))
             statement = statement.where(or_(*(tables.dialect.json_contains(row.metadata, one) for one in documents)))
@@ -259,11 +134,58 @@ def _writes_at(tables: Tables) -> Any:
     return select(*sql.write_columns(tables)).where(sql.at_checkpoint(tables.writes))
 
 
-class CheckpointQueries(ABC):
-    """Reads give values as they are stored. `ThreadReader` resolves them."""
+class Backend(ABC):
+    """The class stands for a kind of database, and `Connection.backend` gives an instance on one connection.
+
+    Reads give values as they are stored. `ThreadReader` resolves them.
+    """
+
+    # As SQLAlchemy and Alembic name it, and as messages do.
+    name: ClassVar[str]
+    title: ClassVar[str]
+    dialect: ClassVar[Dialect]
+    admin: ClassVar[type[Admin]]
+    writes_table: ClassVar[str]
+    write_data_column: ClassVar[str]
+    # Whether the saver of LangGraph.js for this database does. If not, the order of parallel writes is worked out.
+    js_saver_stores_task_paths: ClassVar[bool]
+
+    stores_blobs_separately: ClassVar[bool]
+    keeps_sends_on_parent: ClassVar[bool]
+    drops_writes_metadata: ClassVar[bool]
+    has_migration_ledger: ClassVar[bool]
+    stores_any_text: ClassVar[bool]
+    filters_metadata: ClassVar[bool]
+    has_schemas: ClassVar[bool]
+    is_server: ClassVar[bool]
 
     def __init__(self, conn: Connection) -> None:
         self.conn = conn
+
+    # Transactions.
+
+    @staticmethod
+    @abstractmethod
+    def begin(write: bool) -> str: ...
+
+    def end_snapshot(self) -> None:
+        """End a transaction that only read, and raise if its statements may not have seen one state."""
+        self.conn.end(commit=True)
+
+    def limit_idle_time(self) -> None:  # noqa: B027
+        """Have the database end this write transaction if its client freezes or vanishes, and free its locks."""
+
+    def plan_by_index(self) -> None:  # noqa: B027
+        """For the rest of this transaction, which pages through a thread."""
+
+    @staticmethod
+    @abstractmethod
+    def is_missing_table(error: BaseException) -> bool: ...
+
+    # Rows.
+
+    @abstractmethod
+    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None: ...
 
     @abstractmethod
     def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:

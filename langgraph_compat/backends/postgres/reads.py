@@ -14,8 +14,7 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import array
 
 from langgraph_compat.db import sql
-from langgraph_compat.db.dialects.base import Expression
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.postgres_document import SEALED
 

@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from langgraph_compat.backends.admin import Stage
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.base import Stage
 
 _FILLER = "compat_filler"
 # How long a checkpoint may keep writers out while it waits for readers.

@@ -6,20 +6,27 @@ They also work on tables that are not distributed, so a saver need not know when
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import Integer, Table, bindparam, select, update
+from sqlalchemy import Double, Integer, Table, bindparam, cast, extract, func, select, update
 from sqlalchemy.dialects import postgresql
 
+from langgraph_compat.backends.postgres import backend
+from langgraph_compat.backends.postgres.backend import STORED, Checks, Inserts, PostgresBackend, key_of
+from langgraph_compat.backends.postgres.citus_admin import CitusAdmin
+from langgraph_compat.backends.postgres.dialect import PostgresDialect
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects import postgres_queries
-from langgraph_compat.db.dialects.base import OnConflict, Row
-from langgraph_compat.db.dialects.postgres_queries import STORED, Checks, Inserts, PostgresQueries, key_of
-from langgraph_compat.db.sql import constant
+from langgraph_compat.db.sql import Expression, OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.records import Address
 
 # Each number of rows is a statement of its own. Above the first of these, only powers of two are used.
 _ANY_COUNT, _MOST_ROWS = 16, 128
+_PLACEMENTS = """
+SELECT array_agg(placementid || ':' || groupid ORDER BY placementid)::text
+FROM pg_dist_shard JOIN pg_dist_placement USING (shardid) WHERE logicalrelid = to_regclass($1::text)"""
+# As a serialization failure, so that it is retried wherever one is.
+_MOVED = """
+DO $$ BEGIN RAISE serialization_failure USING MESSAGE = 'a shard moved while it was being read'; END $$"""
 
 
 def _on_threads_node(tables: Tables, statement: Any) -> Any:
@@ -35,22 +42,20 @@ def _on_threads_node(tables: Tables, statement: Any) -> Any:
 
 
 def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
-    return _on_threads_node(tables, postgres_queries.take(tables, excludes, has_room))
+    return _on_threads_node(tables, backend.take(tables, excludes, has_room))
 
 
 def _try_to_take(tables: Tables) -> Any:
-    return _on_threads_node(tables, select(postgres_queries.try_to_take(bindparam("lock", type_=Integer))))
+    return _on_threads_node(tables, select(backend.try_to_take(bindparam("lock", type_=Integer))))
 
 
 def _verdict(tables: Tables, checks: Checks) -> Any:
-    return _on_threads_node(tables, postgres_queries.verdict(tables, checks, expects_citus=True))
+    return _on_threads_node(tables, backend.verdict(tables, checks, expects_citus=True))
 
 
 def _insert_values(tables: Tables, name: str, conflict: OnConflict, count: int) -> Any:
     table: Table = getattr(tables, name)
-    rows = [
-        dict(zip(table.c.keys(), postgres_queries.row_of_params(table, f"row{n}_"), strict=True)) for n in range(count)
-    ]
+    rows = [dict(zip(table.c.keys(), backend.row_of_params(table, f"row{n}_"), strict=True)) for n in range(count)]
     return sql.on_conflict(postgresql.insert(table).values(rows), conflict)
 
 
@@ -68,16 +73,47 @@ def insert_rows(conn: Connection, table: str, rows: Sequence[Sequence[Any]], con
         for run in _runs(rows):
             params: dict[str, Any] = {}
             for n, row in enumerate(run):
-                params.update(zip(postgres_queries.param_names(f"row{n}_", len(row)), row, strict=True))
+                params.update(zip(backend.param_names(f"row{n}_", len(row)), row, strict=True))
             conn.run(_insert_values, table, conflict, len(run), **params)
 
 
-class CitusQueries(PostgresQueries):
+class CitusDialect(PostgresDialect):
+    def now(self) -> Expression:
+        # Citus takes no volatile function in an UPDATE.
+        return cast(extract("epoch", func.statement_timestamp()), Double)
+
+
+class CitusBackend(PostgresBackend):
+    """A database that has the extension, whether or not these tables are distributed yet."""
+
+    dialect, admin = CitusDialect(), CitusAdmin
+
+    def end_snapshot(self) -> None:
+        """Each worker has its own snapshot, in which a shard that arrived later has no rows."""
+        conn, name = self.conn, (sql.quoted(self.conn.tables.checkpoints),)
+        at_start = conn.execute(_PLACEMENTS, name)
+        conn.end(commit=True)
+        if conn.execute(_PLACEMENTS, name) != at_start:
+            conn.execute(_MOVED)
+
+    def plan_by_index(self) -> None:
+        # The workers make the plans, and only SET LOCAL reaches them.
+        if self.conn.in_transaction:
+            self.conn.execute("SET LOCAL citus.propagate_set_commands = 'local'")
+            for setting in "enable_sort", "enable_seqscan", "jit":
+                self.conn.execute(f"SET LOCAL {setting} = off")
+
+    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        if all(row[0] == rows[0][0] for row in rows):
+            insert_rows(self.conn, table, rows, conflict)
+        else:
+            super().insert_rows(table, rows, conflict)
+
     def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
         by_thread: dict[str, list[Address]] = {}
         for address in addresses:
             by_thread.setdefault(address.thread_id, []).append(address)
-        return [row for group in by_thread.values() for row in PostgresQueries._rows_at(self, group)]
+        return [row for group in by_thread.values() for row in PostgresBackend._rows_at(self, group)]
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         # Citus routes no INSERT that is part of another statement, so this is a transaction on the thread's node.
@@ -85,7 +121,7 @@ class CitusQueries(PostgresQueries):
         is_ours = not (conn.in_transaction or conn.inherited)
         with conn.transaction():
             if is_ours:
-                conn.dialect.limit_idle_time(conn)
+                conn.backend.limit_idle_time()
             [(outcome,)] = conn.run(_verdict, checks, lock=self._writer_key(params["thread"]), **params)
             if outcome == STORED:
                 for (name, conflict), rows in inserts.items():

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 from sqlalchemy import Text, cast, func, select, true, update
 
 from langgraph_compat._util import LRUCache
+from langgraph_compat.backends.base import MissingBlobError
+from langgraph_compat.backends.postgres.reads import blob_at
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.dialects.postgres_reads import blob_at
-from langgraph_compat.db.queries import TRIGGERS, MissingBlobError, metadata_of
+from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire import json_codec
 from langgraph_compat.wire.language import MARK
 from langgraph_compat.wire.postgres_document import version_key
-from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, Address, Checkpoint, Metadata, Serialized
+from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, TRIGGERS, Address, Checkpoint, Metadata, Serialized
 
 # Followed by a JSON object of channels and versions.
 _LISTED = "compat-blobs-1:"
@@ -162,7 +163,7 @@ def _stores_every_version(conn: Connection, step: _Step, parent: _Step) -> bool:
         return False
     earlier, versions = parent.fields.get("channel_versions") or {}, step.fields["channel_versions"]
     new = {name: version_key(version) for name, version in versions.items() if earlier.get(name) != version}
-    return any(blob.tag == "empty" for blob in conn.checkpoints.blobs_at(step.address, new).values())
+    return any(blob.tag == "empty" for blob in conn.backend.blobs_at(step.address, new).values())
 
 
 def _left_a_value(conn: Connection, channel: str, step: _Step, parent: _Step, older: Iterable[_Step]) -> bool:
@@ -182,7 +183,7 @@ def _left_a_value(conn: Connection, channel: str, step: _Step, parent: _Step, ol
         return outlasted and not channel.startswith(("join:", TASKS, *TRIGGERS))
     if not is_one_step:
         return bool(holders)  # an untracked channel never has a blob
-    writes = conn.checkpoints.writes_at(parent.address)
+    writes = conn.backend.writes_at(parent.address)
     if step.is_updated is None:
         # The writes may be those of another branch, or of an unfinished step that an update went past.
         place = {"thread": step.address.thread_id, "ns": step.address.namespace, "id": step.parent_id}

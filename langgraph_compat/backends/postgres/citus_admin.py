@@ -1,9 +1,8 @@
 """Spreading the tables over a Citus cluster, by `thread_id`."""
 
-from collections.abc import Callable
-
 from sqlalchemy import Table
 
+from langgraph_compat.backends.postgres.admin import PostgresAdmin, thread_tables
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import RefusedError, SchemaError
@@ -19,17 +18,11 @@ SELECT name, relrowsecurity, (
 FROM json_array_elements_text($1::text::json) AS name JOIN pg_class ON pg_class.oid = to_regclass(name)
 LEFT JOIN pg_dist_partition ON logicalrelid = pg_class.oid AND partmethod = 'h'"""
 # The coordinator's own copy of a distributed table is empty, and a partitioned table has no size of its own.
-DISK_BYTES = """
+_DISK_BYTES = """
 SELECT sum(CASE WHEN EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = relation)
     THEN citus_total_relation_size(relation) ELSE pg_total_relation_size(relation) END)
 FROM json_array_elements_text($1::text::json) AS name LEFT JOIN pg_partition_tree(name::regclass) AS part ON true,
     coalesce(part.relid, name::regclass) AS relation"""
-_PLACEMENTS = """
-SELECT array_agg(placementid || ':' || groupid ORDER BY placementid)::text
-FROM pg_dist_shard JOIN pg_dist_placement USING (shardid) WHERE logicalrelid = to_regclass($1::text)"""
-# As a serialization failure, so that it is retried wherever one is.
-_MOVED = """
-DO $$ BEGIN RAISE serialization_failure USING MESSAGE = 'a shard moved while it was being read'; END $$"""
 
 
 def _literal(table: Table) -> str:
@@ -43,45 +36,6 @@ def _unless_done(table: Table, call: str, done: str) -> str:
         f"SELECT {call}, truncate_local_data_after_distributing_table({name})\n"
         f"WHERE NOT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = {name}::regclass AND {done})"
     )
-
-
-def is_distributed(conn: Connection) -> bool:
-    names = sql.json_text([sql.quoted(conn.tables.checkpoints)])
-    return any(column is not None for *_, column, _ in conn.execute(_STATE, (names,)))
-
-
-def end_snapshot(conn: Connection, commit: Callable[[], None]) -> None:
-    """Each worker has its own snapshot, in which a shard that arrived later has no rows."""
-    name = (sql.quoted(conn.tables.checkpoints),)
-    at_start = conn.execute(_PLACEMENTS, name)
-    commit()
-    if conn.execute(_PLACEMENTS, name) != at_start:
-        conn.execute(_MOVED)
-
-
-def statements(conn: Connection, start: bool) -> list[str]:
-    """Each does nothing to a table that is distributed already."""
-    tables = conn.tables
-    if conn.execute(_IS_WORKER)[0][0]:
-        # Tables made here would be this node's alone, and Citus drops them when it distributes the real ones.
-        raise SchemaError(
-            "This server is a Citus worker, and only the coordinator can create or change the checkpoint tables. "
-            "Run `langgraph-compat migrate URL --distribute` with the coordinator's address."
-        )
-    if not (start or is_distributed(conn)):
-        return []
-    by_thread = [*tables.official, *tables.extra, tables.locks]
-    if start:
-        _check_suitable(conn, by_thread)
-    found = []
-    for table in by_thread:
-        group = "'none'" if table is tables.checkpoints else _literal(tables.checkpoints)
-        call = f"create_distributed_table({_literal(table)}, 'thread_id', colocate_with => {group})"
-        found.append(_unless_done(table, call, "partmethod = 'h'"))
-    # A client that connects through a worker reads the versions there.
-    for table in tables.version, tables.ledger:
-        found.append(_unless_done(table, f"create_reference_table({_literal(table)})", "repmodel = 't'"))
-    return found
 
 
 def _check_suitable(conn: Connection, tables: list[Table]) -> None:
@@ -104,3 +58,39 @@ def _check_suitable(conn: Connection, tables: list[Table]) -> None:
                 f"The table {name} is distributed already, but not by thread_id together with {first}. Nothing was "
                 f"changed. Run `SELECT undistribute_table('{name}')`, and then this command again."
             )
+
+
+class CitusAdmin(PostgresAdmin):
+    # Each node's database is made separately, and can have another owner.
+    database_owner_may_vacuum = False
+
+    def disk_bytes(self) -> int:
+        return int(self.conn.execute(_DISK_BYTES, thread_tables(self.conn))[0][0])
+
+    def is_distributed(self) -> bool:
+        names = sql.json_text([sql.quoted(self.conn.tables.checkpoints)])
+        return any(column is not None for *_, column, _ in self.conn.execute(_STATE, (names,)))
+
+    def distribution(self, *, start: bool) -> list[str]:
+        """Each does nothing to a table that is distributed already."""
+        tables = self.conn.tables
+        if self.conn.execute(_IS_WORKER)[0][0]:
+            # Tables made here would be this node's alone, and Citus drops them when it distributes the real ones.
+            raise SchemaError(
+                "This server is a Citus worker, and only the coordinator can create or change the checkpoint tables. "
+                "Run `langgraph-compat migrate URL --distribute` with the coordinator's address."
+            )
+        if not (start or self.is_distributed()):
+            return []
+        by_thread = [*tables.official, *tables.extra, tables.locks]
+        if start:
+            _check_suitable(self.conn, by_thread)
+        found = []
+        for table in by_thread:
+            group = "'none'" if table is tables.checkpoints else _literal(tables.checkpoints)
+            call = f"create_distributed_table({_literal(table)}, 'thread_id', colocate_with => {group})"
+            found.append(_unless_done(table, call, "partmethod = 'h'"))
+        # A client that connects through a worker reads the versions there.
+        for table in tables.version, tables.ledger:
+            found.append(_unless_done(table, f"create_reference_table({_literal(table)})", "repmodel = 't'"))
+        return found

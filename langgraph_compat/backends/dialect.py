@@ -1,0 +1,63 @@
+"""How a database spells the parts of a statement that differ."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from sqlalchemy import Table, TableClause, engine
+
+from langgraph_compat.db.sql import Expression
+
+
+class Dialect(ABC):
+    """Shared statements are built from these."""
+
+    compiler: engine.Dialect
+    # The type of the columns `checkpoint` and `metadata`.
+    document_type: Any
+
+    @abstractmethod
+    def insert(self, table: Table | TableClause) -> Any:
+        """An insert that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+
+    @abstractmethod
+    def one_of(self, value: Expression, name: str) -> Expression:
+        """`value` is in the list of strings that is bound to `name` as `json_text`."""
+
+    @abstractmethod
+    def as_text(self, document: Expression) -> Expression:
+        """A JSON column in a form that `json_codec.parse` takes."""
+
+    @abstractmethod
+    def stored_size(self, value: Expression) -> Expression:
+        """Bytes as stored, so after the database's own compression. The value is not read for it."""
+
+    @abstractmethod
+    def now(self) -> Expression:
+        """Unix time by the database's clock, so that workers' clocks need not agree."""
+
+    @abstractmethod
+    def json_text_at(self, document: Expression, *path: str) -> Expression:
+        """The text at a path, or NULL. It is NULL too where `may_be_unparsable` holds."""
+
+    @abstractmethod
+    def may_be_unparsable(self, document: Expression) -> Expression:
+        """Whether the database cannot look into a JSON column's value."""
+
+    @abstractmethod
+    def json_contains(self, held: Expression, wanted: Expression) -> Expression:
+        """For JSON arrays of strings as text. With `filters_metadata`, for any two documents."""
+
+    @abstractmethod
+    def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:
+        """The document with `flag` set to true, if it has the key `if_has`."""
+
+    @abstractmethod
+    def in_byte_order(self, text: Expression) -> Expression: ...
+
+    @abstractmethod
+    def offsets(self, data: Expression, step: Expression) -> Any:
+        """A table whose column `at` counts from 1 through the length of `data`."""
+
+    def bytes_contain(self, data: Expression, part: Expression) -> Expression:
+        """Needed only where a checkpoint is one value."""
+        raise NotImplementedError

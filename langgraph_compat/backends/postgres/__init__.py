@@ -1,0 +1,1 @@
+"""Postgres, and Citus on top of it."""

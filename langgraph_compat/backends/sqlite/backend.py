@@ -1,0 +1,184 @@
+"""Checkpoints and writes in the official SQLite tables."""
+
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from sqlalchemy import (
+    bindparam,
+    select,
+)
+from sqlalchemy.dialects import sqlite
+
+from langgraph_compat.backends.base import Backend, Opener, Preconditions, StaleError
+from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
+from langgraph_compat.backends.sqlite.admin import SqliteAdmin
+from langgraph_compat.backends.sqlite.dialect import SqliteDialect
+from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of, write_rows
+from langgraph_compat.db.sql import OnConflict, Row, constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.wire import sqlite_document
+from langgraph_compat.wire.records import Address, CheckpointRecord, Write
+
+CHECKPOINT_CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
+_WRITE_VALUE = ("task_path", "channel", "type", "value")
+_WALK_BYTES = 2**20
+_metadata_json = json.JSONEncoder(ensure_ascii=False).encode  # the official saver's spelling
+
+
+def _checkpoints(tables: Tables, comparison: str | None) -> Any:
+    table = tables.checkpoints
+    statement = select(table.c.checkpoint_id, *(table.c[name] for name in CHECKPOINT_CONTENT))
+    statement = statement.where(sql.in_namespace(table)).order_by(table.c.checkpoint_id.desc())
+    if comparison is not None:
+        statement = statement.where(table.c.checkpoint_id.op(comparison)(sql.text_param("id")))
+    return statement.limit(sql.int_param("limit"))
+
+
+def _writes_between(tables: Tables, by_channel: bool) -> Any:
+    table = tables.writes
+    statement = select(table.c.checkpoint_id, *sql.write_columns(tables)).where(
+        sql.in_namespace(table), table.c.checkpoint_id.between(sql.text_param("low"), sql.text_param("high"))
+    )
+    return statement.where(tables.dialect.one_of(table.c.channel, "channels")) if by_channel else statement
+
+
+def _insert_row(tables: Tables, name: str, conflict: OnConflict) -> Any:
+    table = getattr(tables, name)
+    return sql.on_conflict(
+        sqlite.insert(table).values({field.name: bindparam(field.name) for field in table.c}), conflict
+    )
+
+
+def _exists(tables: Tables) -> Any:
+    return select(constant(1)).where(sql.at_checkpoint(tables.checkpoints))
+
+
+def _row_of(record: CheckpointRecord) -> Row:
+    """A record's row in `checkpoints`. To choose the document's form, pass a record that is already whole."""
+    metadata = _metadata_json(record.metadata).encode(errors="backslashreplace")
+    return (*record.address, record.parent_id, *sqlite_document.join(record.checkpoint), metadata)
+
+
+class SqliteBackend(Backend):
+    name, title = "sqlite", "SQLite"
+    dialect, admin = SqliteDialect(), SqliteAdmin
+    writes_table, write_data_column = "writes", "value"
+    js_saver_stores_task_paths = False
+    stores_blobs_separately = keeps_sends_on_parent = drops_writes_metadata = has_migration_ledger = False
+    stores_any_text = True
+    filters_metadata = has_schemas = is_server = False
+
+    @staticmethod
+    def begin(write: bool) -> str:
+        # A deferred transaction that turns to writing fails at once instead of waiting its turn.
+        return "BEGIN IMMEDIATE" if write else "BEGIN"
+
+    @staticmethod
+    def is_missing_table(error: BaseException) -> bool:
+        return isinstance(error, sqlite3.OperationalError) and str(error).startswith("no such table")
+
+    def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
+        self.conn.execute_many(sql.compiled(_insert_row, self.conn.tables, (table, conflict)).text, rows)
+
+    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
+        return _row_of(record), []
+
+    def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
+        with self.conn.transaction(write=False):
+            return self._read(thread_id, namespace, None if before is None else "<", before, limit)
+
+    def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
+        with self.conn.transaction(write=False):
+            return [record for t, ns, id_ in addresses for record in self._read(t, ns, "=", id_, 1)]
+
+    def _read(
+        self, thread_id: str, namespace: str, comparison: str | None, checkpoint_id: str | None, limit: int
+    ) -> list[CheckpointRecord]:
+        rows = self.conn.run(_checkpoints, comparison, thread=thread_id, ns=namespace, id=checkpoint_id, limit=limit)
+        writes = self._writes(thread_id, namespace, rows, None)
+        return [
+            CheckpointRecord(
+                Address(thread_id, namespace, found_id),
+                parent_id,
+                serialized_of(tag, data),
+                metadata_of(metadata),
+                in_order(writes[found_id]),
+            )
+            for found_id, parent_id, tag, data, metadata in rows
+        ]
+
+    def _writes(
+        self, thread_id: str, namespace: str, page: list[Row], channels: Sequence[str] | None
+    ) -> defaultdict[str, list[Write]]:
+        found = defaultdict[str, list[Write]](list)
+        if page:
+            span = {"low": page[-1][0], "high": page[0][0], "channels": sql.json_text(channels)}
+            for row in self.conn.run(_writes_between, channels is not None, thread=thread_id, ns=namespace, **span):
+                found[row[0]].append(write_of(*row[1:]))
+        return found
+
+    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
+        # A checkpoint that is stored again keeps its parent, unless the new one is older and so closes no loop.
+        address, parent_id = record.address, record.parent_id
+        replaced = CHECKPOINT_CONTENT if parent_id and parent_id < address.checkpoint_id else CHECKPOINT_CONTENT[1:]
+        self._insert(address, "checkpoints", [_row_of(record)], replaced, preconditions, parent_id)
+
+    def put_writes(
+        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
+    ) -> None:
+        self._insert(address, "writes", write_rows(address, writes), _WRITE_VALUE if replace else "keep", preconditions)
+
+    def _insert(
+        self,
+        address: Address,
+        table: str,
+        rows: list[Row],
+        conflict: OnConflict,
+        preconditions: Preconditions,
+        parent_id: str | None = None,
+    ) -> None:
+        conn, (thread_id, namespace, _) = self.conn, address
+        with conn.transaction():
+            if preconditions.holder is not None:
+                self.check_holder(thread_id, preconditions.holder)
+            if preconditions.parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
+                raise StaleError
+            if preconditions.old_pieces and not piece_queries.all_stored(conn, thread_id, preconditions.old_pieces):
+                raise StaleError
+            if preconditions.new_pieces:
+                conn.insert("pieces", piece_queries.rows_of(thread_id, preconditions.new_pieces))
+            conn.insert(table, rows, conflict)
+
+    def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
+        thread_id, namespace, _ = address
+        page: dict[str, Row] = {}
+        writes: dict[str, list[Write]] = {}
+        page_size = 4
+
+        def step(channel: str, checkpoint_id: str) -> Ancestor | None:
+            nonlocal page, writes, page_size
+            if checkpoint_id not in page:
+                place = {"thread": thread_id, "ns": namespace, "id": checkpoint_id}
+                rows = self.conn.run(_checkpoints, "<=", limit=page_size, **place)
+                page, writes = (
+                    {row[0]: row for row in rows},
+                    self._writes(thread_id, namespace, rows, channels),
+                )
+                largest = max((len(row[3] or "") for row in rows), default=0)
+                page_size = max(1, min(page_size * 4, _WALK_BYTES // (largest + 1)))
+            if (row := page.get(checkpoint_id)) is None:
+                return None
+            _, parent_id, tag, data, metadata = row
+            seed = sqlite_document.value_of(serialized_of(tag, data), channel, opener)
+            return Ancestor(parent_id, seed, [w for w in writes[checkpoint_id] if w.channel == channel], metadata)
+
+        with self.conn.transaction(write=False):
+            return {channel: follow(address, channel, partial(step, channel)) for channel in channels}
+
+    def exclude_writers(self, thread_id: str) -> None:
+        """A write transaction has the whole file to itself already."""

@@ -4,12 +4,12 @@ from langgraph_compat.archive.api import ExportReport
 from langgraph_compat.archive.files import File
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.formats.api import FileReport
-from langgraph_compat.inspection.threads import ThreadInfo
 from langgraph_compat.layouts.js.hints import GraphLike
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.sizes import ChannelSize, Stats, ThreadSize
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
+from langgraph_compat.thread.listing import ThreadInfo
 from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Progress, TransferReport
 from langgraph_compat.wire.losses import InterruptChange, Loss

@@ -19,8 +19,8 @@ LAYERS = """
     transfer
     sessions postgres sqlite
     saver
-    inspection
     maintenance
+    thread
     layouts
     reader
     serde

@@ -16,8 +16,8 @@ from langgraph_compat.archive.shared import Pieces, shared_thread
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.layouts.base import Read, layout_named
 from langgraph_compat.layouts.js.hints import GraphLike
-from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport, serde_of

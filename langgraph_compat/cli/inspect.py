@@ -19,22 +19,20 @@ from langgraph_compat.cli.options import (
     DatabaseArgument,
     Json,
     Schema,
-    Thread,
+    ThreadId,
     database_of,
     key_from_environment,
     reading,
     shifted,
 )
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.inspection import checkpoints, lineage
-from langgraph_compat.inspection import threads as listed
-from langgraph_compat.inspection.brief import as_json as json_text
-from langgraph_compat.inspection.brief import call_text, in_brief, parts_of, place_of, shortened
-from langgraph_compat.inspection.checkpoints import stops_json, task_json
-from langgraph_compat.inspection.lineage import Node, Step, walk
-from langgraph_compat.inspection.messages import MESSAGES, conversation
-from langgraph_compat.inspection.stored import KEY_VARIABLE, StoredThread
-from langgraph_compat.maintenance import catalog
+from langgraph_compat.thread import catalog, checkpoints, listing
+from langgraph_compat.thread.brief import as_json as json_text
+from langgraph_compat.thread.brief import call_text, in_brief, parts_of, place_of, shortened
+from langgraph_compat.thread.checkpoints import stops_json, task_json
+from langgraph_compat.thread.history import Node, Step, lineage, steps_to, walk
+from langgraph_compat.thread.messages import MESSAGES, conversation
+from langgraph_compat.thread.thread import KEY_VARIABLE, Thread
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.tagged_json import to_json
 
@@ -72,11 +70,11 @@ def _clock(time: datetime | None) -> str:
     return "" if time is None else f"{time:%Y-%m-%d %H:%M:%S%z}".replace("+0000", "Z")
 
 
-def _read(database: str, schema: str | None, thread_id: str, read: Callable[[StoredThread], T]) -> T:
+def _read(database: str, schema: str | None, thread_id: str, read: Callable[[Thread], T]) -> T:
     key = key_from_environment()
     with reading(database, schema) as db:
         catalog.require(db, thread_id)
-        return db.snapshot(lambda conn: read(StoredThread(conn, thread_id, key)))
+        return db.snapshot(lambda conn: read(Thread(conn, thread_id, key)))
 
 
 def threads(
@@ -106,9 +104,9 @@ def threads(
     except InvalidInputError as error:
         raise typer.BadParameter(str(error), param_hint="--metadata") from None
     chosen = StatusChoice.INTERRUPTED if interrupted else status
-    query = listed.ThreadQuery(order.value, wanted, None if chosen is None else chosen.value, search)
+    query = listing.ThreadQuery(order.value, wanted, None if chosen is None else chosen.value, search)
     with reading(database, schema) as db:
-        page = listed.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
+        page = listing.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
     if as_json:
         times = "last_activity", "created_at"
         output.print_json([asdict(t) | {name: _iso(getattr(t, name)) for name in times} for t in page.threads])
@@ -127,7 +125,7 @@ def threads(
 
 def history(
     database: DatabaseArgument = None,
-    thread: Thread = None,
+    thread: ThreadId = None,
     mermaid: Annotated[bool, typer.Option("--mermaid", help="Print a Mermaid flowchart.")] = False,
     schema: Schema = None,
     as_json: Json = False,
@@ -136,7 +134,7 @@ def history(
     if mermaid and as_json:
         raise typer.BadParameter("give --mermaid or --json, not both.")
     database, thread_id = shifted(database, thread, names="THREAD")
-    steps = _read(database, schema, thread_id, lambda stored: lineage.steps(stored, lineage.lineage(stored)))
+    steps = _read(database, schema, thread_id, lambda stored: steps_to(stored, lineage(stored)))
     nodes = list(steps)
     if as_json:
         output.print_json([_as_json(node, steps[node]) for node, _, _ in walk(nodes)])
@@ -282,7 +280,7 @@ def _without_ids(step: Step) -> dict[str, Any]:
 
 def messages(
     database: DatabaseArgument = None,
-    thread: Thread = None,
+    thread: ThreadId = None,
     checkpoint: CheckpointOption = None,
     namespace: Namespace = None,
     channel: Annotated[str, typer.Option(metavar="KEY", help="The state key that holds the messages.")] = MESSAGES,
@@ -291,7 +289,7 @@ def messages(
 ) -> None:
     """Print a thread's conversation."""
 
-    def read(stored: StoredThread) -> list[dict[str, Any]]:
+    def read(stored: Thread) -> list[dict[str, Any]]:
         return conversation(
             stored, checkpoints.find(stored, namespace, checkpoint), channel, pending=checkpoint is None
         )
@@ -334,7 +332,7 @@ _HEADING = {
 
 def show(
     database: DatabaseArgument = None,
-    thread: Thread = None,
+    thread: ThreadId = None,
     checkpoint: CheckpointOption = None,
     namespace: Namespace = None,
     schema: Schema = None,
@@ -342,7 +340,7 @@ def show(
 ) -> None:
     """Show one checkpoint: its state, next nodes, pending writes, interrupts and errors."""
 
-    def read(stored: StoredThread) -> dict[str, Any]:
+    def read(stored: Thread) -> dict[str, Any]:
         return checkpoints.describe(stored, checkpoints.find(stored, namespace, checkpoint))
 
     database, thread_id = shifted(database, thread, names="THREAD")
@@ -391,7 +389,7 @@ def _diff_arguments(given: list[str]) -> list[str]:
 
 def diff(
     database: DatabaseArgument = None,
-    thread: Thread = None,
+    thread: ThreadId = None,
     old: Annotated[
         str | None,
         typer.Argument(metavar="OLD", help="A checkpoint's id, or a unique part of it. Alone, the step that made it."),
@@ -404,7 +402,7 @@ def diff(
     """Compare two checkpoints of a thread, channel by channel."""
     database, thread_id, *named = _diff_arguments([one for one in (database, thread, old, new) if one is not None])
 
-    def read(stored: StoredThread) -> list[dict[str, Any]]:
+    def read(stored: Thread) -> list[dict[str, Any]]:
         last = checkpoints.find(stored, namespace, named[-1] if named else None)
         if len(named) == 2:
             before = checkpoints.channel_values(stored, checkpoints.find(stored, namespace, named[0]))

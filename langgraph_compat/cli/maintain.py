@@ -25,9 +25,10 @@ from langgraph_compat.db import indexes
 from langgraph_compat.db import schema as schemas
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import batches, catalog, erasure, retention, sizes, verification
+from langgraph_compat.maintenance import batches, erasure, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.verification import Finding
+from langgraph_compat.thread import catalog
 from langgraph_compat.transfer.access import open_database
 
 

@@ -7,7 +7,7 @@ import typer
 
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.inspection.stored import KEY_VARIABLE, Key
+from langgraph_compat.thread.thread import KEY_VARIABLE, Key
 from langgraph_compat.transfer.access import open_database
 
 DB_VARIABLE = "LANGGRAPH_COMPAT_DB"
@@ -16,7 +16,7 @@ DatabaseArgument = Annotated[
     str | None,
     typer.Argument(metavar="DB", help=f"A Postgres URL or a SQLite path. By default, ${DB_VARIABLE}."),
 ]
-Thread = Annotated[str | None, typer.Argument(metavar="THREAD", help="The thread's id.")]
+ThreadId = Annotated[str | None, typer.Argument(metavar="THREAD", help="The thread's id.")]
 Schema = Annotated[str | None, typer.Option("--schema", metavar="NAME", help="The Postgres schema of the tables.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Threads = Annotated[

@@ -20,9 +20,9 @@ from langgraph_compat.cli.options import DatabaseArgument, Json, Schema, Threads
 from langgraph_compat.cli.output import counted
 from langgraph_compat.db.database import Database
 from langgraph_compat.formats import api
-from langgraph_compat.inspection.stored import KEY_VARIABLE
 from langgraph_compat.layouts.js.hints import Hints
-from langgraph_compat.maintenance.catalog import count_checkpoints
+from langgraph_compat.thread.catalog import count_checkpoints
+from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.transfer.access import open_database
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, TransferReport, copy_with
 from langgraph_compat.transfer.masking import Masking

@@ -20,9 +20,9 @@ from langgraph_compat.formats.rust import Rust
 from langgraph_compat.formats.state import ThreadState
 from langgraph_compat.formats.summary import summary_of
 from langgraph_compat.formats.validation import FieldError, Note, ignore
-from langgraph_compat.inspection.stored import Key, StoredThread
-from langgraph_compat.maintenance import catalog
 from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.thread import catalog
+from langgraph_compat.thread.thread import Key, Thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
@@ -246,4 +246,4 @@ def summary_with(
     with access.database_for(database, schema, write=False) as db:
         catalog.require(db, thread_id)
         with access.transaction(db, write=False) as conn:
-            return summary_of(StoredThread(conn, thread_id, key))
+            return summary_of(Thread(conn, thread_id, key))

@@ -7,11 +7,11 @@ from typing import Any
 
 from langgraph_compat.formats.codetether import Codetether, digest_of, first_line
 from langgraph_compat.formats.state import MESSAGES, ThreadState
-from langgraph_compat.inspection import tasks
-from langgraph_compat.inspection.brief import as_json, place_of, shortened
-from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT, REJECTION, flattened, update_of
-from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
-from langgraph_compat.inspection.tasks import EDITS, Progress
+from langgraph_compat.thread import tasks
+from langgraph_compat.thread.brief import as_json, place_of, shortened
+from langgraph_compat.thread.messages import EDIT_NOTICE, NO_RESULT, REJECTION, flattened, update_of
+from langgraph_compat.thread.tasks import EDITS, Progress
+from langgraph_compat.thread.thread import Thread, as_plain, ignore
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import (
@@ -37,7 +37,7 @@ _LONGEST_QUESTION = 1000
 
 
 class _Decrypted(ThreadState):
-    def __init__(self, stored: StoredThread) -> None:
+    def __init__(self, stored: Thread) -> None:
         super().__init__(stored.conn, stored.thread_id, ignore)
         self._stored = stored
 
@@ -59,7 +59,7 @@ class _Decrypted(ThreadState):
 class _Review:
     """What people decided about tool calls, by the id of the call."""
 
-    def __init__(self, stored: StoredThread, thread: ThreadState, state: dict[str, Any], listed: Any) -> None:
+    def __init__(self, stored: Thread, thread: ThreadState, state: dict[str, Any], listed: Any) -> None:
         self.decisions: dict[str | None, str] = {}
         edits = [state.get(EDITS)]
         written = thread.index.writes
@@ -132,7 +132,7 @@ def _open_outcome(call: messages.ToolCall, progress: Progress, is_only: bool) ->
     return "unanswered"
 
 
-def _raised_earlier(stored: StoredThread, thread: ThreadState) -> Iterator[str]:
+def _raised_earlier(stored: Thread, thread: ThreadState) -> Iterator[str]:
     """The ids of the calls whose error a later input left behind, with no result."""
     for address in thread.roots[:-1]:
         if ERROR in thread.index.writes[address] and (record := stored.record("", address.checkpoint_id)):
@@ -166,7 +166,7 @@ def _actions(chat: list[Message], review: _Review, progress: Progress, raised: s
         yield {"name": action.name, "outcome": outcome}
 
 
-def summary_of(stored: StoredThread) -> dict[str, Any]:
+def summary_of(stored: Thread) -> dict[str, Any]:
     codetether, thread = Codetether(), _Decrypted(stored)
     snapshot, _ = codetether.latest(thread)
     document = codetether.derive(snapshot, codetether.own_fields(snapshot, ignore), ignore)

@@ -33,10 +33,11 @@ from langgraph_compat.errors import (
     InvalidInputError,
     LockLostError,
 )
-from langgraph_compat.maintenance import catalog, orphans, retention
+from langgraph_compat.maintenance import orphans, retention
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.thread import catalog
 from langgraph_compat.wire import ids
 
 T = TypeVar("T")

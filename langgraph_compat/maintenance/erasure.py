@@ -13,8 +13,9 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
-from langgraph_compat.maintenance import batches, catalog, orphans, retention, sizes
+from langgraph_compat.maintenance import batches, orphans, retention, sizes
 from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.thread import catalog
 from langgraph_compat.wire.records import Metadata
 
 if TYPE_CHECKING:

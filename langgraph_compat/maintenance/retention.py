@@ -15,10 +15,11 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
-from langgraph_compat.maintenance import batches, catalog, orphans, sizes, threads
-from langgraph_compat.maintenance.catalog import ThreadInfo
+from langgraph_compat.maintenance import batches, orphans, sizes, threads
 from langgraph_compat.maintenance.pruning import prune_thread
 from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.thread import catalog
+from langgraph_compat.thread.catalog import ThreadInfo
 from langgraph_compat.wire.records import Metadata
 
 if TYPE_CHECKING:

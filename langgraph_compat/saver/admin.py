@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import catalog, erasure, retention, sizes, verification
+from langgraph_compat.maintenance import erasure, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
@@ -15,6 +15,7 @@ from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
 from langgraph_compat.saver.queries import QueriesMixin
 from langgraph_compat.serde.arguments import as_json, at_least, identifiers
+from langgraph_compat.thread import catalog
 
 
 class AdminMixin(QueriesMixin):

@@ -8,13 +8,13 @@ from typing import Any
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.inspection import checkpoints, messages, tasks, threads
-from langgraph_compat.inspection.stored import StoredThread
-from langgraph_compat.inspection.tasks import Progress, Status
-from langgraph_compat.inspection.threads import ThreadInfo, ThreadQuery
-from langgraph_compat.maintenance.listing import Order
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.serde.arguments import as_json, at_least, identifier
+from langgraph_compat.thread import checkpoints, listing, messages, tasks
+from langgraph_compat.thread.listing import ThreadInfo, ThreadQuery
+from langgraph_compat.thread.ordering import Order
+from langgraph_compat.thread.tasks import Progress, Status
+from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import CheckpointRecord
 
@@ -104,16 +104,14 @@ def _list_threads(
     start = None if after is None else identifier(after, "cursor in `after`")
     query = ThreadQuery(order, as_json(metadata or {}), status, search, core.kept)
     adapt = partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
-    found = threads.page(core.db, query, core.serializer, start, limit, adapt=adapt)
+    found = listing.page(core.db, query, core.serializer, start, limit, adapt=adapt)
     if found.errors and not skip_unreadable:
         error = found.errors[0]
         raise type(error)(f"{error} To list the threads that can be read, pass `skip_unreadable=True`.")
     return found.threads
 
 
-def _as_python_resumes_it(
-    core: SaverCore, thread: StoredThread, record: CheckpointRecord, stored: Progress
-) -> Progress:
+def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRecord, stored: Progress) -> Progress:
     """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
     if stored.status == "finished" or language_of(record) != "js":
         return stored
@@ -130,7 +128,7 @@ def _get_messages(core: SaverCore, thread_id: str, channel: str, checkpoint_id: 
     wanted = None if checkpoint_id is None else identifier(checkpoint_id, "checkpoint_id")
 
     def read(conn: Connection) -> list[dict[str, Any]]:
-        thread = StoredThread(conn, thread_id, core.serializer)
+        thread = Thread(conn, thread_id, core.serializer)
         record = thread.record("") if wanted is None else checkpoints.find(thread, None, wanted)
         return [] if record is None else messages.conversation(thread, record, channel, pending=wanted is None)
 

@@ -13,9 +13,9 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, Read, Translation, layout_named, layout_of
 from langgraph_compat.layouts.js.hints import GraphLike, hints_of
-from langgraph_compat.maintenance import catalog
 from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
+from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access, leftovers
 from langgraph_compat.transfer.access import DatabaseLike, either
 from langgraph_compat.transfer.batching import copy_small_threads

@@ -14,8 +14,9 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, layout_named, layout_of
-from langgraph_compat.maintenance import catalog, threads
+from langgraph_compat.maintenance import threads
 from langgraph_compat.reader.stream import opened, read_thread
+from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access, added_columns
 from langgraph_compat.transfer.bulk_writer import Batch, Shaper
 from langgraph_compat.transfer.recoding import Condition, Recoding

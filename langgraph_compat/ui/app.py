@@ -11,9 +11,9 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response as AnyResponse
 
 from langgraph_compat.errors import CompatError, DatabaseError, InvalidInputError, SchemaError
-from langgraph_compat.inspection.brief import parts_of
-from langgraph_compat.inspection.checkpoints import interrupt_json
-from langgraph_compat.inspection.stored import KEY_VARIABLE, Key, NotFoundError
+from langgraph_compat.thread.brief import parts_of
+from langgraph_compat.thread.checkpoints import interrupt_json
+from langgraph_compat.thread.thread import KEY_VARIABLE, Key, NotFoundError
 from langgraph_compat.ui import captions, conversation, picture, text
 from langgraph_compat.ui.guards import HEADERS, Access
 from langgraph_compat.ui.overview import Opener, Overview

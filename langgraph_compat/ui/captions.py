@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from langgraph_compat.inspection.brief import in_brief
-from langgraph_compat.inspection.lineage import Node, Step
-from langgraph_compat.inspection.tasks import START
-from langgraph_compat.inspection.threads import ThreadInfo
 from langgraph_compat.reader.thread_index import SCHEDULING
+from langgraph_compat.thread.brief import in_brief
+from langgraph_compat.thread.history import Node, Step
+from langgraph_compat.thread.listing import ThreadInfo
+from langgraph_compat.thread.tasks import START
 from langgraph_compat.ui.conversation import approvals
 from langgraph_compat.ui.text import brief
 from langgraph_compat.wire.records import DELTA_COUNTERS, ERROR, INTERRUPT, RESUME

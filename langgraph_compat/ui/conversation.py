@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph_compat.inspection.messages import EDIT_NOTICE, NO_RESULT
-from langgraph_compat.inspection.tasks import Progress, Task
+from langgraph_compat.thread.messages import EDIT_NOTICE, NO_RESULT
+from langgraph_compat.thread.tasks import Progress, Task
 
 Message = dict[str, Any]
 

@@ -9,10 +9,10 @@ from flask import render_template, request
 
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DatabaseError
-from langgraph_compat.inspection import threads
-from langgraph_compat.inspection.stored import Key
-from langgraph_compat.inspection.tasks import Status
-from langgraph_compat.maintenance import catalog, sizes
+from langgraph_compat.maintenance import sizes
+from langgraph_compat.thread import catalog, listing
+from langgraph_compat.thread.tasks import Status
+from langgraph_compat.thread.thread import Key
 from langgraph_compat.ui.tally import Tally
 from langgraph_compat.ui.text import link
 
@@ -33,8 +33,8 @@ class Overview:
     def _count(self) -> dict[str, int]:
         with self._open() as db:
             return {
-                "interrupted": threads.count(db, "interrupted", self._key, at_most=MOST_COUNTED),
-                "failed": threads.count(db, "failed", self._key, at_most=MOST_COUNTED),
+                "interrupted": listing.count(db, "interrupted", self._key, at_most=MOST_COUNTED),
+                "failed": listing.count(db, "failed", self._key, at_most=MOST_COUNTED),
             }
 
     def _measure(self) -> sizes.Stats:
@@ -47,9 +47,9 @@ class Overview:
         given = reversed(request.args.getlist("meta"))
         pairs = sorted({pair.partition("=")[0]: pair for pair in given if pair}.values())
         # `page` checks the status.
-        query = threads.ThreadQuery("recent", catalog.parse_metadata(pairs) or None, cast(Status, status), search)
+        query = listing.ThreadQuery("recent", catalog.parse_metadata(pairs) or None, cast(Status, status), search)
         with self._open() as db:
-            page = threads.page(db, query, self._key, after=after, limit=THREADS_PER_PAGE + 1, seconds=SEARCH_SECONDS)
+            page = listing.page(db, query, self._key, after=after, limit=THREADS_PER_PAGE + 1, seconds=SEARCH_SECONDS)
         shown = page.threads[:THREADS_PER_PAGE]
         counts = None
         with suppress(DatabaseError):  # a scan can pass a statement timeout that a page does not

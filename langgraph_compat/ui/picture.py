@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from langgraph_compat.inspection.lineage import Node, walk
+from langgraph_compat.thread.history import Node, walk
 
 # In the picture's units, of which ten make an em. style.css lays the labels out to match.
 ROW_HEIGHT = 20

@@ -6,9 +6,9 @@ from typing import Any
 from flask import Response, render_template, request
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.inspection import checkpoints, lineage, messages, tasks, threads
-from langgraph_compat.inspection.lineage import Node
-from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, StoredThread
+from langgraph_compat.thread import checkpoints, history, listing, messages, tasks
+from langgraph_compat.thread.history import Node
+from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread
 from langgraph_compat.ui import conversation, picture, text
 from langgraph_compat.ui.overview import Opener
 from langgraph_compat.wire import secrets
@@ -23,10 +23,10 @@ def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response
     if (thread_id := request.args.get("id")) is None:
         raise NotFoundError("The address names no thread. Choose one from the list.")
     with open_database() as db:
-        info = threads.one(db, thread_id, key)
+        info = listing.one(db, thread_id, key)
 
         def render(conn: Connection) -> tuple[str, text.Folds]:
-            page, folds = ThreadPage(StoredThread(conn, thread_id, key), thread_id, view), text.Folds()
+            page, folds = ThreadPage(Thread(conn, thread_id, key), thread_id, view), text.Folds()
             try:
                 shown, problem = getattr(page, view)(), None
             except UNREADABLE as error:
@@ -43,14 +43,14 @@ def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response
 
 
 class ThreadPage:
-    def __init__(self, thread: StoredThread, thread_id: str, view: str) -> None:
+    def __init__(self, thread: Thread, thread_id: str, view: str) -> None:
         self._thread, self.thread_id, self.view = thread, thread_id, view
-        self.nodes = lineage.lineage(thread)
+        self.nodes = history.lineage(thread)
         self.node = self._chosen(request.args.get("ns"), request.args.get("checkpoint"))
         # A page that names no checkpoint follows the thread as it grows.
         self.is_pinned = "checkpoint" in request.args or bool(self.node.address.namespace)
         self.picture = picture.draw(picture.rows_of(self.nodes), self.node, request.args.get("rows", type=int))
-        self.steps = lineage.steps(thread, list({self.node, *(dot.row.node for dot in self.picture.dots)}))
+        self.steps = history.steps_to(thread, list({self.node, *(dot.row.node for dot in self.picture.dots)}))
         self._before = request.args.get("before", type=int)
         self.whole_url = partial(self.url, view, self.node, before=self._before)
 
@@ -96,7 +96,7 @@ class ThreadPage:
             and node.parent.has_stopped
             and (node.metadata.get("source") != "loop" or messages.skips_steps(node.parent.metadata, node.metadata))
         ][:MESSAGES_PER_PAGE]
-        left = [task for step in lineage.steps(self._thread, inputs).values() for task in step.stopped]
+        left = [task for step in history.steps_to(self._thread, inputs).values() for task in step.stopped]
         turns = conversation.turns_of(said, self.pending, left)
         # A page that would start among the results of a turn starts with that turn.
         start = max(turn.index for turn in turns if turn.index <= start)
@@ -120,7 +120,7 @@ class ThreadPage:
     def subagents(self) -> dict[str, Node]:
         """By the id of the tool call that started it, the first checkpoint of each subgraph up to this one."""
         made = [node for node in self._line if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
-        ran = [task for step in lineage.steps(self._thread, made).values() for task in step.tasks]
+        ran = [task for step in history.steps_to(self._thread, made).values() for task in step.tasks]
         started = {first.address.namespace.rpartition(":")[2]: first for n in self._line for first in n.subgraphs}
         found = {
             str(call["id"]): started[task.id]
@@ -128,7 +128,7 @@ class ThreadPage:
             if task.id in started
             for call in task.calls
         }
-        lineage.name_subagents(self._thread, found.values())
+        history.name_subagents(self._thread, found.values())
         return found
 
     def state(self) -> dict[str, Any]:

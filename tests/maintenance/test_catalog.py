@@ -4,7 +4,7 @@ import pytest
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import catalog
+from langgraph_compat.thread import catalog
 from tests.support import official_saver
 from tests.support.savers import config, put
 

@@ -8,7 +8,7 @@ from langgraph.types import Command
 from fixtures.python.scenarios import questions, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import catalog
+from langgraph_compat.thread import catalog
 from tests.support import goldens
 from tests.support.graphs import log_graph, prose, states, talk
 from tests.support.savers import config, put, put_arguments

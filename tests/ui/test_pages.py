@@ -13,7 +13,7 @@ from langgraph.types import Command
 from fixtures.js.generate import STOCK
 from fixtures.python.scenarios import AES_KEY, encrypting
 from langgraph_compat import SQLSaver, import_archive
-from langgraph_compat.inspection.stored import KEY_VARIABLE
+from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.ui import overview, picture
 from langgraph_compat.ui.text import link
 from langgraph_compat.ui.thread_page import VIEWS

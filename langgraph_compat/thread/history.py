@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from langgraph_compat.inspection import messages, tasks
-from langgraph_compat.inspection.messages import MESSAGES, skips_steps
-from langgraph_compat.inspection.stored import UNREADABLE, StoredThread
-from langgraph_compat.inspection.tasks import EDITS, START, Progress, Task, subgraph_name
 from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.thread import messages, tasks
+from langgraph_compat.thread.messages import MESSAGES, skips_steps
+from langgraph_compat.thread.tasks import EDITS, START, Progress, Task, subgraph_name
+from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write
 
@@ -44,7 +44,7 @@ def _is_state(channel: str) -> bool:
     return not channel.startswith(("__", "branch:", "join:", "start:"))
 
 
-def lineage(thread: StoredThread) -> list[Node]:
+def lineage(thread: Thread) -> list[Node]:
     """Every checkpoint, by namespace and oldest first, linked to the others."""
     index = ThreadIndex(thread.conn, thread.thread_id)
     nodes = {
@@ -123,7 +123,7 @@ class Step:
     held: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
-def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
+def steps_to(thread: Thread, nodes: Sequence[Node]) -> dict[Node, Step]:
     """The cost follows the number of `nodes`. States are read only where the writes do not tell."""
     found = {node: Step() for node in nodes}
     by_namespace = defaultdict[str, list[Node]](list)
@@ -148,7 +148,7 @@ def steps(thread: StoredThread, nodes: Sequence[Node]) -> dict[Node, Step]:
     return found
 
 
-def _stopped_before(thread: StoredThread, node: Node, step: Step) -> list[Task]:
+def _stopped_before(thread: Thread, node: Node, step: Step) -> list[Task]:
     if (parent := node.parent) is None or not parent.has_stopped:
         return []
     ran = step.tasks
@@ -159,7 +159,7 @@ def _stopped_before(thread: StoredThread, node: Node, step: Step) -> list[Task]:
     return [task for task in ran if task.interrupts or task.error]
 
 
-def name_subagents(thread: StoredThread, nodes: Iterable[Node]) -> None:
+def name_subagents(thread: Thread, nodes: Iterable[Node]) -> None:
     """LangGraph.js stores a subagent's name only in the call that started it, so this reads the caller's state."""
     seen: set[Node] = set()
     started: dict[Node, list[Task]] = {}
@@ -184,7 +184,7 @@ def name_subagents(thread: StoredThread, nodes: Iterable[Node]) -> None:
 _AT_ONCE = 60
 
 
-def _fill(thread: StoredThread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> list[dict[str, Any]]:
+def _fill(thread: Thread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> list[dict[str, Any]]:
     """Gives the messages that the step wrote."""
     parent = node.parent
     if parent and node.time and parent.time:
@@ -245,7 +245,7 @@ def _add_tools(node: Node, found: dict[Node, Step], said: list[dict[str, Any]]) 
             step.results.append({"name": name} | {key: message[key] for key in ("status", "rejected", "tool_call_id")})
 
 
-def _from_paths(thread: StoredThread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
+def _from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
     """The tasks by their stored paths, and the Sends of the step before. Empty if that does not name them all."""
     before, sends, edits = parent.parent, [], []
     with suppress(*UNREADABLE):
@@ -263,7 +263,7 @@ def _from_paths(thread: StoredThread, parent: Node, writes: dict[str, tuple[Writ
     return found
 
 
-def _from_plan(thread: StoredThread, parent: Node) -> list[Task]:
+def _from_plan(thread: Thread, parent: Node) -> list[Task]:
     if (record := thread.record(*parent.address[1:])) is None:
         return []
     planned = []
@@ -273,7 +273,7 @@ def _from_plan(thread: StoredThread, parent: Node) -> list[Task]:
 
 
 def _from_states(
-    thread: StoredThread, parent: Node | None, node: Node, step: Step, *, with_nodes: bool
+    thread: Thread, parent: Node | None, node: Node, step: Step, *, with_nodes: bool
 ) -> list[dict[str, Any]]:
     before, after = parent and thread.record(*parent.address[1:]), thread.record(*node.address[1:])
     if after is None or (parent and before is None):

@@ -14,7 +14,7 @@ from langgraph_compat.db import sql
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.inspection.stored import StoredThread, as_plain, ignore
+from langgraph_compat.thread.thread import Thread, as_plain, ignore
 from langgraph_compat.wire import codec, msgpack_codec
 from langgraph_compat.wire import messages as shapes
 from langgraph_compat.wire.records import (
@@ -125,7 +125,7 @@ def _split(data: bytes) -> list[Entry] | None:
     return entries
 
 
-def _packed(thread: StoredThread, channel: str, value: Value) -> bytes:
+def _packed(thread: Thread, channel: str, value: Value) -> bytes:
     stored = codec.as_serialized(thread.in_python_form(channel, value))
     if not codec.is_delta_snapshot(stored):
         return stored.data if stored.tag == "msgpack" else b"\xc0"
@@ -137,7 +137,7 @@ class Update(NamedTuple):
     overwrites: bool = False
 
 
-def update_of(thread: StoredThread, channel: str, value: Value) -> Update:
+def update_of(thread: Thread, channel: str, value: Value) -> Update:
     """A write to a channel of messages."""
     data = _packed(thread, channel, value)
     if (entries := _split(data)) is not None:
@@ -172,12 +172,12 @@ def _updated(entries: list[Entry], updates: Sequence[Update]) -> list[Entry]:
     return list(by_id.values())
 
 
-def _channel_in(thread: StoredThread, record: CheckpointRecord, channel: str) -> str:
+def _channel_in(thread: Thread, record: CheckpointRecord, channel: str) -> str:
     versions = thread.checkpoint(record.checkpoint).channel_versions
     return _ROOT if channel == MESSAGES and MESSAGES not in versions and _ROOT in versions else channel
 
 
-def _stored(thread: StoredThread, record: CheckpointRecord, channel: str) -> list[Entry]:
+def _stored(thread: Thread, record: CheckpointRecord, channel: str) -> list[Entry]:
     checkpoint, address = thread.checkpoint(record.checkpoint), record.address
     counters = record.metadata.get(DELTA_COUNTERS)
     if channel in checkpoint.channel_values:
@@ -196,7 +196,7 @@ def _stored(thread: StoredThread, record: CheckpointRecord, channel: str) -> lis
 
 
 def entries_at(
-    thread: StoredThread, record: CheckpointRecord, channel: str = MESSAGES, *, pending: bool = True
+    thread: Thread, record: CheckpointRecord, channel: str = MESSAGES, *, pending: bool = True
 ) -> list[Entry]:
     """With `pending`, what the open step's finished tasks wrote is added, as `get_state` adds it."""
     channel = _channel_in(thread, record, channel)
@@ -223,7 +223,7 @@ def _ancestry(tables: Tables) -> Any:
     return select(*columns).where(sql.in_namespace(tables.checkpoints))
 
 
-def line_to(thread: StoredThread, record: CheckpointRecord) -> dict[str, Metadata]:
+def line_to(thread: Thread, record: CheckpointRecord) -> dict[str, Metadata]:
     """The checkpoint's stored ancestors and itself, oldest first."""
     found = thread.conn.run(_ancestry, thread=thread.thread_id, ns=record.address.namespace)
     rows, line, current = {row[0]: row for row in found}, {}, record.address.checkpoint_id
@@ -254,7 +254,7 @@ class _FirstSeen:
     The writes tell most, and are small. States repeat each other, so they are read only for the rest, by bisection.
     """
 
-    def __init__(self, thread: StoredThread, record: CheckpointRecord, channel: str) -> None:
+    def __init__(self, thread: Thread, record: CheckpointRecord, channel: str) -> None:
         self._thread, self._record, self._channel = thread, record, channel
         self._metadata = line_to(thread, record)
         self.line = list(self._metadata)
@@ -317,7 +317,7 @@ class _FirstSeen:
 
 
 def conversation(
-    thread: StoredThread,
+    thread: Thread,
     record: CheckpointRecord,
     channel: str = MESSAGES,
     *,

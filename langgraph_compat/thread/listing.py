@@ -16,13 +16,12 @@ from langgraph_compat.db import paging
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
-from langgraph_compat.inspection import messages, tasks
-from langgraph_compat.inspection.brief import shortened
-from langgraph_compat.inspection.messages import Entry
-from langgraph_compat.inspection.stored import UNREADABLE, Key, NotFoundError, StoredThread, as_plain
-from langgraph_compat.inspection.tasks import Progress, Status
-from langgraph_compat.maintenance import catalog, listing
-from langgraph_compat.maintenance.listing import Order, Outline
+from langgraph_compat.thread import catalog, messages, ordering, tasks
+from langgraph_compat.thread.brief import shortened
+from langgraph_compat.thread.messages import Entry
+from langgraph_compat.thread.ordering import Order, Outline
+from langgraph_compat.thread.tasks import Progress, Status
+from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
@@ -33,7 +32,7 @@ _NUMBER = re.compile(r"[-+.e0-9]+")
 _MARKS = {"interrupted": INTERRUPT, "failed": ERROR}
 
 # Corrects the status of a root checkpoint for the runtime that would continue it.
-Adapter: TypeAlias = Callable[[StoredThread, CheckpointRecord, Progress], Progress]
+Adapter: TypeAlias = Callable[[Thread, CheckpointRecord, Progress], Progress]
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +125,7 @@ def _requests(entries: Sequence[Entry]) -> Iterator[tuple[Entry, dict[str, Any]]
     return ((e, m) for e in entries for m in e.messages if m["role"] == "user" and m["text"].strip())
 
 
-def _title(thread: StoredThread, first_id: str, entries: Sequence[Entry]) -> str | None:
+def _title(thread: Thread, first_id: str, entries: Sequence[Entry]) -> str | None:
     """Every summary starts with the same words, so the title comes from before it, or after a prune from after it."""
     entry, first = next(_requests(entries), (None, None))
     if entry is None or not entry.is_summary:
@@ -161,7 +160,7 @@ class _Describer:
         found, errors = [], list[CompatError]()
         for outline, record in zip(outlines, _latest(conn, outlines), strict=True):
             try:
-                if info := self._info(StoredThread(conn, outline.thread_id, self._key), outline, record):
+                if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record):
                     found.append(info)
             except UNREADABLE as error:
                 errors.append(type(error)(f"Could not tell whether thread {outline.thread_id!r} matches. {error}"))
@@ -169,7 +168,7 @@ class _Describer:
                 break
         return Page(found, errors)
 
-    def _info(self, thread: StoredThread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
+    def _info(self, thread: Thread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
         """None if the thread does not match. It raises if a filter needs what cannot be read."""
         status, search = self._query.status, self._query.search
         if record is None and outline.root_id and (status or search):
@@ -207,7 +206,7 @@ class _Describer:
             preview,
             {name: as_plain(value) for name, value in metadata.items()},
             created_at,
-            listing.cursor_of(self._query.order, outline),
+            ordering.cursor_of(self._query.order, outline),
         )
 
 
@@ -224,7 +223,7 @@ def page(
     """Each batch of threads is read in a snapshot of its own, so a long search holds no transaction open."""
     _check(query)
     describer, found, errors = _Describer(query, key, adapt), list[ThreadInfo](), list[CompatError]()
-    candidates = listing.outlines(db, query.order, after, query.metadata, _MARKS.get(query.status or ""), limit)
+    candidates = ordering.outlines(db, query.order, after, query.metadata, _MARKS.get(query.status or ""), limit)
     deadline = time.monotonic() + seconds
     is_exact = query.status is None and not query.search
     while (wanted := limit - len(found)) > 0 and (
@@ -234,13 +233,13 @@ def page(
         found += more.threads
         errors += more.errors
         if not is_exact and len(found) < limit and time.monotonic() > deadline:
-            return Page(found, errors, listing.cursor_of(query.order, batch[-1]))
+            return Page(found, errors, ordering.cursor_of(query.order, batch[-1]))
     return Page(found, errors)
 
 
 def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
     def read(conn: Connection) -> list[ThreadInfo]:
-        outlines = listing.outlines_of(conn, [thread_id]) if catalog.has_thread(conn, thread_id) else []
+        outlines = ordering.outlines_of(conn, [thread_id]) if catalog.has_thread(conn, thread_id) else []
         return _Describer(ThreadQuery(), key).page(outlines, 1, conn).threads
 
     for info in db.snapshot(read):
@@ -254,12 +253,12 @@ def count(db: Database, status: Status, key: "Key | None" = None, at_most: int =
     def matching(batch: list[Outline], conn: Connection) -> int:
         others = 0
         for record in filter(None, _latest(conn, batch)):
-            thread = StoredThread(conn, record.address.thread_id, key)
+            thread = Thread(conn, record.address.thread_id, key)
             with suppress(*UNREADABLE):
                 others += tasks.progress(thread, thread.opened(record)).status not in (status, None)
         return len(batch) - others
 
-    candidates, total = listing.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0
+    candidates, total = ordering.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0
     while total < at_most and (batch := list(islice(candidates, 128))):
         total += db.snapshot(partial(matching, batch))
     return min(total, at_most)

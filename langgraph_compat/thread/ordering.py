@@ -18,7 +18,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import catalog
+from langgraph_compat.thread import catalog
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Metadata
 

@@ -10,8 +10,8 @@ from sqlalchemy import select
 from langgraph_compat.db import sql
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.inspection import brief, tasks
-from langgraph_compat.inspection.stored import UNREADABLE, NotFoundError, StoredThread
+from langgraph_compat.thread import brief, tasks
+from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
 from langgraph_compat.wire import codec, secrets
 from langgraph_compat.wire.records import DELTA_COUNTERS, Checkpoint, CheckpointRecord, Value
 from langgraph_compat.wire.tagged_json import to_json
@@ -24,7 +24,7 @@ def _places(tables: Tables) -> Any:
     return select(row.checkpoint_ns, row.checkpoint_id).where(sql.in_thread(tables.checkpoints))
 
 
-def _named(thread: StoredThread, namespace: str | None, part: str) -> tuple[str, str] | None:
+def _named(thread: Thread, namespace: str | None, part: str) -> tuple[str, str] | None:
     places = [row for row in thread.conn.run(_places, thread=thread.thread_id) if namespace in (None, row[0])]
     found = [row for row in places if row[1] == part] or [row for row in places if part and part in row[1]]
     if len(names := sorted({row[1] for row in found})) > 1:
@@ -35,7 +35,7 @@ def _named(thread: StoredThread, namespace: str | None, part: str) -> tuple[str,
     return (found[0][0], found[0][1]) if found else None
 
 
-def find(thread: StoredThread, namespace: str | None, checkpoint_id: str | None) -> CheckpointRecord:
+def find(thread: Thread, namespace: str | None, checkpoint_id: str | None) -> CheckpointRecord:
     """The checkpoint, in any namespace, that has this id or this unique part of one. Without an id, the latest."""
     place = (namespace or "", None) if checkpoint_id is None else _named(thread, namespace, checkpoint_id)
     if place is None or (record := thread.record(*place)) is None:
@@ -56,7 +56,7 @@ def task_json(task: tasks.Task) -> dict[str, Any]:
     return fields | {"interrupts": list(map(interrupt_json, task.interrupts))}
 
 
-def describe(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
+def describe(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
     checkpoint, progress = record.checkpoint, tasks.progress(thread, record)
     nodes = {task.id: task.node for task in progress.tasks}
     return {
@@ -81,7 +81,7 @@ def stops_json(progress: tasks.Progress | None) -> dict[str, Any]:
     return {"interrupts": list(map(interrupt_json, progress.interrupts)), "errors": progress.errors}
 
 
-def channel_values(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
+def channel_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
     """Each channel's value. A transcript shows as its messages, and a DeltaChannel as `$delta`."""
     stored, namespace = thread.checkpoint(record.checkpoint).channel_values, record.address.namespace
     resolved = thread.resolved(list(stored.values()))
@@ -95,7 +95,7 @@ def channel_values(thread: StoredThread, record: CheckpointRecord) -> dict[str, 
     return dict(sorted(values.items()))
 
 
-def parent_values(thread: StoredThread, record: CheckpointRecord) -> dict[str, Any]:
+def parent_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
     """The state before the step that made a checkpoint."""
     if record.parent_id is None:
         return {}
@@ -104,7 +104,7 @@ def parent_values(thread: StoredThread, record: CheckpointRecord) -> dict[str, A
     return channel_values(thread, parent)
 
 
-def _shown(thread: StoredThread, namespace: str, value: Value) -> Any:
+def _shown(thread: Thread, namespace: str, value: Value) -> Any:
     try:
         opened = thread.decrypted(value)
     except UNREADABLE:

@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.inspection.stored import UNREADABLE, SealedError, StoredThread, as_plain
+from langgraph_compat.thread.thread import UNREADABLE, SealedError, Thread, as_plain
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import PerLanguage
 from langgraph_compat.wire.records import (
@@ -75,7 +75,7 @@ def _target(channel: str) -> str | None:
     return channel.rpartition(":")[2] if channel.startswith(_TRIGGERS) else None
 
 
-def _is_ready(thread: StoredThread, channel: str, stored: Value) -> bool:
+def _is_ready(thread: Thread, channel: str, stored: Value) -> bool:
     try:
         value = thread.raw(channel, stored)
     except SealedError:
@@ -97,7 +97,7 @@ def _is_ready(thread: StoredThread, channel: str, stored: Value) -> bool:
     return True
 
 
-def _pulled(thread: StoredThread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+def _pulled(thread: Thread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     """Each node that a channel triggers, with that channel."""
     versions = checkpoint.channel_versions
     seen = {node: held for node, held in checkpoint.versions_seen.items() if node != INTERRUPT}
@@ -124,7 +124,7 @@ def sent(sends: Sequence[Any]) -> list[Planned]:
     return found
 
 
-def _sends(thread: StoredThread, record: CheckpointRecord, checkpoint: Checkpoint) -> list[Any]:
+def _sends(thread: Thread, record: CheckpointRecord, checkpoint: Checkpoint) -> list[Any]:
     if TASKS in checkpoint.channel_values:
         try:
             sends = thread.raw(TASKS, checkpoint.channel_values[TASKS])
@@ -142,7 +142,7 @@ def _sends(thread: StoredThread, record: CheckpointRecord, checkpoint: Checkpoin
     return sends if isinstance(sends, list) else []
 
 
-def _started_by(thread: StoredThread, writes: Sequence[Write]) -> list[Planned]:
+def _started_by(thread: Thread, writes: Sequence[Write]) -> list[Planned]:
     pulled = [
         Planned(node, triggers=(write.channel,))
         for write in writes
@@ -151,7 +151,7 @@ def _started_by(thread: StoredThread, writes: Sequence[Write]) -> list[Planned]:
     return [*sent([thread.raw(TASKS, write.value) for write in writes if write.channel == TASKS]), *pulled]
 
 
-def plan(thread: StoredThread, record: CheckpointRecord) -> list[Planned]:
+def plan(thread: Thread, record: CheckpointRecord) -> list[Planned]:
     """The tasks that LangGraph would start from this checkpoint, in its order."""
     checkpoint = thread.checkpoint(record.checkpoint)
     # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
@@ -224,7 +224,7 @@ def _calls_in(argument: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _interrupts(thread: StoredThread, write: Write) -> list[dict[str, Any]]:
+def _interrupts(thread: Thread, write: Write) -> list[dict[str, Any]]:
     """Each with its `id`, its `value` in plain JSON, and that value as it is stored, in `tagged` JSON."""
     try:
         raised, stored = thread.raw(INTERRUPT, write.value), codec.load(thread.decrypted(write.value))
@@ -245,7 +245,7 @@ def _questions(raised: Any) -> Iterator[tuple[Any, Any]]:
                 yield None, item
 
 
-def task_of(thread: StoredThread, task_id: str | None, planned: Planned | None, writes: list[Write]) -> Task:
+def task_of(thread: Thread, task_id: str | None, planned: Planned | None, writes: list[Write]) -> Task:
     task = Task(task_id, planned.node if planned else None, _calls_in(planned and planned.argument), writes=writes)
     for write in writes:
         if write.channel == INTERRUPT:
@@ -260,7 +260,7 @@ def task_of(thread: StoredThread, task_id: str | None, planned: Planned | None, 
     return task
 
 
-def tasks_at(thread: StoredThread, record: CheckpointRecord, planned: Sequence[Planned]) -> list[Task]:
+def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned]) -> list[Task]:
     """Those that are planned, then any others that have stored a write."""
     writers, named, others = by_task(record.writes), dict[int, str](), dict[str, Planned | None]()
     hashed = _hashed_ids(record, planned) if any(not writes[0].task_path for writes in writers.values()) else {}
@@ -325,9 +325,7 @@ def subgraph_name(namespace: str, metadata: dict[str, Any], outer_metadata: dict
     return next((part.partition(":")[0] for part in reversed(namespace.split("|")) if not part.isdigit()), namespace)
 
 
-def _subgraph(
-    thread: StoredThread, record: CheckpointRecord, task: Task, namespaces: list[str]
-) -> CheckpointRecord | None:
+def _subgraph(thread: Thread, record: CheckpointRecord, task: Task, namespaces: list[str]) -> CheckpointRecord | None:
     """The latest checkpoint of the last graph that a task called."""
     own = record.address.namespace
     called = re.compile(rf".*:{re.escape(task.id or '')}(\|\d+)?", re.DOTALL)
@@ -342,7 +340,7 @@ def _subgraph(
     return max(found, key=lambda inner: inner.address.checkpoint_id, default=None)
 
 
-def _was_answered(thread: StoredThread, record: CheckpointRecord, task: Task) -> bool:
+def _was_answered(thread: Thread, record: CheckpointRecord, task: Task) -> bool:
     """For a task that has both asked and raised: whether the error came last. A question's id counts the answers."""
     for write in (write for write in task.writes if write.channel == RESUME):
         with suppress(*UNREADABLE):
@@ -359,7 +357,7 @@ def is_cancelled(error: dict[str, Any]) -> bool:
     return bool(error["message"].startswith(_CANCELLED))
 
 
-def progress(thread: StoredThread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> Progress:
+def progress(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> Progress:
     """Where a run stands at a checkpoint that `thread` has opened."""
     try:
         planned, is_known = plan(thread, record), True
@@ -402,14 +400,14 @@ def _origin(task: Task) -> dict[str, Any]:
     return {"node": task.node, "calls": task.calls, "inside": []}
 
 
-def _error(thread: StoredThread, task: Task) -> dict[str, Any]:
+def _error(thread: Thread, task: Task) -> dict[str, Any]:
     stored = next(write.value for write in task.writes if write.channel == ERROR)
     found = {"task_id": task.id, "error": thread.shown(stored), "message": task.error}
     return found | _origin(task) | {"had_asked": bool(task.interrupts)}
 
 
 def _add_stop(
-    thread: StoredThread,
+    thread: Thread,
     record: CheckpointRecord,
     task: Task,
     namespaces: list[str],

@@ -61,7 +61,7 @@ def _writes(tables: Tables, by_channel: bool) -> Any:
     return statement.where(tables.dialect.one_of(row.channel, "channels")) if by_channel else statement
 
 
-class StoredThread:
+class Thread:
     """`conn` holds a snapshot. Values stay as they are stored until one is asked for."""
 
     def __init__(self, conn: Connection, thread_id: str, key: "Key | None" = None) -> None:
@@ -116,7 +116,7 @@ class StoredThread:
             except Exception:  # each cipher has its own errors
                 raise self._sealed(value) from None
             if not key.has_stock_bytes or (opened.tag == "pickle" and key.reads_pickles):
-                from langgraph_compat.inspection.live import in_stock_bytes
+                from langgraph_compat.thread.live import in_stock_bytes
 
                 # Where that fails, an official saver may have written the row before the serializer came into use.
                 with suppress(SerializationError, DamagedDataError):

@@ -17,7 +17,7 @@ from fixtures.js.generate import STOCK, THREADS
 from fixtures.python.scenarios import SCENARIOS, Log, chain, encrypting, say, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.maintenance import listing
+from langgraph_compat.thread import ordering
 from tests.js import agents, scenarios, sides
 from tests.support import goldens, js_goldens, official_saver, run_sql
 from tests.support.cli import run
@@ -315,7 +315,7 @@ def test_without_the_key_a_filter_is_right_or_raises(database, layout, key):
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_paging_neither_skips_nor_repeats_while_others_are_written(database, indexed, monkeypatch):
-    monkeypatch.setattr(listing, "_FIRST_TRY", 1)
+    monkeypatch.setattr(ordering, "_FIRST_TRY", 1)
     choose, latest = random.Random(0), {}
     with SQLSaver(database) as saver:
 

@@ -82,7 +82,7 @@ def speed(new_database: NewDatabase, repeats: int) -> Iterator[list[str]]:
             for _ in range(repeats):
                 with official_saver(target := new_database(target_kind)):
                     theirs.append(_seconds(official_loop, source, target))
-                copy_threads(source, target := new_database(target_kind), threads=[])
+                copy_threads(source, target := new_database(target_kind), thread_ids=[])
                 ours.append(_seconds(copy_threads, source, target))
             loop, copy = statistics.median(theirs), statistics.median(ours)
             yield [name, f"{source_kind} to {target_kind}", f"{loop:.3f}", f"{copy:.3f}", f"{loop / copy:.1f}x"]

@@ -66,7 +66,7 @@ def archive():
                 "DELETE FROM checkpoints WHERE rowid NOT IN (SELECT max(rowid) FROM checkpoints GROUP BY thread_id)",
             )
             for name in goldens(release, "sqlite"):
-                export_archive(database, stream := io.BytesIO(), threads=[name])
+                export_archive(database, stream := io.BytesIO(), thread_ids=[name])
                 seeds.append(stream.getvalue())
     return seeds
 

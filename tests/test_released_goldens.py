@@ -186,7 +186,7 @@ def test_a_session_and_imported_files_store_the_goldens_values(make_database):
     released = restore_sessions(make_database("postgres"), "postgres")
     with SQLSaver(target := make_database("postgres"), layout="python") as saver:
         for sample in SAMPLES:
-            import_file(saver, sample, thread=sample.stem)
+            import_file(saver, sample, thread_id=sample.stem)
         Sessions(saver).save("session", {"messages": STATE["messages"], "removed": [1]})
         Sessions(saver).save("session", STATE)
     written = rows_of(target)

@@ -19,7 +19,7 @@ from langgraph_compat.layouts.js.hints import GraphLike
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access
-from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport, serde_of
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.wire import codec, json_codec
@@ -49,14 +49,13 @@ def export_archive(
     shared: bool = False,
     progress: Progress | None = None,
     keep_metadata: Iterable[str] = (),
-    threads: Iterable[str] | None = None,
 ) -> ExportReport:
     """Write threads to an archive, each as it stood at one moment. A path appears whole or not at all.
 
     Args:
         database: A `SQLSaver`, or anything that it takes as a database. It is only read.
         file: A path, gzipped if it ends in .gz, "-" for standard output, or a binary file.
-        thread_ids: The ids to export. By default, all. `threads` is another name for it.
+        thread_ids: The ids to export. By default, all.
         schema: The Postgres schema of the tables.
         shared: Write version 2, in which compact values share their pieces as they do in the database.
         progress: Called with the number of further checkpoints done.
@@ -65,10 +64,10 @@ def export_archive(
     Raises:
         RefusedError: There is nothing to export, and the path has an earlier backup or other content.
     """
-    threads, masking = either("thread_ids", thread_ids, "threads", threads), Masking(keep_metadata, database)
+    masking = Masking(keep_metadata, database)
     with access.database_for(database, schema, write=False) as db, files.atomic_output(file) as stream:
         writer = _Writer(stream, progress, only_ascii=file == "-" and _PIPES_RECODE)
-        listed = catalog.thread_ids(db, threads)
+        listed = catalog.thread_ids(db, thread_ids)
         thread_id = next(listed, None)  # a wrong address or id fails before a pipe gets its first line
         writer.put({"type": "header", "format": FORMAT, "version": SHARED_VERSION if shared else VERSION})
         while thread_id is not None:
@@ -149,8 +148,6 @@ def import_archive(
     progress: Progress | None = None,
     decrypt: bool = False,
     keep_metadata: Iterable[str] = (),
-    threads: Iterable[str] | None = None,
-    hints: GraphLike | None = None,
 ) -> TransferReport:
     """Store an archive's threads, each whole or not at all. Repeating an import is harmless.
 
@@ -158,7 +155,6 @@ def import_archive(
     arguments are as for `copy_threads`.
     At a bad line it raises `InvalidInputError`, and the threads before that line stay stored.
     """
-    threads, hints = either("thread_ids", thread_ids, "threads", threads), either("graph", graph, "hints", hints)
     with (
         within_memory(files.name_of(file)),
         access.database_for(database, schema, write=True) as db,
@@ -169,12 +165,12 @@ def import_archive(
             layout=layout,
             replace=replace,
             accept_loss=accept_loss,
-            hints=hints,
+            hints=graph,
             progress=progress,
             serializers=Serializers(target=serde_of(database), decrypt=decrypt),
             masking=Masking(keep_metadata, database),
         )
-        import_with(copier, ArchiveReader(file, lines, limits), threads)
+        import_with(copier, ArchiveReader(file, lines, limits), thread_ids)
         return copier.finish()
 
 

@@ -115,7 +115,7 @@ def import_other(
 def export_other(
     db: Database, file: str, name: FormatName, threads: list[str] | None, keep: list[str], as_json: bool
 ) -> None:
-    report = api.export_file(db, file, thread=_only(threads), format=name.value, keep_metadata=keep)
+    report = api.export_file(db, file, thread_id=_only(threads), format=name.value, keep_metadata=keep)
     if as_json and file != "-":
         output.print_json(asdict(report))
         return
@@ -244,7 +244,7 @@ def export(
             return export_other(db, file, format_name, threads, keep or [], as_json)
         with output.progress("Checkpoints", lambda: count_checkpoints(db, threads), hide=file == "-") as advance:
             report = export_archive(
-                db, file, threads=threads, shared=shared, progress=advance, keep_metadata=keep or ()
+                db, file, thread_ids=threads, shared=shared, progress=advance, keep_metadata=keep or ()
             )
         if as_json and file != "-":
             output.print_json({name: count for name, count in asdict(report).items() if name != "notes"})

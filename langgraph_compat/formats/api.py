@@ -24,7 +24,7 @@ from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
 from langgraph_compat.thread.thread import Key, Thread
 from langgraph_compat.transfer import access
-from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Condition, Recoding
@@ -65,15 +65,13 @@ def import_file(
     schema: str | None = None,
     limits: Limits | None = None,
     keep_metadata: Iterable[str] = (),
-    thread: str | None = None,
 ) -> FileReport:
     """Store another runtime's checkpoint file as a thread, whole or not at all. Repeating it is harmless.
 
     Args:
         database: A `SQLSaver`, or anything that it takes as a database.
         file: A path, "-" for standard input, or a binary file.
-        thread_id: The new thread's id. By default, the id in the file, or else the file's name. `thread` is
-            another name for it.
+        thread_id: The new thread's id. By default, the id in the file, or else the file's name.
         format: "rust", "ralph", "codetether" or "agent-state". By default, it is detected.
         layout: How the thread is stored. By default, as the saver would, or "python".
         replace: Overwrite a different thread with this id.
@@ -82,7 +80,6 @@ def import_file(
         limits: What the file may hold, in place of the defaults.
         keep_metadata: Metadata keys whose secrets are not masked, beside those that a saver keeps.
     """
-    thread_id = either("thread_id", thread_id, "thread", thread)
     with within_memory(files.name_of(file)), access.database_for(database, schema, write=True) as db:
         parsed = parse_file(files.read_text(file, limits), file, thread_id, format)
         if core := getattr(database, "_compat", None):
@@ -202,27 +199,20 @@ def _stored(database: DatabaseLike, thread_id: str, note: Note, schema: str | No
             yield ThreadState(conn, thread_id, note)
 
 
-def _required(thread_id: str | None, thread: str | None) -> str:
-    if (given := either("thread_id", thread_id, "thread", thread)) is None:
-        raise InvalidInputError("No thread is named. Give `thread_id`.")
-    return str(given)
-
-
 def export_file(
     database: DatabaseLike,
     file: files.File,
     *,
-    thread_id: str | None = None,
+    thread_id: str,
     format: str,
     schema: str | None = None,
     keep_metadata: Iterable[str] = (),
-    thread: str | None = None,
 ) -> FileReport:
     """Write a thread as another runtime's checkpoint file. The report's `notes` say what it drops.
 
     `file` is a path, which appears whole or not at all, "-" for standard output, or a binary file.
     """
-    chosen, report = _named(format), FileReport(format, _required(thread_id, thread))
+    chosen, report = _named(format), FileReport(format, str(thread_id))
     with _stored(database, report.thread_id, report._note, schema) as stored:
         document = chosen.from_thread(stored)
     chosen.mask(document, (masking := Masking(keep_metadata, database)).metadata)
@@ -232,12 +222,10 @@ def export_file(
     return report
 
 
-def summarize(
-    database: DatabaseLike, thread: str | None = None, *, thread_id: str | None = None, schema: str | None = None
-) -> dict[str, Any]:
+def summarize(database: DatabaseLike, thread_id: str, *, schema: str | None = None) -> dict[str, Any]:
     """What a thread's run has done and was about to do, as plain JSON. `resume_prompt` says it to a model."""
     core = getattr(database, "_compat", None)
-    return summary_with(core and core.serializer, database, _required(thread_id, thread), schema)
+    return summary_with(core and core.serializer, database, str(thread_id), schema)
 
 
 def summary_with(

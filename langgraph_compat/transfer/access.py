@@ -38,13 +38,6 @@ def stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-def either(name: str, value: T | None, old_name: str, old_value: T | None) -> T | None:
-    """An option that also goes by an earlier name."""
-    if value is not None and old_value is not None:
-        raise InvalidInputError(f"`{name}` and `{old_name}` are one option. Give only `{name}`.")
-    return old_value if value is None else value
-
-
 def open_database(target: object, schema: str | None, *, read_only: bool = False, must_exist: bool = False) -> Database:
     db = Database(target, schema, Options(read_only=read_only, must_exist=must_exist, repair=repair))
     if (caller := async_caller.get()) is not None and isinstance(runner := db.connector.runner, LoopRunner):

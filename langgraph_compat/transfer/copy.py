@@ -17,7 +17,7 @@ from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access, leftovers
-from langgraph_compat.transfer.access import DatabaseLike, either
+from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Recoding
@@ -300,8 +300,6 @@ def copy_threads(
     allow_pickle: bool = False,
     decrypt: bool = False,
     keep_metadata: Iterable[str] = (),
-    threads: Iterable[str] | None = None,
-    hints: GraphLike | None = None,
 ) -> TransferReport:
     """Copy threads, each whole or not at all, and check what was written. Repeating a copy is harmless.
 
@@ -322,19 +320,18 @@ def copy_threads(
         allow_pickle: Load the pickles in a SQLite file of LangGraph's first releases, which runs the code they name.
         decrypt: Store plain values, read with the source saver's key. Without it, a copy that would is refused.
         keep_metadata: Metadata keys whose secrets are not masked, beside those that either saver keeps.
-        threads: Another name for `thread_ids`, as `hints` is for `graph`.
 
     Raises:
         RefusedError: Some threads were left out. The others were copied, as its `report` tells.
     """
-    threads, hints = either("thread_ids", thread_ids, "threads", threads), either("graph", graph, "hints", hints)
     if schema is not None:
-        takes = [access.takes_schema(end) for end in (source, target)]
-        # Where neither end takes it, the source's error says why.
-        source_schema = either("schema", schema if takes[0] or not takes[1] else None, "source_schema", source_schema)
-        target_schema = either("schema", schema if takes[1] else None, "target_schema", target_schema)
+        if source_schema is not None or target_schema is not None:
+            raise InvalidInputError("Give either `schema`, or `source_schema` and `target_schema`.")
+        target_schema = schema if access.takes_schema(target) else None
+        # If neither end has schemas, the source gets it, so that its error explains why it cannot be used.
+        source_schema = schema if target_schema is None or access.takes_schema(source) else None
     with (
-        _opened(source, source_schema, hints) as origin,
+        _opened(source, source_schema, graph) as origin,
         access.database_for(target, target_schema, write=True) as db,
     ):
         copier = ThreadCopier(
@@ -342,14 +339,14 @@ def copy_threads(
             layout=layout,
             replace=replace,
             accept_loss=accept_loss,
-            hints=hints,
+            hints=graph,
             progress=progress,
             serializers=_serializers(source, origin, target, decrypt),
             renames=renames,
             dry_run=dry_run,
             masking=Masking(keep_metadata, source, target),
         )
-        copy_with(copier, origin, threads, allow_pickle)
+        copy_with(copier, origin, thread_ids, allow_pickle)
         return copier.finish()
 
 

@@ -77,15 +77,15 @@ def test_the_extras_golden_reads(database, layout):
         assert values_at(saver, config("bundle"))["log"][0] == prose(0, 320)
         messages = transcript_graph(saver).get_state(config("transcript")).values["messages"]
         assert [message.content for message in messages] == ["question 0", prose(1), "another way", prose(3)]
-        assert exported(saver, threads=["loose"]).splitlines()[1] in GOLDENS["extras"].read_bytes().splitlines()
+        assert exported(saver, thread_ids=["loose"]).splitlines()[1] in GOLDENS["extras"].read_bytes().splitlines()
 
 
 def test_an_import_can_change_the_language(sqlite_path):
-    report = import_archive(sqlite_path, GOLDENS["python"], threads=["interrupts"], layout="js")
+    report = import_archive(sqlite_path, GOLDENS["python"], thread_ids=["interrupts"], layout="js")
     assert (report.written, len(report.interrupts)) == (1, 1)
     assert run_sql(sqlite_path, "SELECT type FROM checkpoints UNION SELECT type FROM writes") == [("json",)]
     with pytest.raises(InvalidInputError, match="no thread 'nobody'"):
-        import_archive(sqlite_path, GOLDENS["python"], threads=["nobody"])
+        import_archive(sqlite_path, GOLDENS["python"], thread_ids=["nobody"])
 
 
 def test_a_refused_thread_does_not_stop_the_import(sqlite_path):

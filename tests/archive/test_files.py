@@ -184,7 +184,7 @@ def test_a_wrong_value_anywhere_is_stored_or_refused_by_name(database):
             import_archive(saver, io.BytesIO(file.encode()), replace=True)
         except (InvalidInputError, RefusedError):
             return
-        for written in exported(saver, threads=[end["thread_id"]]).splitlines()[1:-2]:
+        for written in exported(saver, thread_ids=[end["thread_id"]]).splitlines()[1:-2]:
             LINE.validate(json.loads(written))
 
     with SQLSaver(database) as saver:

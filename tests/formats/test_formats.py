@@ -94,7 +94,7 @@ def test_a_file_as_people_save_it(memory, tmp_path, name):
     text = json.dumps(sample(name), indent="\t", ensure_ascii=False).replace("\n", "\r\n") + "\r\n\r\n"
     forms = [text.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be")]
     for number, data in enumerate([*forms, gzip.compress(text.encode())]):
-        import_file(memory, io.BytesIO(data), thread=str(number))
+        import_file(memory, io.BytesIO(data), thread_id=str(number))
         assert exported(memory, SAMPLES[name], str(number))[0] == sample(name)
 
 
@@ -144,7 +144,7 @@ BAD_FILES = [
 @pytest.mark.parametrize(("text", "words"), BAD_FILES, ids=[words for _, words in BAD_FILES])
 def test_a_bad_file_is_named_and_nothing_is_stored(tmp_path, text, words):
     with pytest.raises(InvalidInputError, match=words):
-        import_file(tmp_path / "new.db", io.BytesIO(text.encode()), thread="t")
+        import_file(tmp_path / "new.db", io.BytesIO(text.encode()), thread_id="t")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -184,7 +184,7 @@ def test_encryption_is_refused_by_name(database, layout, tmp_path):
         Sessions(saver).save("t", {"messages": ["secret"]})
     for format in set(SAMPLES.values()):
         with pytest.raises(RefusedError, match="encrypted"):
-            export_file(database, target, thread="t", format=format)
+            export_file(database, target, thread_id="t", format=format)
     assert target.read_text() == "before"
 
 

@@ -24,7 +24,7 @@ def shared_database(request, kind):
 
 
 def copy_thread(source, target, thread, layout, hints=None, **options):
-    return copy_threads(source, target, threads=[thread], layout=layout, hints=hints, **{"replace": True} | options)
+    return copy_threads(source, target, thread_ids=[thread], layout=layout, graph=hints, **{"replace": True} | options)
 
 
 def play(name, first, side_for, kind):

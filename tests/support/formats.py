@@ -30,11 +30,11 @@ def sample(name):
 
 
 def imported(database, document, thread="t", **options):
-    return import_file(database, io.BytesIO(json.dumps(document).encode()), thread=thread, **options)
+    return import_file(database, io.BytesIO(json.dumps(document).encode()), thread_id=thread, **options)
 
 
 def exported(database, format, thread="t"):
     """The document, and the notes as one text."""
     file = io.BytesIO()
-    report = export_file(database, file, thread=thread, format=format)
+    report = export_file(database, file, thread_id=thread, format=format)
     return json.loads(file.getvalue()), "\n".join(report.notes)

@@ -69,7 +69,7 @@ def test_a_batch_stores_what_single_copies_do(saver, kind, make_database, to, se
     done = []
     report = copy_threads(saver, together, layout=to, progress=done.append)
     assert writes_begun(sent) == 1
-    reports = [copy_threads(saver, alone, layout=to, threads=[t]) for t in ("agent", "delta", "loose", "transcript")]
+    reports = [copy_threads(saver, alone, layout=to, thread_ids=[t]) for t in ("agent", "delta", "loose", "transcript")]
     assert rows_of(together) == rows_of(alone)
     assert (report.written, report.writes) == (4, sum(single.writes for single in reports))
     assert sum(done) == report.checkpoints == sum(single.checkpoints for single in reports)
@@ -80,7 +80,7 @@ def test_more_threads_take_no_more_statements(database, kind, make_database, sen
     counts = []
     for number in (3, 12):
         source, target = filled(make_database(kind), []), filled(make_database(kind), [])
-        copy_threads(database, source, threads=map(str, range(number)))
+        copy_threads(database, source, thread_ids=map(str, range(number)))
         sent.clear()
         assert copy_threads(source, target, layout="compact").written == number
         counts.append(len(sent))
@@ -107,7 +107,7 @@ def test_threads_that_are_refused_or_large_hold_up_no_other(sqlite_path, postgre
     preloaded, asked = paging.preloaded, set()
     monkeypatch.setattr(paging, "preloaded", lambda conn, ids: asked.update(ids) or preloaded(conn, ids))
     with pytest.raises(RefusedError) as refusal:
-        copy_threads(sqlite_path, postgres_url, threads=["a", "b", "c", "e", "large"])
+        copy_threads(sqlite_path, postgres_url, thread_ids=["a", "b", "c", "e", "large"])
     assert (refusal.value.report.written, sorted(refusal.value.report.failed)) == (3, ["b", "c"])
     assert stored_ids(postgres_url) == {"a", "c", "e", "large"}
     assert asked == {"a", "b", "e"}

@@ -130,7 +130,7 @@ def test_a_different_thread_under_the_same_id_is_refused_unless_replaced(source,
         copy_threads(source, saver)
     assert (refusal.value.report.written, list(refusal.value.report.failed)) == (2, ["b"])
     assert listing(saver, "b") == theirs
-    assert copy_threads(source, saver, threads=["b"], replace=True).replaced == 1
+    assert copy_threads(source, saver, thread_ids=["b"], replace=True).replaced == 1
     assert [listing(saver, name) for name in "abc"] == [listing(source, name) for name in "abc"]
 
 
@@ -147,11 +147,11 @@ def test_a_different_thread_under_the_same_id_is_refused_unless_replaced(source,
 )
 @pytest.mark.parametrize("layout", [None, "compact"])
 def test_any_difference_counts(source, sqlite_path, change, layout):
-    copy_threads(source, sqlite_path, threads=["a"])
+    copy_threads(source, sqlite_path, thread_ids=["a"])
     run_sql(sqlite_path, change)
     before = rows_of(sqlite_path)
     with pytest.raises(RefusedError, match="different thread 'a'"):
-        copy_threads(source, sqlite_path, threads=["a"], layout=layout)
+        copy_threads(source, sqlite_path, thread_ids=["a"], layout=layout)
     assert rows_of(sqlite_path) == before
 
 
@@ -171,7 +171,7 @@ def test_an_interrupted_copy_leaves_whole_threads_and_is_finished_by_the_next(so
 
 
 def test_a_thread_that_does_not_read_back_is_not_stored(source, sqlite_path):
-    copy_threads(source, sqlite_path, threads=[])
+    copy_threads(source, sqlite_path, thread_ids=[])
     run_sql(
         sqlite_path,
         "CREATE TRIGGER meddle AFTER INSERT ON writes WHEN new.thread_id = 'b' "
@@ -202,7 +202,7 @@ def test_a_damaged_thread_is_named_and_the_others_are_copied(database, make_data
 
 
 def test_a_blob_left_by_a_deleted_thread_does_not_show_through(source, postgres_url):
-    copy_threads(source, postgres_url, threads=["a"])
+    copy_threads(source, postgres_url, thread_ids=["a"])
     for statement in (
         "DELETE FROM checkpoints",
         "DELETE FROM checkpoint_writes",
@@ -210,7 +210,7 @@ def test_a_blob_left_by_a_deleted_thread_does_not_show_through(source, postgres_
     ):
         run_sql(postgres_url, statement)
     assert copy_threads(postgres_url, ":memory:").stored == 0
-    copy_threads(source, postgres_url, threads=["a"])
+    copy_threads(source, postgres_url, thread_ids=["a"])
     with official_saver(postgres_url) as copy:
         assert listing(copy, "a") == listing(source, "a")
 
@@ -238,7 +238,10 @@ def test_two_savers_on_one_connection_cannot_erase_the_source(source):
 
 def test_wrong_arguments_create_nothing(source, tmp_path):
     target = tmp_path / "target.db"
-    for wrong, words in ({"threads": ["a", "nobody"]}, "no thread 'nobody'"), ({"layout": "java"}, "no layout 'java'"):
+    for wrong, words in (
+        ({"thread_ids": ["a", "nobody"]}, "no thread 'nobody'"),
+        ({"layout": "java"}, "no layout 'java'"),
+    ):
         with pytest.raises(InvalidInputError, match=words):
             copy_threads(source, target, **wrong)
     with pytest.raises(InvalidInputError, match="does not exist"):
@@ -256,5 +259,5 @@ def test_an_error_names_the_database_that_failed(postgres_url, sqlite_path, sour
         run_sql(postgres_url, f"SELECT pg_terminate_backend(pid, 5000) {others}")
 
     with pytest.raises(DatabaseError, match="Could not use Postgres"):
-        copy_threads(postgres_url, sqlite_path, threads=["a"], progress=hang_up)
+        copy_threads(postgres_url, sqlite_path, thread_ids=["a"], progress=hang_up)
     assert run_sql(sqlite_path, "SELECT 1 FROM checkpoints") == []

@@ -100,7 +100,7 @@ def test_a_thread_in_both_languages_needs_a_layout(sqlite_path):
         official.put_writes(official.get_tuple(config("nested")).config, [("log", [1])], "task")
     for name in "chat", "nested":
         with pytest.raises(RefusedError, match=rf"'{name}' mixes.*--layout"):
-            copy_threads(sqlite_path, ":memory:", threads=[name])
+            copy_threads(sqlite_path, ":memory:", thread_ids=[name])
 
 
 def test_a_name_that_postgres_cannot_hold_is_refused(sqlite_path, postgres_url):
@@ -131,16 +131,16 @@ def test_old_sends_that_postgres_would_find_differently_are_a_loss(sqlite_path, 
     restore(OLD, sqlite_path)
     run_sql(sqlite_path, "DELETE FROM writes WHERE rowid = (SELECT max(rowid) FROM writes WHERE channel LIKE '%tasks')")
     with pytest.raises(RefusedError, match="Sends are not those that its parent wrote"):
-        copy_threads(sqlite_path, postgres_url, threads=[SENDS])
-    assert len(copy_threads(sqlite_path, postgres_url, threads=[SENDS], accept_loss=True).losses) == 1
+        copy_threads(sqlite_path, postgres_url, thread_ids=[SENDS])
+    assert len(copy_threads(sqlite_path, postgres_url, thread_ids=[SENDS], accept_loss=True).losses) == 1
 
 
 def test_old_encrypted_sends_stay_on_postgres(postgres_url, make_database):
     restore(OLD, postgres_url)
     run_sql(postgres_url, "UPDATE checkpoint_writes SET type = 'msgpack+aes' WHERE channel = '__pregel_tasks'")
-    assert copy_threads(postgres_url, make_database("postgres"), threads=[SENDS]).losses == []
+    assert copy_threads(postgres_url, make_database("postgres"), thread_ids=[SENDS]).losses == []
     with pytest.raises(RefusedError, match="encrypted Sends"):
-        copy_threads(postgres_url, ":memory:", threads=[SENDS])
+        copy_threads(postgres_url, ":memory:", thread_ids=[SENDS])
 
 
 def test_metadata_that_jsonb_cannot_hold_is_a_loss(sqlite_path, postgres_url):

@@ -125,8 +125,8 @@ def test_the_official_saver_resumes_an_encrypted_copy_of_its_threads(release, ki
     targets = make_database(kind), make_database(OTHER[kind])
     for target in targets:
         with SQLSaver(target, serde=with_key("new")) as saver:
-            assert copy_threads(source, saver, threads=names).needs_our_saver == []
-            assert copy_threads(source, saver, threads=names).unchanged == len(names)
+            assert copy_threads(source, saver, thread_ids=names).needs_our_saver == []
+            assert copy_threads(source, saver, thread_ids=names).unchanged == len(names)
         assert b"Oslo" not in stored_bytes(target)
     for name in names:
         if "resumed" in goldens(release, kind)[name]:
@@ -210,9 +210,9 @@ def test_pickles_are_encrypted_for_a_target_that_reads_them(database, kind, make
     source = restore(CURRENT, make_database(OTHER[kind]))
     serde = EncryptedSerializer(with_key("new").cipher, JsonPlusSerializer(pickle_fallback=True))
     with SQLSaver(database, serde=with_key("new")) as saver, pytest.raises(RefusedError, match="'pickle'"):
-        copy_threads(source, saver, threads=["pickle"])
+        copy_threads(source, saver, thread_ids=["pickle"])
     with SQLSaver(database, serde=serde) as saver:
-        copy_threads(source, saver, threads=["pickle"])
+        copy_threads(source, saver, thread_ids=["pickle"])
         assert b"fractions" not in stored_bytes(database)
         assert resuming(saver, "pickle")[1] == goldens(CURRENT, kind)["pickle"]["resumed"]
 
@@ -234,7 +234,7 @@ def test_a_copy_in_place_puts_a_thread_with_mixed_keys_under_one(database, kind,
     restore_mixed_keys(database, kind)
     serde = EncryptedSerializer(RINGS[name](*reversed(VERSIONS)))
     with SQLSaver(database, serde=serde) as source, SQLSaver(database, serde=serde) as target:
-        assert copy_threads(source, target, threads=[name]).replaced == 1
+        assert copy_threads(source, target, thread_ids=[name]).replaced == 1
     with SQLSaver(database, serde=EncryptedSerializer(RINGS[name]("third"))) as saver:
         assert pages_of(saver, name) == list(VERSIONS.values())
 
@@ -245,12 +245,12 @@ def test_another_runtimes_file_lands_encrypted(database, layout, name):
     document = json.loads(path.read_text()) | {"note": "swordfish"}
     with SQLSaver(database, layout=layout, serde=SERDES[name]()) as saver, SQLSaver(":memory:") as plain:
         outcomes = [
-            import_file(target, io.BytesIO(json.dumps(document).encode()), thread="t").outcome
+            import_file(target, io.BytesIO(json.dumps(document).encode()), thread_id="t").outcome
             for target in (plain, saver, saver)
         ]
         assert outcomes == ["written", "written", "unchanged"]
         assert Sessions(saver).load("t") == Sessions(plain).load("t")
         with pytest.raises(RefusedError, match="different thread"):
-            import_file(saver, path, thread="t")
+            import_file(saver, path, thread_id="t")
     assert b"swordfish" not in stored_bytes(database)
     assert "patch" not in str(run_sql(database, "SELECT metadata FROM checkpoints"))

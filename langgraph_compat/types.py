@@ -5,6 +5,7 @@ from langgraph_compat.archive.files import File
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.formats.api import FileReport
 from langgraph_compat.layouts.js.hints import GraphLike
+from langgraph_compat.maintenance.redaction import Redacted
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.sizes import ChannelSize, Stats, ThreadSize
 from langgraph_compat.maintenance.verification import Finding
@@ -29,6 +30,7 @@ __all__ = [
     "Layout",
     "Loss",
     "Progress",
+    "Redacted",
     "Removed",
     "Stats",
     "Target",

@@ -43,6 +43,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "prune": maintain.prune,
         "delete": maintain.delete,
         "erase": maintain.erase,
+        "redact": maintain.redact,
         "stats": maintain.stats,
         "verify": maintain.verify,
     },

@@ -1,4 +1,4 @@
-"""The commands that look after a database: migrate, prune, delete, stats and verify."""
+"""The commands that look after a database: migrate, prune, delete, erase, redact, stats and verify."""
 
 import re
 from dataclasses import asdict
@@ -25,7 +25,7 @@ from langgraph_compat.db import indexes
 from langgraph_compat.db import schema as schemas
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import batches, erasure, retention, sizes, verification
+from langgraph_compat.maintenance import batches, erasure, redaction, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.thread import catalog
@@ -97,6 +97,9 @@ def migrate(
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count what would be deleted, and delete nothing.")]
+Rewrite = Annotated[
+    bool, typer.Option("--reclaim", help="Postgres: then rewrite the tables. Readers and writers wait meanwhile.")
+]
 
 
 def _duration(text: str) -> timedelta:
@@ -223,9 +226,7 @@ def erase(
     no_rewrite: Annotated[
         bool, typer.Option("--no-rewrite", help="SQLite: only zero free pages. Writers go on, and fragments can stay.")
     ] = False,
-    reclaim: Annotated[
-        bool, typer.Option("--reclaim", help="Postgres: then rewrite the tables. Readers and writers wait meanwhile.")
-    ] = False,
+    reclaim: Rewrite = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -243,6 +244,36 @@ def erase(
             output.say(f"{'Would erase' if dry_run else 'Erased'} thread {thread_id!r}.")
         reclaimed = sizes.reclaim(db) if reclaim and not dry_run else None
         _report(sum(erased.values(), Removed()), dry_run, reclaimed, as_json, thread_ids=list(erased))
+
+
+def redact(
+    database: DatabaseArgument = None,
+    keep_metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Leave this key's value as it is. May be repeated.")
+    ] = None,
+    exclude_metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Remove this key, secret or not. May be repeated.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Name the keys, and change nothing.")] = False,
+    reclaim: Rewrite = False,
+    schema: Schema = None,
+    as_json: Json = False,
+) -> None:
+    """Put a digest in place of each secret in stored metadata, and rid a SQLite file of the secrets."""
+    with (reading if dry_run else changing)(database, schema) as db:
+        if reclaim:
+            db.read(lambda conn: conn.admin.require_owner())  # before anything is changed
+        found = redaction.redact(db, keep_metadata or (), exclude_metadata or (), dry_run=dry_run)
+        if reclaim and not dry_run:
+            sizes.reclaim(db)
+        old_rows_stay = db.backend.is_server and found.threads and not (reclaim or dry_run)
+    if as_json:
+        return output.print_json({**asdict(found), "dry_run": dry_run})
+    output.say(f"{'Would redact' if dry_run else 'Redacted'} {counted(found.threads, 'thread')}.")
+    if found.keys:
+        output.print_table(["KEY", "CHECKPOINTS"], found.keys.items(), right=["CHECKPOINTS"])
+    if old_rows_stay:
+        output.say("The old rows stay in Postgres's files until `prune --reclaim`, and in its WAL and backups.")
 
 
 def stats(

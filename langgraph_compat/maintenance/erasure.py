@@ -1,19 +1,17 @@
 """Erasing every thread of a person, so that the database's files no longer hold it."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Double, bindparam, delete, select
 
-from langgraph_compat.backends.admin import Stage
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
-from langgraph_compat.maintenance import batches, orphans, retention, sizes
+from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.maintenance import batches, orphans, retention, wiping
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.thread import catalog
 from langgraph_compat.wire.records import Metadata
@@ -45,14 +43,6 @@ def _is_unspecific(wanted: object) -> bool:
     return False
 
 
-def _check_outside_transaction(conn: Connection) -> None:
-    if conn.in_callers_transaction and not conn.backend.is_server:
-        raise RefusedError(
-            "The connection is inside a transaction, where the file cannot be rid of erased text. Nothing was "
-            "erased. Commit or roll back first."
-        )
-
-
 def erase_threads(
     db: Database,
     wanted: Metadata,
@@ -75,7 +65,7 @@ def erase_threads(
 
     db.recheck_schema()
     if not dry_run:
-        db.read(_check_outside_transaction)
+        db.read(wiping.check_outside_transaction)
     erased, pacer = {}, batches.Pacer(db)
     for thread_id in sorted(db.read(partial(catalog.threads_with_metadata, wanted=wanted))):
         held = retention.delete_counting(
@@ -94,21 +84,5 @@ def erase_threads(
     # Also when nothing matched, so that a second call finishes one that was interrupted.
     if not dry_run:
         orphans.remove_all(db, pacer)  # with no checkpoint left, nothing says whose they are
-    if not dry_run and not _wipe(db, pacer, rewrite):
-        raise DatabaseError(
-            f"The threads {sorted(erased)} are deleted, but a reader has had {db.connector.description} in one "
-            "transaction for too long, and its WAL may still hold their text. Erase again once that reader is done."
-        )
+        wiping.wipe(db, f"The threads {sorted(erased)} are deleted", rewrite=rewrite)
     return erased
-
-
-def _run_stage(stage: Stage, pacer: batches.Pacer, conn: Connection) -> bool:
-    return stage(conn, pacer.budget)
-
-
-def _wipe(db: Database, pacer: batches.Pacer, rewrite: bool) -> bool:
-    budget = sys.maxsize if rewrite else batches.MOST_BYTES
-    for stage in db.read(lambda conn: conn.admin.wiping(budget)):
-        while not pacer.write(partial(_run_stage, stage, pacer), atomic=False):
-            pass
-    return sizes.empty_log(db, pacer)

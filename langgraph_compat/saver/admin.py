@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import erasure, retention, sizes, verification
+from langgraph_compat.maintenance import erasure, redaction, retention, sizes, verification
+from langgraph_compat.maintenance.redaction import Redacted
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
@@ -74,6 +75,18 @@ class AdminMixin(QueriesMixin):
         self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
     ) -> list[str]:
         return await self._compat.db.acall(partial(_erase, self._compat, metadata, dry_run, rewrite))
+
+    def redact_metadata(self, *, dry_run: bool = False) -> Redacted:
+        """Put a digest in place of each secret in stored metadata, and remove the keys of `exclude_metadata`.
+
+        On SQLite it then rewrites the file, while writers wait, and empties the WAL.
+        """
+        core = self._compat
+        return core.db.call(partial(redaction.redact, core.db, core.kept, core.excluded, dry_run=dry_run))
+
+    async def aredact_metadata(self, *, dry_run: bool = False) -> Redacted:
+        core = self._compat
+        return await core.db.acall(partial(redaction.redact, core.db, core.kept, core.excluded, dry_run=dry_run))
 
     def reclaim_space(self) -> int:
         """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""

@@ -2,11 +2,9 @@
 
 import os
 
-from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.errors import DatabaseError
-from langgraph_compat.maintenance import sizes
+from langgraph_compat.maintenance import wiping
 
 _ON_A_SERVER = (
     "the threads' earlier values stay in Postgres's table files until `prune --reclaim` (reclaim_space), which locks "
@@ -25,21 +23,7 @@ def _main_file(conn: Connection) -> str:
     return next(str(path) for _, name, path in conn.execute("PRAGMA database_list") if name == "main")
 
 
-def _analyze(conn: Connection) -> None:
-    """The planner's statistics hold sample values, which `pg_stats` shows."""
-    for table in conn.thread_tables:
-        conn.execute(f"ANALYZE {sql.quoted(table)}")
-
-
 def remove(db: Database) -> list[str]:
-    """Notes on what remains. Postgres's only way shuts out even readers, so its owner chooses the time."""
-    if db.backend.is_server:
-        db.call(lambda: db.write(_analyze))
-        return [_ON_A_SERVER]
-    if not db.call(lambda: sizes.reclaim(db)).is_log_empty:
-        raise DatabaseError(
-            f"The threads are stored, but a reader has had {db.connector.description} in one transaction for too "
-            "long, and its files still hold their earlier values. Once that reader is done, run `prune --reclaim` "
-            "(reclaim_space)."
-        )
-    return []
+    """Notes on what remains."""
+    db.call(lambda: wiping.wipe(db, "The threads are stored"))
+    return [_ON_A_SERVER] if db.backend.is_server else []

@@ -136,7 +136,7 @@ def test_a_reader_that_holds_the_wal_is_reported_and_a_second_call_finishes(sqli
         put(saver, {"text": "secret of 42"}, metadata=HERS)
         reader.execute("BEGIN")
         reader.execute("SELECT count(*) FROM checkpoints").fetchall()
-        with pytest.raises(DatabaseError, match=r"\['t'\] are deleted.*Erase again"):
+        with pytest.raises(DatabaseError, match=r"\['t'\] are deleted.*prune --reclaim"):
             saver.erase_threads(metadata=HERS)
         assert saver.reclaim_space() == 0
         reader.rollback()

@@ -3,7 +3,7 @@
 import pytest
 
 from fixtures.python.scenarios import chain, encrypting, thread
-from langgraph_compat import SQLSaver, copy_threads
+from langgraph_compat import Sessions, SQLSaver, copy_threads
 from langgraph_compat.errors import CompatError, RefusedError
 from tests.support.goldens import rows_of
 from tests.support.graphs import State, chat_graph, talk
@@ -34,6 +34,17 @@ async def test_nothing_runs_and_nothing_is_stored(database, writer, own):
         with pytest.raises(CompatError):
             saver.put_writes(latest, [("value", "private")], "task")
     assert (ran, rows_of(database)) == ([], before)
+
+
+def test_a_session_is_not_saved_in_the_clear(saver, database):
+    with SQLSaver(database, serde=encrypting()) as keyed:
+        Sessions(keyed).save("a", {"n": [1]})
+    before = rows_of(database)
+    with pytest.raises(RefusedError, match="has no key"):
+        Sessions(saver).save("b", {"text": "private"})
+    with pytest.raises(RefusedError, match="has no key"):
+        Sessions(saver).save_pending("b", ["private"])
+    assert rows_of(database) == before
 
 
 def test_a_state_of_primitives_does_not_hide_that_a_thread_is_encrypted(postgres_url):

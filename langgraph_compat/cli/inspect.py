@@ -81,7 +81,6 @@ def threads(
     database: DatabaseArgument = None,
     order: Annotated[OrderChoice, typer.Option(help="By id, or with the latest activity first.")] = OrderChoice.ID,
     status: Annotated[StatusChoice | None, typer.Option(help="Only those with this status.")] = None,
-    interrupted: Annotated[bool, typer.Option("--interrupted", help="Short for --status interrupted.")] = False,
     metadata: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Only those that have this in a run's metadata. May be repeated."),
@@ -97,14 +96,11 @@ def threads(
     as_json: Json = False,
 ) -> None:
     """List the threads, each with its status and title."""
-    if interrupted and status not in (None, StatusChoice.INTERRUPTED):
-        raise typer.BadParameter("give --interrupted or --status, not both.")
     try:
         wanted = catalog.parse_metadata(metadata or [])
     except InvalidInputError as error:
         raise typer.BadParameter(str(error), param_hint="--metadata") from None
-    chosen = StatusChoice.INTERRUPTED if interrupted else status
-    query = listing.ThreadQuery(order.value, wanted, None if chosen is None else chosen.value, search)
+    query = listing.ThreadQuery(order.value, wanted, None if status is None else status.value, search)
     with reading(database, schema) as db:
         page = listing.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
     if as_json:

@@ -33,11 +33,10 @@ from langgraph_compat.errors import (
     InvalidInputError,
     LockLostError,
 )
-from langgraph_compat.maintenance import orphans, retention
+from langgraph_compat.maintenance import activity, orphans, retention
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.thread import catalog
 from langgraph_compat.wire import ids
 
 T = TypeVar("T")
@@ -287,9 +286,9 @@ class _Pass:
 
         db, policy = self._db, self._policy
         self._postponed.discard(thread_id)
-        if (info := db.read(partial(catalog.thread_info, thread_id=thread_id))) is None:
+        if (info := db.read(partial(activity.of_thread, thread_id=thread_id))) is None:
             return
-        is_idle = policy.idle_for is not None and info.last_activity is not None and info.last_activity < idle_since
+        is_idle = policy.idle_for is not None and info.is_idle(idle_since)
         expires = is_idle and not (policy.spare_interrupted and info.interrupted)
         if not (expires or (policy.keep_last is not None and info.checkpoints > policy.keep_last)):
             return

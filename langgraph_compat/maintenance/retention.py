@@ -15,11 +15,10 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
-from langgraph_compat.maintenance import batches, orphans, sizes, threads
+from langgraph_compat.maintenance import activity, batches, orphans, sizes, threads
 from langgraph_compat.maintenance.pruning import prune_thread
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.thread import catalog
-from langgraph_compat.thread.catalog import ThreadInfo
 from langgraph_compat.wire.records import Metadata
 
 if TYPE_CHECKING:
@@ -47,10 +46,6 @@ def _matches(conn: Connection, thread_id: str, wanted: Metadata | None) -> bool:
     return not wanted or any(catalog.has_metadata(metadata_of(document), wanted) for (document,) in found)
 
 
-def _is_idle(info: ThreadInfo | None, since: datetime | None) -> bool:
-    return info is not None and since is not None and info.last_activity is not None and info.last_activity < since
-
-
 def delete_counting(
     db: Database,
     thread_id: str,
@@ -69,8 +64,9 @@ def delete_counting(
     """
 
     def is_due(conn: Connection) -> bool:
-        is_idle = idle_since is None or _is_idle(catalog.thread_info(conn, thread_id), idle_since)
-        return is_idle and (only_if is None or only_if(conn))
+        if idle_since is not None and not ((info := activity.of_thread(conn, thread_id)) and info.is_idle(idle_since)):
+            return False
+        return only_if is None or only_if(conn)
 
     def run(conn: Connection) -> Removed | None:
         if not dry_run:
@@ -114,10 +110,10 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
     since = None if idle_for is None else datetime.now(UTC) - min(idle_for, timedelta(days=500_000))
     db.recheck_schema()
     pacer = batches.Pacer(db)
-    named = (db.read(partial(catalog.thread_info, thread_id=thread_id)) for thread_id in thread_ids or ())
+    named = (db.read(partial(activity.of_thread, thread_id=thread_id)) for thread_id in thread_ids or ())
 
-    def visit(info: ThreadInfo) -> Removed:
-        idle, prunable = _is_idle(info, since), keep_last is not None and info.checkpoints > keep_last
+    def visit(info: activity.Activity) -> Removed:
+        idle, prunable = info.is_idle(since), keep_last is not None and info.checkpoints > keep_last
         if not (idle or prunable) or not db.read(partial(_matches, thread_id=info.thread_id, wanted=metadata)):
             return Removed()
         shared: dict[str, Any] = {"dry_run": dry_run, "serializer": serializer, "pacer": pacer}
@@ -126,7 +122,7 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
         return prune_thread(db, info.thread_id, keep_last, keep_findable=True, **shared)
 
     damaged, counted = dict[str, DamagedDataError](), set[str]()
-    for info in catalog.all_threads(db) if thread_ids is None else filter(None, named):
+    for info in activity.of_all_threads(db) if thread_ids is None else filter(None, named):
         try:
             yield (removed := visit(info))
         except DamagedDataError as error:

@@ -1,15 +1,12 @@
 """Which threads a database holds, without decoding their state."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Table, and_, case, func, or_, select, union
+from sqlalchemy import Table, func, or_, select, union
 
 from langgraph_compat._json import orjson
-from langgraph_compat.backends.base import Query
 from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
@@ -17,85 +14,11 @@ from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire import ids, json_codec, secrets, sqlite_document
+from langgraph_compat.wire import json_codec, secrets
 from langgraph_compat.wire.postgres_document import survives_jsonb
-from langgraph_compat.wire.records import INTERRUPT, UNFINISHED_WRITES, Metadata, Serialized
+from langgraph_compat.wire.records import Metadata
 
 _PAGE = 500
-
-
-@dataclass(frozen=True, slots=True)
-class ThreadInfo:
-    thread_id: str
-    # When the newest checkpoint was made. None if neither its id nor its `ts` tells.
-    last_activity: datetime | None
-    # Those of subgraphs included.
-    checkpoints: int
-    # Whether the latest checkpoint has an unanswered `interrupt()`. A static breakpoint stores no mark.
-    interrupted: bool
-
-
-def _threads(tables: Tables, comparison: str | None) -> Any:
-    """The subqueries hang off the table itself, since Citus joins nothing to a subquery that has a limit."""
-    row, write, root = tables.checkpoints.c, tables.writes.c, tables.checkpoints.alias("root").c
-    thread, top = sql.text_param("thread") if comparison == "=" else row.thread_id, constant("''")
-    root_id = select(func.max(root.checkpoint_id)).where(root.thread_id == thread, root.checkpoint_ns == top)
-    unfinished = write.channel.in_([constant(f"'{name}'") for name in UNFINISHED_WRITES])
-    is_interrupt = write.channel == constant(f"'{INTERRUPT}'")
-    waiting_task = (
-        select(write.task_id)
-        .where(
-            write.thread_id == thread,
-            write.checkpoint_ns == top,
-            write.checkpoint_id == root_id.correlate(tables.checkpoints).scalar_subquery(),
-        )
-        .group_by(write.task_id)
-        .having(and_(_count(is_interrupt) > constant(0), _count(~unfinished) == constant(0)))
-    )
-    page = select(row.thread_id, func.max(row.checkpoint_id), func.count(), waiting_task.exists())
-    if comparison is not None:
-        page = page.where(row.thread_id.op(comparison)(sql.text_param("thread")))
-    return page.group_by(row.thread_id).order_by(row.thread_id).limit(sql.int_param("limit"))
-
-
-def _count(condition: Any) -> Any:
-    return func.count(case((condition, constant(1))))
-
-
-def activity(conn: Connection, thread_id: str, checkpoint_id: str) -> datetime | None:
-    if (seconds := ids.time_of(checkpoint_id)) is not None:
-        return datetime.fromtimestamp(seconds, UTC)
-    for record in conn.backend.load(conn.backend.find(Query(thread_id, None, checkpoint_id), None, 1)[0]):
-        if not isinstance(checkpoint := sqlite_document.split(record.checkpoint), Serialized):
-            try:
-                made = datetime.fromisoformat(checkpoint.ts)
-            except ValueError:
-                return None
-            return made if made.tzinfo else made.replace(tzinfo=UTC)
-    return None
-
-
-def _infos(conn: Connection, comparison: str | None, thread_id: str | None, limit: int) -> list[ThreadInfo]:
-    return [
-        ThreadInfo(found, activity(conn, found, checkpoint_id), count, bool(waiting))
-        for found, checkpoint_id, count, waiting in conn.run(_threads, comparison, thread=thread_id, limit=limit)
-    ]
-
-
-def list_threads(conn: Connection, after: str | None, limit: int) -> list[ThreadInfo]:
-    """In the database's order of thread ids, which an index has, so that a page costs the same at any size."""
-    return _infos(conn, None if after is None else ">", after, limit)
-
-
-def thread_info(conn: Connection, thread_id: str) -> ThreadInfo | None:
-    return next(iter(_infos(conn, "=", thread_id, 1)), None)
-
-
-def all_threads(db: Database) -> Iterator[ThreadInfo]:
-    page = db.read(lambda conn: list_threads(conn, None, _PAGE))
-    while page:
-        yield from page
-        page = db.read(partial(list_threads, after=page[-1].thread_id, limit=_PAGE))
 
 
 def _thread_ids(tables: Tables, extra: bool, resumes: bool) -> Any:

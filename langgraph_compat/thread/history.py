@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from langgraph_compat.reader.thread_index import ThreadIndex
@@ -36,8 +36,7 @@ class Node:
 
     @property
     def time(self) -> datetime | None:
-        seconds = ids.time_of(self.address.checkpoint_id)
-        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+        return ids.datetime_of(self.address.checkpoint_id)
 
 
 def _is_state(channel: str) -> bool:

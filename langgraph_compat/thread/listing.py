@@ -36,9 +36,14 @@ Adapter: TypeAlias = Callable[[Thread, CheckpointRecord, Progress], Progress]
 
 
 @dataclass(frozen=True, slots=True)
-class ThreadInfo(catalog.ThreadInfo):
-    """What cannot be read, for lack of a key or for damage, is None or empty."""
+class ThreadInfo:
+    """One thread of a listing. A field that cannot be read, for lack of a key or for damage, is None or empty."""
 
+    thread_id: str
+    # When the newest checkpoint was made. None if neither its id nor its `ts` tells.
+    last_activity: datetime | None
+    # The number of checkpoints, including those of subgraphs.
+    checkpoints: int
     status: Status | None = None
     next: tuple[str, ...] = ()
     # Each has `id`, `value` and `node`.
@@ -190,14 +195,11 @@ class _Describer:
                 return None
             title = _title(thread, outline.first_id, entries)
             preview = _glimpse(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
-        created_at, metadata = None, secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
-        with suppress(*UNREADABLE):
-            created_at = thread.time("", outline.first_id)
+        metadata = secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
         return ThreadInfo(
             outline.thread_id,
-            catalog.activity(thread.conn, outline.thread_id, outline.last_id),
+            thread.checkpoint_time(None, outline.last_id),
             outline.checkpoints,
-            progress.status == "interrupted",
             progress.status,
             progress.next,
             [{name: stop[name] for name in ("id", "value", "node")} for stop in progress.interrupts],
@@ -205,7 +207,7 @@ class _Describer:
             title,
             preview,
             {name: as_plain(value) for name, value in metadata.items()},
-            created_at,
+            thread.checkpoint_time("", outline.first_id),
             ordering.cursor_of(self._query.order, outline),
         )
 

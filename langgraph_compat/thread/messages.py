@@ -330,7 +330,7 @@ def conversation(
     if wanted := set(owners[timed]):
         first = _FirstSeen(thread, record, _channel_in(thread, record, channel))
         for at, place in first.places(entries, wanted).items():
-            time = thread.time(record.address.namespace, first.line[place])
+            time = thread.checkpoint_time(record.address.namespace, first.line[place])
             for message in entries[at].messages:
                 message["created_at"] = time and time.isoformat()
     found, names = list(flattened(entries)), dict[str, str]()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import select
 
+from langgraph_compat.backends.base import Query
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
@@ -197,12 +198,13 @@ class Thread:
                 found[row[0]].append(write._replace(value=resolve(write.value)))
             yield from ((checkpoint_id, in_order(found[checkpoint_id])) for checkpoint_id in page)
 
-    def time(self, namespace: str, checkpoint_id: str) -> datetime | None:
-        """When a checkpoint was made, by its id or else by its `ts`."""
-        if (seconds := ids.time_of(checkpoint_id)) is not None:
-            return datetime.fromtimestamp(seconds, UTC)
-        with suppress(ValueError):
-            if (record := self.record(namespace, checkpoint_id)) and isinstance(record.checkpoint, Checkpoint):
-                made = datetime.fromisoformat(record.checkpoint.ts)
+    def checkpoint_time(self, namespace: str | None, checkpoint_id: str) -> datetime | None:
+        """When a checkpoint was made, by its id or else by its `ts`. Without a namespace, it is looked for in all."""
+        if (made := ids.datetime_of(checkpoint_id)) is not None:
+            return made
+        backend = self.conn.backend
+        with suppress(*UNREADABLE, ValueError):
+            for record in backend.load(backend.find(Query(self.thread_id, namespace, checkpoint_id), None, 1)[0]):
+                made = datetime.fromisoformat(self.checkpoint(with_open_container(record).checkpoint).ts)
                 return made if made.tzinfo else made.replace(tzinfo=UTC)
         return None

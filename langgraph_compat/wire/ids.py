@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from datetime import UTC, datetime
 
 _TIME_ORDERED = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-6([0-9a-f]{3})-[0-9a-f]{4}-[0-9a-f]{12}")
 # UUID time counts 100 ns ticks from 1582-10-15.
@@ -12,6 +13,10 @@ def time_of(checkpoint_id: str) -> float | None:
     """The Unix time in an id, or None if the id is of another kind."""
     found = _TIME_ORDERED.fullmatch(checkpoint_id)
     return None if found is None else (int("".join(found.groups()), 16) - UNIX_EPOCH_TICKS) / 1e7
+
+
+def datetime_of(checkpoint_id: str) -> datetime | None:
+    return None if (seconds := time_of(checkpoint_id)) is None else datetime.fromtimestamp(seconds, UTC)
 
 
 def mint(unix_ns: int, after: str | None = None) -> str:

@@ -53,7 +53,9 @@ def test_threads(golden):
     listed = run("threads", golden, "--json").json
     counts = {name: len(rows["rows"]["checkpoints"]) for name, rows in goldens(CURRENT, "sqlite").items()}
     assert {entry["thread_id"]: entry["checkpoints"] for entry in listed} == counts
-    assert re.fullmatch(r"THREAD .*\ninterrupts .*Z +2  interrupted\n", run("threads", golden, "--interrupted").out)
+    assert re.fullmatch(
+        r"THREAD .*\ninterrupts .*Z +2  interrupted\n", run("threads", golden, "--status", "interrupted").out
+    )
     assert run("threads", golden, "--json", "--limit", 2).json == listed[:2]
 
 

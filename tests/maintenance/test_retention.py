@@ -8,7 +8,7 @@ from langgraph.types import Command
 from fixtures.python.scenarios import questions, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.thread import catalog
+from langgraph_compat.maintenance import activity
 from tests.support import goldens
 from tests.support.graphs import log_graph, prose, states, talk
 from tests.support.savers import config, put, put_arguments
@@ -51,8 +51,8 @@ def test_idle_threads_are_deleted_if_their_metadata_matches(saver):
 def test_a_thread_that_wakes_up_after_being_listed_is_not_deleted(saver, monkeypatch):
     put(saver, {"n": [1]})
     [info] = saver.list_threads()
-    stale = catalog.ThreadInfo("t", info.last_activity - timedelta(days=2), 1, False)
-    monkeypatch.setattr(catalog, "all_threads", lambda store: [stale])
+    stale = activity.Activity("t", info.last_activity - timedelta(days=2), 1, False)
+    monkeypatch.setattr(activity, "of_all_threads", lambda store: [stale])
     assert saver.apply_retention(idle_for=timedelta(days=1)).threads == 0
     assert thread_ids(saver) == ["t"]
 
@@ -75,16 +75,17 @@ async def test_list_threads_pages_and_sees_open_interrupts(saver):
     graph.invoke(Command(resume=2), thread("b"))
     first = await saver.alist_threads(limit=2)
     listed = first + saver.list_threads(after=first[-1].thread_id, limit=2)
-    assert [(i.thread_id, i.checkpoints, i.interrupted) for i in listed] == [
+    assert [(i.thread_id, i.checkpoints, i.interrupted) for i in activity.of_all_threads(saver._compat.db)] == [
         ("a", 2, True),
         ("b", 3, False),
         ("c", 2, True),
     ]
+    assert [(i.checkpoints, i.status) for i in listed] == [(2, "interrupted"), (3, "finished"), (2, "interrupted")]
     assert all(started <= info.last_activity <= datetime.now(UTC) for info in listed)
 
 
 def test_every_page_of_threads_is_visited(saver, monkeypatch):
-    monkeypatch.setattr(catalog, "_PAGE", 2)
+    monkeypatch.setattr(activity, "_PAGE", 2)
     for number in range(5):
         put(saver, {"n": [2]}, put(saver, {"n": [1]}, config(number)))
     assert saver.apply_retention(keep_last=1).checkpoints == 5

@@ -74,7 +74,7 @@ async def test_each_state_of_a_stock_agent(database, writer):
         ]
         for info in listed:
             state, said = graph.get_state(thread(info.thread_id)), await saver.aget_messages(info.thread_id)
-            assert (info.next, info.metadata, info.interrupted) == (state.next, state.metadata, bool(info.interrupts))
+            assert (info.next, info.metadata) == (state.next, state.metadata)
             if info.status != "failed":
                 assert [(i["id"], i["value"]) for i in info.interrupts] == [(i.id, i.value) for i in state.interrupts]
             assert [error["error"] for error in info.errors] == [task.error for task in state.tasks if task.error]
@@ -288,7 +288,7 @@ def test_without_the_key_nothing_is_made_up(database, key):
         leave(agent(official), {name: SITUATIONS[name] for name in ("approval", "limit", "raised")})
     with SQLSaver(database, serde=key and EncryptedSerializer.from_pycryptodome_aes(key=key)) as saver:
         approval, limit, raised = saver.list_threads()
-        assert (approval.status, approval.interrupted, raised.status) == ("interrupted", True, "failed")
+        assert (approval.status, raised.status) == ("interrupted", "failed")
         assert limit.status in ("unfinished", None) and {approval.title, limit.preview} == {None}
         with pytest.raises(RefusedError, match=r"whether thread 'approval' matches.* is encrypted"):
             saver.list_threads(search="please")

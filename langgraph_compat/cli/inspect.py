@@ -26,7 +26,7 @@ from langgraph_compat.cli.options import (
     shifted,
 )
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.thread import catalog, checkpoints, listing
+from langgraph_compat.thread import catalog, checkpoints, listing, state
 from langgraph_compat.thread.brief import as_json as json_text
 from langgraph_compat.thread.brief import call_text, in_brief, parts_of, place_of, shortened
 from langgraph_compat.thread.checkpoints import stops_json, task_json
@@ -401,10 +401,10 @@ def diff(
     def read(stored: Thread) -> list[dict[str, Any]]:
         last = checkpoints.find(stored, namespace, named[-1] if named else None)
         if len(named) == 2:
-            before = checkpoints.channel_values(stored, checkpoints.find(stored, namespace, named[0]))
+            before = state.shown_values(stored, checkpoints.find(stored, namespace, named[0]))
         else:
-            before = checkpoints.parent_values(stored, last)
-        return checkpoints.changes(before, checkpoints.channel_values(stored, last))
+            before = state.parent_values(stored, last)
+        return state.changes(before, state.shown_values(stored, last))
 
     changes = _read(database, schema, thread_id, read)
     if as_json:
@@ -418,7 +418,7 @@ def diff(
 
 def _print_change(entry: dict[str, Any]) -> None:
     output.say(output.styled((entry["channel"], "cyan"), f" ({entry['change']})"))
-    for unchanged, gone, come in checkpoints.runs(entry):
+    for unchanged, gone, come in state.hunks(entry):
         if unchanged:
             output.say(f"    ({unchanged:,} unchanged)", "dim")
         # Messages can differ in a field that their brief form leaves out.

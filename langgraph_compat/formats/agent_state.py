@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats import base, validation
 from langgraph_compat.formats.base import SingleState
-from langgraph_compat.formats.state import MESSAGES, Snapshot
+from langgraph_compat.formats.state import Snapshot
 from langgraph_compat.formats.validation import (
     FLAG,
     NUMBER,
@@ -24,6 +24,7 @@ from langgraph_compat.formats.validation import (
     record,
     utc_text,
 )
+from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message, is_text
 from langgraph_compat.wire.plain import plain

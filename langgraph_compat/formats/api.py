@@ -17,12 +17,11 @@ from langgraph_compat.formats.base import Format
 from langgraph_compat.formats.codetether import Codetether
 from langgraph_compat.formats.ralph import Ralph
 from langgraph_compat.formats.rust import Rust
-from langgraph_compat.formats.state import ThreadState
 from langgraph_compat.formats.summary import summary_of
-from langgraph_compat.formats.validation import FieldError, Note, ignore
+from langgraph_compat.formats.validation import FieldError, ignore
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
-from langgraph_compat.thread.thread import Key, Thread
+from langgraph_compat.thread.thread import Key, SealedError, Thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
@@ -145,11 +144,8 @@ class ParsedFile:
     def _is_in(self, db: Database) -> bool:
         """Each import mints new ids, so the test is whether the thread gives this file back."""
         # A thread that is absent or cannot be exported is not this file.
-        with (
-            suppress(InvalidInputError, RefusedError, DamagedDataError),
-            _stored(db, self.thread_id, ignore) as stored,
-        ):
-            return base.digest(self.format.from_thread(stored)) == base.digest(self.document)
+        with suppress(InvalidInputError, RefusedError, DamagedDataError), _reading(db, self.thread_id) as thread:
+            return base.digest(self.format.from_thread(thread, ignore)) == base.digest(self.document)
         return False
 
 
@@ -192,11 +188,13 @@ def _detected(document: Any, name: str) -> Format:
 
 
 @contextmanager
-def _stored(database: DatabaseLike, thread_id: str, note: Note, schema: str | None = None) -> Iterator[ThreadState]:
+def _reading(
+    database: DatabaseLike, thread_id: str, schema: str | None = None, key: "Key | None" = None
+) -> Iterator[Thread]:
     with access.database_for(database, schema, write=False) as db:
         catalog.require(db, thread_id)
         with access.transaction(db, write=False) as conn:
-            yield ThreadState(conn, thread_id, note)
+            yield Thread(conn, thread_id, key)
 
 
 def export_file(
@@ -213,8 +211,14 @@ def export_file(
     `file` is a path, which appears whole or not at all, "-" for standard output, or a binary file.
     """
     chosen, report = _named(format), FileReport(format, str(thread_id))
-    with _stored(database, report.thread_id, report._note, schema) as stored:
-        document = chosen.from_thread(stored)
+    try:
+        with _reading(database, report.thread_id, schema) as thread:
+            document = chosen.from_thread(thread, report._note)
+    except SealedError as error:  # its own advice is to give the key, which an export does not use
+        raise RefusedError(
+            f"Thread {report.thread_id!r} is stored as {error.tag!r}, which is encrypted or in a custom format, so its "
+            "state cannot be read here. Export it as an archive, which keeps such values as they are."
+        ) from None
     chosen.mask(document, (masking := Masking(keep_metadata, database)).metadata)
     report.notes += masking.notes
     with files.atomic_output(file) as stream:
@@ -231,7 +235,5 @@ def summarize(database: DatabaseLike, thread_id: str, *, schema: str | None = No
 def summary_with(
     key: "Key | None", database: DatabaseLike, thread_id: str, schema: str | None = None
 ) -> dict[str, Any]:
-    with access.database_for(database, schema, write=False) as db:
-        catalog.require(db, thread_id)
-        with access.transaction(db, write=False) as conn:
-            return summary_of(Thread(conn, thread_id, key))
+    with _reading(database, thread_id, schema, key) as thread:
+        return summary_of(thread)

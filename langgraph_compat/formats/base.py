@@ -10,8 +10,10 @@ from typing import Any, ClassVar, TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.formats import validation
-from langgraph_compat.formats.state import MESSAGES, Builder, Snapshot, ThreadState, clamped
+from langgraph_compat.formats.state import Builder, Snapshot, clamped, import_mark, note_dropped_rows, snapshot_of
 from langgraph_compat.formats.validation import Note, ignore, storable
+from langgraph_compat.thread.messages import MESSAGES
+from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import session_format
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import CheckpointRecord, Metadata
@@ -87,7 +89,7 @@ class Format(ABC):
     def to_thread(self, document: Any, thread_id: str, note: Note) -> list[CheckpointRecord]: ...
 
     @abstractmethod
-    def from_thread(self, thread: ThreadState) -> Any: ...
+    def from_thread(self, thread: Thread, note: Note) -> Any: ...
 
     def mask(self, document: Any, masked: Callable[[Metadata], Metadata]) -> None:  # noqa: B027
         """Pass a checked document's metadata, if the format has any, through `masked`."""
@@ -109,8 +111,8 @@ class SingleState(Format):
     def to_state(self, document: dict[str, Any], thread_id: str) -> dict[str, Any]:
         return document
 
-    def snapshot(self, thread: ThreadState, latest: CheckpointRecord) -> Snapshot:
-        return thread.snapshot(latest)
+    def snapshot(self, thread: Thread, latest: CheckpointRecord, note: Note) -> Snapshot:
+        return snapshot_of(thread, latest, note)
 
     def likeness(self, document: Any) -> int:
         return len(self.FIELDS.keys() & document) if type(document) is dict else 0
@@ -137,30 +139,30 @@ class SingleState(Format):
         builder.records[0].metadata[session_format.MARK] = session_format.new_mark(*times, {}, counted)
         return builder.records
 
-    def from_thread(self, thread: ThreadState) -> Any:
-        snapshot, mark = self.latest(thread)
+    def from_thread(self, thread: Thread, note: Note) -> Any:
+        snapshot, mark = self.latest(thread, note)
         keys = json.loads(mark.get("keys", "[]"))
         notes: list[str] = []
         derived = self._document(snapshot, keys, notes.append)
         if (document := applied(mark.get("patch"), derived)) is None:
             document = derived
             for text in notes:
-                thread.note(text)
-        thread.note_what_stays_behind(history=False)
+                note(text)
+        note_dropped_rows(thread, note, history=False)
         if left := [key for key in (*snapshot.state, *snapshot.unstored) if key not in document and key != MESSAGES]:
-            thread.note(f"these state keys are dropped: {', '.join(map(repr, dict.fromkeys(left)))}")
+            note(f"these state keys are dropped: {', '.join(map(repr, dict.fromkeys(left)))}")
         return {key: document[key] for key in (*keys, *document) if key in document}
 
-    def latest(self, thread: ThreadState) -> tuple[Snapshot, Metadata]:
+    def latest(self, thread: Thread, note: Note) -> tuple[Snapshot, Metadata]:
         """The latest state, and the newest mark of an import in this format."""
         latest = thread.roots[-1]
-        snapshot = self.snapshot(thread, thread.record(latest))
-        marked = {address: mark for address in thread.roots if (mark := thread.import_mark(address, self.name))}
+        snapshot = self.snapshot(thread, thread.at(latest), note)
+        marked = {address: mark for address in thread.roots if (mark := import_mark(thread, address, self.name))}
         if not marked:
             return snapshot, {}
         mark = marked[last := max(marked)]
         if last != latest:  # A graph keeps only its own channels, so the others are as they last were.
-            snapshot = replace(snapshot, state=thread.snapshot(thread.record(last)).state | snapshot.state)
+            snapshot = replace(snapshot, state=snapshot_of(thread, thread.at(last), note).state | snapshot.state)
         has_gone_on = last != latest or "patch" not in mark
         if has_gone_on and snapshot.state.get(self.SAVED) == mark["saved"]:
             del snapshot.state[self.SAVED]  # the checkpoint's own time takes its place

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats.base import SingleState
-from langgraph_compat.formats.state import MESSAGES, Snapshot, ThreadState, added
+from langgraph_compat.formats.state import Snapshot, snapshot_of
 from langgraph_compat.formats.validation import (
     TEXT,
     TIME,
@@ -20,7 +20,9 @@ from langgraph_compat.formats.validation import (
     optional,
     utc_text,
 )
-from langgraph_compat.wire import messages
+from langgraph_compat.thread.messages import MESSAGES, MessageEntry, Update, add_messages, entries_at
+from langgraph_compat.thread.thread import Thread
+from langgraph_compat.wire import messages, msgpack_codec
 from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.session_format import PENDING
@@ -109,20 +111,19 @@ class Codetether(SingleState):
     ID = "session_id"
     SAVED = "created_at"
 
-    def snapshot(self, thread: ThreadState, latest: CheckpointRecord) -> Snapshot:
+    def snapshot(self, thread: Thread, latest: CheckpointRecord, note: Note) -> Snapshot:
         """A tool call that finished in the unfinished step must not be asked for again."""
-        snapshot = thread.snapshot(latest)
-        if type(stored := snapshot.messages) is not list:
+        snapshot = snapshot_of(thread, latest, note)
+        if type(stored := snapshot.messages) is not list or not latest.writes:
             return snapshot
-        updates = [thread.value(write.channel, write.value) for write in latest.writes if write.channel == MESSAGES]
         # A session's results stay pending until they are cleared, which can be after a save that holds them.
         answered = {message.call_id for message in messages.read_all(stored, ignore)}
+        results = []
         for write in latest.writes:
-            result = _as_message(thread.value(PENDING, write.value)) if write.channel == PENDING else None
+            result = _as_message(thread.raw(PENDING, write.value)) if write.channel == PENDING else None
             if any(message.call_id not in answered for message in messages.read(result, ignore)):
-                updates.append([result])
-        if updates:
-            snapshot.state[MESSAGES] = added(stored, updates)
+                results.append(Update([MessageEntry(msgpack_codec.pack(result))]))
+        snapshot.state[MESSAGES] = [entry.raw for entry in add_messages(entries_at(thread, latest), results)]
         return snapshot
 
     def derive(self, snapshot: Snapshot, own: dict[str, Any], note: Note) -> dict[str, Any]:

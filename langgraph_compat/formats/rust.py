@@ -8,7 +8,15 @@ from typing import Any
 
 from langgraph_compat.formats import base, validation
 from langgraph_compat.formats.base import Format
-from langgraph_compat.formats.state import MESSAGES, Builder, Snapshot, ThreadState, channel_for, clamped
+from langgraph_compat.formats.state import (
+    Builder,
+    Snapshot,
+    channel_for,
+    clamped,
+    import_mark,
+    note_dropped_rows,
+    snapshot_of,
+)
 from langgraph_compat.formats.validation import (
     ANYTHING,
     I32,
@@ -24,6 +32,8 @@ from langgraph_compat.formats.validation import (
     storable,
     utc_text,
 )
+from langgraph_compat.thread.messages import MESSAGES
+from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.postgres_document import survives_jsonb
@@ -235,22 +245,22 @@ _OWN_STEP = "langgraph_step"
 _NOT_EXTRA = ("source", "step", "parents", "writes", DELTA_COUNTERS, IMPORT_MARK)
 
 
-def from_thread(thread: ThreadState) -> Any:
+def from_thread(thread: Thread, note: Note) -> Any:
     entries: dict[str, dict[str, Any]] = {}
     files, derived = [], []
     for address in thread.roots:
-        record, mark = thread.record(address), thread.import_mark(address, NAME)
+        record, mark = thread.at(address), import_mark(thread, address, NAME)
         if mark is not None and (entry := _original(thread, record, mark)) is not None:
             files.append(mark["file"])
         else:
             parent = entries.get(record.parent_id or "")
-            entry = _derived(thread, record, checkpoint_of(parent)["id"] if parent else None)
+            entry = _derived(thread, record, checkpoint_of(parent)["id"] if parent else None, note)
             derived.append(entry["checkpoint"])
         entries[address.checkpoint_id] = entry
-    thread.note_what_stays_behind(history=True)
+    note_dropped_rows(thread, note, history=True)
     if not derived and len(files) == files[0]["entries"]:
         return _as_imported(list(entries.values()), files)
-    thread.note("only data crosses: Rust names its channels differently, so a paused run does not resume there")
+    note("only data crosses: Rust names its channels differently, so a paused run does not resume there")
     _renumber(derived)
     return [
         entry if is_tuple(entry) else _in_tuple(entry, entry["ts"], {}, thread.thread_id)
@@ -258,10 +268,10 @@ def from_thread(thread: ThreadState) -> Any:
     ]
 
 
-def _original(thread: ThreadState, record: CheckpointRecord, mark: Metadata) -> dict[str, Any] | None:
-    stored = thread.opened(record.checkpoint).channel_values
+def _original(thread: Thread, record: CheckpointRecord, mark: Metadata) -> dict[str, Any] | None:
+    stored = thread.resolved(thread.checkpoint(record.checkpoint).channel_values)
     values = {
-        name: as_json(thread.value(channel, stored.get(channel)), ignore)
+        name: as_json(thread.raw(channel, stored.get(channel)), ignore)
         for name, channel in json.loads(mark["channels"]).items()
     }
     return base.applied(mark["patch"], patched_part(values, mark["file"]["tuple"]))
@@ -277,19 +287,19 @@ def _as_imported(entries: list[dict[str, Any]], files: list[Metadata]) -> Any:
     return ordered[0]
 
 
-def _exported_state(thread: ThreadState, snapshot: Snapshot) -> dict[str, Any]:
+def _exported_state(snapshot: Snapshot, note: Note) -> dict[str, Any]:
     def exported(key: str) -> Any:
-        return as_json(snapshot.state[key], lambda text: thread.note(f"in {key!r}, {text}"))
+        return as_json(snapshot.state[key], lambda text: note(f"in {key!r}, {text}"))
 
     for name in snapshot.unstored:
         if not name.startswith(KEPT):
-            thread.note(f"{name!r} is left out where no value is stored: it is cleared, or is a DeltaChannel")
+            note(f"{name!r} is left out where no value is stored: it is cleared, or is a DeltaChannel")
     return {key: exported(key) for key in snapshot.state if not key.startswith(KEPT)}
 
 
-def _derived(thread: ThreadState, record: CheckpointRecord, parent_id: str | None) -> dict[str, Any]:
-    stored, snapshot = thread.opened(record.checkpoint), thread.snapshot(record)
-    state = _exported_state(thread, snapshot)
+def _derived(thread: Thread, record: CheckpointRecord, parent_id: str | None, note: Note) -> dict[str, Any]:
+    stored, snapshot = thread.checkpoint(record.checkpoint), snapshot_of(thread, record, note)
+    state = _exported_state(snapshot, note)
     versions = {name: version for name, version in stored.channel_versions.items() if not name.startswith(KEPT)}
     checkpoint = {
         "v": 1,
@@ -354,8 +364,8 @@ class Rust(Format):
     def to_thread(self, document: Any, thread_id: str, note: Note) -> list[CheckpointRecord]:
         return to_thread(document, thread_id, note)
 
-    def from_thread(self, thread: ThreadState) -> Any:
-        return from_thread(thread)
+    def from_thread(self, thread: Thread, note: Note) -> Any:
+        return from_thread(thread, note)
 
     def mask(self, document: Any, masked: Callable[[Metadata], Metadata]) -> None:
         for entry in document if type(document) is list else [document]:

@@ -6,23 +6,16 @@ from itertools import groupby
 from typing import Any
 
 from langgraph_compat.formats.codetether import Codetether, digest_of, first_line
-from langgraph_compat.formats.state import MESSAGES, ThreadState
 from langgraph_compat.thread import tasks
 from langgraph_compat.thread.brief import as_json, place_of, shortened
-from langgraph_compat.thread.messages import EDIT_NOTICE, NO_RESULT, REJECTION, flattened, update_of
-from langgraph_compat.thread.tasks import EDITS, Progress
+from langgraph_compat.thread.messages import EDIT_NOTICE, MESSAGES, NO_RESULT, REJECTION, flattened, update_of
+from langgraph_compat.thread.tasks import EDITS, RunState
 from langgraph_compat.thread.thread import Thread, as_plain, ignore
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import (
     ERROR,
     RESUME,
-    Address,
-    Checkpoint,
-    CheckpointRecord,
-    Serialized,
-    Value,
-    with_values,
 )
 
 _DIGEST = (
@@ -36,45 +29,25 @@ _DIGEST = (
 _LONGEST_QUESTION = 1000
 
 
-class _Decrypted(ThreadState):
-    def __init__(self, stored: Thread) -> None:
-        super().__init__(stored.conn, stored.thread_id, ignore)
-        self._stored = stored
-
-    def record(self, address: Address) -> CheckpointRecord:
-        return with_values(self._stored.opened(super().record(address)), self._if_pointer)
-
-    def _if_pointer(self, channel: str, value: Serialized) -> Serialized:
-        """A transcript's pointer is looked for before a value is read."""
-        opened = self._stored.decrypted(value) if channel == MESSAGES else value
-        return opened if isinstance(opened, Serialized) else value
-
-    def opened(self, checkpoint: Checkpoint | Serialized) -> Checkpoint:
-        return self._stored.checkpoint(checkpoint)
-
-    def value(self, channel: str, value: Value) -> Any:
-        return super().value(channel, value if getattr(value, "tag", "") == "pickle" else self._stored.decrypted(value))
-
-
 class _Review:
     """What people decided about tool calls, by the id of the call."""
 
-    def __init__(self, stored: Thread, thread: ThreadState, state: dict[str, Any], listed: Any) -> None:
+    def __init__(self, thread: Thread, state: dict[str, Any], listed: Any) -> None:
         self.decisions: dict[str | None, str] = {}
         edits = [state.get(EDITS)]
         written = thread.index.writes
         reviewed = [a.checkpoint_id for a in thread.roots if RESUME in written[a] or EDITS in written[a]]
         for checkpoint_id in reviewed:
-            [(_, writes)] = stored.writes("", [checkpoint_id], [RESUME, EDITS, MESSAGES])
-            edits += [stored.raw(EDITS, write.value) for write in writes if write.channel == EDITS]
+            [(_, writes)] = thread.writes("", [checkpoint_id], [RESUME, EDITS, MESSAGES])
+            edits += [thread.raw(EDITS, write.value) for write in writes if write.channel == EDITS]
             for own in tasks.by_task(writes).values():
                 # LangGraph.js marks a rejection only in the answer, which the task that asked stores.
                 if any(
-                    '"type": "reject"' in as_json(as_plain(stored.raw(RESUME, w.value)))
+                    '"type": "reject"' in as_json(as_plain(thread.raw(RESUME, w.value)))
                     for w in own
                     if w.channel == RESUME
                 ):
-                    updates = (update_of(stored, MESSAGES, w.value) for w in own if w.channel == MESSAGES)
+                    updates = (update_of(thread, MESSAGES, w.value) for w in own if w.channel == MESSAGES)
                     said = flattened(entry for update in updates for entry in update.entries)
                     self.decisions |= {m["tool_call_id"]: "reject" for m in said if m["status"] == "error"}
         for item in listed if isinstance(listed, list) else ():
@@ -115,33 +88,33 @@ def _is_unsettled(error: dict[str, Any]) -> bool:
     return bool(error["had_asked"] and not error["calls"])
 
 
-def _open_outcome(call: messages.ToolCall, progress: Progress, is_only: bool) -> str:
+def _open_outcome(call: messages.ToolCall, run: RunState, is_only: bool) -> str:
     """For a call of the last step that has no result."""
-    own = {task.id for task in progress.tasks if any(sent["id"] == call.id for sent in task.calls)}
+    own = {task.id for task in run.tasks if any(sent["id"] == call.id for sent in task.calls)}
     # A node that runs all of a message's calls stores no Send that names them.
-    own |= {task.id for task in progress.tasks if is_only and task.node == "tools" and not task.calls}
+    own |= {task.id for task in run.tasks if is_only and task.node == "tools" and not task.calls}
     # A review that raised, as over an answer in the wrong form, has approved nothing.
-    broken = {stop["task_id"] for stop in progress.errors if _is_unsettled(stop) and not stop["inside"]} - own
-    asked = [stop for task in progress.tasks if task.id in broken for stop in task.interrupts]
-    if any(_asked_about(stop, call) for stop in [*asked, *progress.interrupts] if not stop.get("inside")):
+    broken = {stop["task_id"] for stop in run.errors if _is_unsettled(stop) and not stop["inside"]} - own
+    asked = [stop for task in run.tasks if task.id in broken for stop in task.interrupts]
+    if any(_asked_about(stop, call) for stop in [*asked, *run.interrupts] if not stop.get("inside")):
         return "awaiting approval"
-    if any(stop["task_id"] in own for stop in progress.interrupts):
+    if any(stop["task_id"] in own for stop in run.interrupts):
         return "waiting"
-    if any(stop["task_id"] in own and not tasks.is_cancelled(stop) for stop in progress.errors):
+    if any(stop["task_id"] in own and not tasks.is_cancelled(stop) for stop in run.errors):
         return "failed"
     return "unanswered"
 
 
-def _raised_earlier(stored: Thread, thread: ThreadState) -> Iterator[str]:
+def _raised_earlier(thread: Thread) -> Iterator[str]:
     """The ids of the calls whose error a later input left behind, with no result."""
     for address in thread.roots[:-1]:
-        if ERROR in thread.index.writes[address] and (record := stored.record("", address.checkpoint_id)):
-            progress = tasks.progress(stored, record)
-            failed = {stop["task_id"] for stop in progress.errors if not tasks.is_cancelled(stop)}
-            yield from (call["id"] for task in progress.tasks if task.id in failed for call in task.calls)
+        if ERROR in thread.index.writes[address]:
+            run = tasks.run_state(thread, thread.at(address))
+            failed = {stop["task_id"] for stop in run.errors if not tasks.is_cancelled(stop)}
+            yield from (call["id"] for task in run.tasks if task.id in failed for call in task.calls)
 
 
-def _actions(chat: list[Message], review: _Review, progress: Progress, raised: set[str]) -> Iterator[dict[str, str]]:
+def _actions(chat: list[Message], review: _Review, run: RunState, raised: set[str]) -> Iterator[dict[str, str]]:
     calls: list[tuple[int, messages.ToolCall]] = []
     waiting, results = dict[str | None, int](), dict[int, Message]()
     for at, message in enumerate(chat):
@@ -154,7 +127,7 @@ def _actions(chat: list[Message], review: _Review, progress: Progress, raised: s
     for number, ((_, call), action) in enumerate(zip(calls, digest_of(chat).actions, strict=True)):
         outcome: str = action.outcome
         if (result := results.get(number)) is None:
-            outcome = _open_outcome(call, progress, len(last) == 1) if number in last else outcome
+            outcome = _open_outcome(call, run, len(last) == 1) if number in last else outcome
         elif result.text.startswith(REJECTION) or (result.failed and review.decisions.get(call.id) == "reject"):
             outcome = "rejected"
         elif review.decisions.get(call.id) == "respond":
@@ -166,19 +139,19 @@ def _actions(chat: list[Message], review: _Review, progress: Progress, raised: s
         yield {"name": action.name, "outcome": outcome}
 
 
-def summary_of(stored: Thread) -> dict[str, Any]:
-    codetether, thread = Codetether(), _Decrypted(stored)
-    snapshot, _ = codetether.latest(thread)
+def summary_of(thread: Thread) -> dict[str, Any]:
+    codetether = Codetether()
+    snapshot, _ = codetether.latest(thread, ignore)
     document = codetether.derive(snapshot, codetether.own_fields(snapshot, ignore), ignore)
     summary = {"thread_id": thread.thread_id, **{key: document[key] for key in _DIGEST}}
-    record = thread.record(thread.roots[-1])
-    progress, review = tasks.progress(stored, record), _Review(stored, thread, snapshot.state, snapshot.messages)
-    chat, status = review.as_run(messages.read_all(snapshot.messages, ignore)), progress.status
+    record = thread.at(thread.roots[-1])
+    run, review = tasks.run_state(thread, record), _Review(thread, snapshot.state, snapshot.messages)
+    chat, status = review.as_run(messages.read_all(snapshot.messages, ignore)), run.status
     has_answer = bool(chat) and chat[-1].role == "assistant" and not chat[-1].calls
-    if status == "finished" and not has_answer and not thread.opened(record.checkpoint).versions_seen:
+    if status == "finished" and not has_answer and not thread.checkpoint(record.checkpoint).versions_seen:
         status = "unfinished"  # a session or an imported file has no nodes, so only its messages can tell
     if chat:
-        actions = list(_actions(chat, review, progress, set(_raised_earlier(stored, thread))))
+        actions = list(_actions(chat, review, run, set(_raised_earlier(thread))))
         summary |= {"completed_actions": [action["name"] for action in actions], "blockers": digest_of(chat).blockers}
     else:  # an imported digest lists the calls without their outcomes
         actions = [{"name": name, "outcome": "unknown"} for name in document["completed_actions"]]
@@ -190,16 +163,14 @@ def summary_of(stored: Thread) -> dict[str, Any]:
         summary["next_intended_action"] = digest_of(chat[latest:]).next_action
     summary |= {
         "status": status,
-        "next": list(progress.next),
+        "next": list(run.next),
         "actions": actions,
         "latest_request": None if latest is None else chat[latest].text,
         "final_answer": chat[-1].text if status == "finished" and has_answer else None,
-        "interrupts": [
-            {name: stop[name] for name in ("id", "value", "node", "inside")} for stop in progress.interrupts
-        ],
-        "errors": [first_line(stop["message"]) for stop in progress.errors],
+        "interrupts": [{name: stop[name] for name in ("id", "value", "node", "inside")} for stop in run.interrupts],
+        "errors": [first_line(stop["message"]) for stop in run.errors],
     }
-    return summary | {"resume_prompt": _prompt(summary, progress)}
+    return summary | {"resume_prompt": _prompt(summary, run)}
 
 
 def counted_actions(summary: dict[str, Any]) -> list[str]:
@@ -246,10 +217,10 @@ def _located(stop: dict[str, Any], text: str) -> str:
     return f"- In {place}: {text}" if place else f"- {text}"
 
 
-def _prompt(summary: dict[str, Any], progress: Progress) -> str:
+def _prompt(summary: dict[str, Any], run: RunState) -> str:
     request, status = summary["latest_request"], summary["status"]
-    opening, closing = _FRAMES.get(status, _AT_A_NODE if progress.next else _STOPPED)
-    if status == "failed" and any(map(_is_unsettled, progress.errors)):
+    opening, closing = _FRAMES.get(status, _AT_A_NODE if run.next else _STOPPED)
+    if status == "failed" and any(map(_is_unsettled, run.errors)):
         opening, closing = _UNSETTLED
     if any(action["outcome"] == "rejected" for action in summary["actions"]):
         closing += " A reviewer refused each call that is rejected: do not make it again."
@@ -259,10 +230,10 @@ def _prompt(summary: dict[str, Any], progress: Progress) -> str:
         "Tool calls so far": [f"- {line}" for line in counted_actions(summary)],
         "Problems on the way" if status == "finished" else "Blockers": [
             *(f"- {line}" for line in dict.fromkeys(summary["blockers"])),
-            *(_located(stop, first_line(stop["message"])) for stop in progress.errors),
+            *(_located(stop, first_line(stop["message"])) for stop in run.errors),
         ],
         "Waiting for an answer to": [
-            _located(stop, shortened(as_json(stop["value"]), _LONGEST_QUESTION)) for stop in progress.interrupts
+            _located(stop, shortened(as_json(stop["value"]), _LONGEST_QUESTION)) for stop in run.interrupts
         ],
         "Last URL": [summary["current_browser_url"]],
         "Next intended action": [None if status == "interrupted" else summary["next_intended_action"]],

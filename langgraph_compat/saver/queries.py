@@ -13,7 +13,7 @@ from langgraph_compat.serde.arguments import as_json, at_least, identifier
 from langgraph_compat.thread import checkpoints, listing, messages, tasks
 from langgraph_compat.thread.listing import ThreadInfo, ThreadQuery
 from langgraph_compat.thread.ordering import Order
-from langgraph_compat.thread.tasks import Progress, Status
+from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import CheckpointRecord
@@ -111,7 +111,7 @@ def _list_threads(
     return found.threads
 
 
-def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRecord, stored: Progress) -> Progress:
+def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRecord, stored: RunState) -> RunState:
     """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
     if stored.status == "finished" or language_of(record) != "js":
         return stored
@@ -119,7 +119,7 @@ def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRec
         [translated] = core._resolved(None, thread.conn, [record])
     except RefusedError:
         return stored  # one thread that cannot be translated must not hide the others
-    seen = tasks.progress(thread, thread.opened(translated))
+    seen = tasks.run_state(thread, thread.opened(translated))
     return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
 
 

@@ -58,6 +58,6 @@ def call_text(call: dict[str, Any]) -> str:
 
 
 def place_of(stop: dict[str, Any]) -> str:
-    """Where an interrupt or an error of `Progress` comes from: its subgraphs, its node and its tool calls."""
+    """Where an interrupt or an error of `RunState` comes from: its subgraphs, its node and its tool calls."""
     path = " > ".join([*stop["inside"], *filter(None, [stop["node"]])])
     return " ".join(filter(None, [path, *(f"[{call_text(call)}]" for call in stop["calls"])]))

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from langgraph_compat.reader.thread_index import ThreadIndex
+from langgraph_compat.reader.thread_index import SCHEDULING
 from langgraph_compat.thread import messages, tasks
 from langgraph_compat.thread.messages import MESSAGES, skips_steps
-from langgraph_compat.thread.tasks import EDITS, START, Progress, Task, subgraph_name
+from langgraph_compat.thread.tasks import EDITS, RunState, Task, subgraph_name
 from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write
+from langgraph_compat.wire.triggers import START, sent_tasks
 
 
 @dataclass(eq=False)
@@ -39,19 +40,15 @@ class Node:
         return ids.datetime_of(self.address.checkpoint_id)
 
 
-def _is_state(channel: str) -> bool:
-    return not channel.startswith(("__", "branch:", "join:", "start:"))
-
-
 def lineage(thread: Thread) -> list[Node]:
     """Every checkpoint, by namespace and oldest first, linked to the others."""
-    index = ThreadIndex(thread.conn, thread.thread_id)
+    index = thread.index
     nodes = {
         address: Node(
             address,
             entry.parent and entry.parent.checkpoint_id,
             entry.metadata,
-            sorted(filter(_is_state, index.writes.get(address, ()))),
+            sorted(channel for channel in index.writes.get(address, ()) if not channel.startswith(SCHEDULING)),
             not {INTERRUPT, ERROR}.isdisjoint(index.writes.get(address, ())),
         )
         for address, entry in index.checkpoints.items()
@@ -115,7 +112,7 @@ class Step:
     results: list[dict[str, Any]] = field(default_factory=list)
     # Since the checkpoint before, so with any wait for an answer or a retry. None if that spans the wait for an input.
     seconds: float | None = None
-    pending: Progress | None = None
+    pending: RunState | None = None
     # The tasks that had asked or raised at the checkpoint before, whether they then went on or were left behind.
     stopped: list[Task] = field(default_factory=list)
     # By the id of each call that its messages hold, the id of the message.
@@ -132,7 +129,7 @@ def steps_to(thread: Thread, nodes: Sequence[Node]) -> dict[Node, Step]:
         if not node.children:
             with suppress(*UNREADABLE):
                 record = thread.record(*node.address[1:])
-                if record and (pending := tasks.progress(thread, record)).status not in ("finished", None):
+                if record and (pending := tasks.run_state(thread, record)).status not in ("finished", None):
                     found[node].pending = pending
     for namespace, made in by_namespace.items():
         for start in range(0, len(made), _AT_ONCE):
@@ -250,7 +247,7 @@ def _from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...
     with suppress(*UNREADABLE):
         if before and len(before.children) == 1 and not skips_steps(before.metadata, parent.metadata):
             earlier = writes[before.address.checkpoint_id]
-            sends = tasks.sent([thread.raw(TASKS, write.value) for write in earlier if write.channel == TASKS])
+            sends = sent_tasks([thread.raw(TASKS, write.value) for write in earlier if write.channel == TASKS])
             edits = [thread.raw(EDITS, write.value) for write in earlier if write.channel == EDITS]
     writers = tasks.by_task(writes[parent.address.checkpoint_id])
     planned = {task_id: tasks.at_path(own[0].task_path, sends) for task_id, own in writers.items()}

@@ -18,9 +18,9 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.thread import catalog, messages, ordering, tasks
 from langgraph_compat.thread.brief import shortened
-from langgraph_compat.thread.messages import Entry
+from langgraph_compat.thread.messages import MessageEntry
 from langgraph_compat.thread.ordering import Order, Outline
-from langgraph_compat.thread.tasks import Progress, Status
+from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
@@ -32,7 +32,7 @@ _NUMBER = re.compile(r"[-+.e0-9]+")
 _MARKS = {"interrupted": INTERRUPT, "failed": ERROR}
 
 # Corrects the status of a root checkpoint for the runtime that would continue it.
-Adapter: TypeAlias = Callable[[Thread, CheckpointRecord, Progress], Progress]
+Adapter: TypeAlias = Callable[[Thread, CheckpointRecord, RunState], RunState]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +104,7 @@ def _strings(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _has_text(entries: Sequence[Entry], search: str) -> bool:
+def _has_text(entries: Sequence[MessageEntry], search: str) -> bool:
     wanted = _folded(search)
     is_number = _NUMBER.fullmatch(wanted)
     for entry in entries:
@@ -126,11 +126,11 @@ def _glimpse(message: dict[str, Any] | None) -> str | None:
     return shortened(message["text"], _GLIMPSE) or (f"[calls {shortened(calls, _GLIMPSE - 8)}]" if calls else "")
 
 
-def _requests(entries: Sequence[Entry]) -> Iterator[tuple[Entry, dict[str, Any]]]:
+def _requests(entries: Sequence[MessageEntry]) -> Iterator[tuple[MessageEntry, dict[str, Any]]]:
     return ((e, m) for e in entries for m in e.messages if m["role"] == "user" and m["text"].strip())
 
 
-def _title(thread: Thread, first_id: str, entries: Sequence[Entry]) -> str | None:
+def _title(thread: Thread, first_id: str, entries: Sequence[MessageEntry]) -> str | None:
     """Every summary starts with the same words, so the title comes from before it, or after a prune from after it."""
     entry, first = next(_requests(entries), (None, None))
     if entry is None or not entry.is_summary:
@@ -179,14 +179,14 @@ class _Describer:
         if record is None and outline.root_id and (status or search):
             record = thread.record("", outline.root_id)  # raises for the damage; None if it was deleted meanwhile
         # A run that is stored only inside a subgraph has not ended.
-        progress = Progress(None if outline.root_id else "unfinished")
+        run = RunState(None if outline.root_id else "unfinished")
         with suppress(*(() if status else UNREADABLE)):
             if record is not None:
-                progress = tasks.progress(thread, record := thread.opened(record))
-                progress = self._adapt(thread, record, progress) if self._adapt else progress
-        if status and progress.status is None and record is not None:
+                run = tasks.run_state(thread, record := thread.opened(record))
+                run = self._adapt(thread, record, run) if self._adapt else run
+        if status and run.status is None and record is not None:
             raise thread.why_unreadable(record)
-        if status and progress.status != status:
+        if status and run.status != status:
             return None
         title = preview = None
         with suppress(*(() if search else UNREADABLE)):
@@ -200,10 +200,10 @@ class _Describer:
             outline.thread_id,
             thread.checkpoint_time(None, outline.last_id),
             outline.checkpoints,
-            progress.status,
-            progress.next,
-            [{name: stop[name] for name in ("id", "value", "node")} for stop in progress.interrupts],
-            [{"error": stop["message"], "node": stop["node"]} for stop in progress.errors],
+            run.status,
+            run.next,
+            [{name: stop[name] for name in ("id", "value", "node")} for stop in run.interrupts],
+            [{"error": stop["message"], "node": stop["node"]} for stop in run.errors],
             title,
             preview,
             {name: as_plain(value) for name, value in metadata.items()},
@@ -257,7 +257,7 @@ def count(db: Database, status: Status, key: "Key | None" = None, at_most: int =
         for record in filter(None, _latest(conn, batch)):
             thread = Thread(conn, record.address.thread_id, key)
             with suppress(*UNREADABLE):
-                others += tasks.progress(thread, thread.opened(record)).status not in (status, None)
+                others += tasks.run_state(thread, thread.opened(record)).status not in (status, None)
         return len(batch) - others
 
     candidates, total = ordering.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0

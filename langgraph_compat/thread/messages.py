@@ -36,15 +36,19 @@ REJECTION = "User rejected the tool call"
 NO_RESULT = re.compile(r"Tool call .* with id .* (did not complete|was cancelled) - ")
 
 
-class Entry:
+class MessageEntry:
     """One item of a message list, in msgpack. Listing a thread decodes only the few that it shows."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
 
     @cached_property
+    def raw(self) -> Any:
+        return msgpack_codec.unpack(self.data)
+
+    @cached_property
     def _fields(self) -> dict[str, Any]:
-        return shapes.fields_of(msgpack_codec.unpack(self.data))
+        return shapes.fields_of(self.raw)
 
     @cached_property
     def _outline(self) -> dict[str, Any]:
@@ -110,7 +114,7 @@ class Entry:
         ]
 
 
-def _split(data: bytes) -> list[Entry] | None:
+def _split(data: bytes) -> list[MessageEntry] | None:
     """The items of a msgpack array. None for anything else."""
     if not data or not (0x90 <= data[0] <= 0x9F or data[0] in (0xDC, 0xDD)):
         return None
@@ -119,7 +123,7 @@ def _split(data: bytes) -> list[Entry] | None:
         for _ in range(reader.read_array_header()):
             start = reader.tell()
             reader.skip()
-            entries.append(Entry(data[start : reader.tell()]))
+            entries.append(MessageEntry(data[start : reader.tell()]))
     except msgpack_codec.PARSE_ERRORS as error:
         raise msgpack_codec.damaged(error) from None
     return entries
@@ -133,7 +137,7 @@ def _packed(thread: Thread, channel: str, value: Value) -> bytes:
 
 
 class Update(NamedTuple):
-    entries: list[Entry]
+    entries: list[MessageEntry]
     overwrites: bool = False
 
 
@@ -151,14 +155,14 @@ def update_of(thread: Thread, channel: str, value: Value) -> Update:
             | {"type": "__overwrite__", "value": new}
         ):
             return Update(_split(msgpack_codec.pack(new)) or [], overwrites=True)
-    return Update([Entry(data)])
+    return Update([MessageEntry(data)])
 
 
-def _updated(entries: list[Entry], updates: Sequence[Update]) -> list[Entry]:
+def add_messages(entries: list[MessageEntry], updates: Sequence[Update]) -> list[MessageEntry]:
     """By the rules of LangGraph's `add_messages`."""
     if not updates:
         return entries
-    by_id: dict[object, Entry] = {entry.id or entry: entry for entry in entries}
+    by_id: dict[object, MessageEntry] = {entry.id or entry: entry for entry in entries}
     for update in updates:
         if update.overwrites:
             by_id = {}
@@ -177,27 +181,32 @@ def _channel_in(thread: Thread, record: CheckpointRecord, channel: str) -> str:
     return _ROOT if channel == MESSAGES and MESSAGES not in versions and _ROOT in versions else channel
 
 
-def _stored(thread: Thread, record: CheckpointRecord, channel: str) -> list[Entry]:
+def _stored(thread: Thread, record: CheckpointRecord, channel: str) -> list[MessageEntry]:
     checkpoint, address = thread.checkpoint(record.checkpoint), record.address
     counters = record.metadata.get(DELTA_COUNTERS)
     if channel in checkpoint.channel_values:
-        seed, writes = ChannelHistory((checkpoint.channel_values[channel],), [])
+        history = ChannelHistory((checkpoint.channel_values[channel],), [])
     elif channel in checkpoint.channel_versions or (isinstance(counters, dict) and channel in counters):
-        seed, writes = thread.history(address, [channel])[channel]
+        history = thread.history(address, [channel])[channel]
     else:
         return []
-    entries: list[Entry] = []
+    return replayed(thread, address.namespace, channel, history)
+
+
+def replayed(thread: Thread, namespace: str, channel: str, history: ChannelHistory) -> list[MessageEntry]:
+    """The list that a channel's last stored value and the writes since then add up to."""
+    (seed, writes), entries = history, list[MessageEntry]()
     for value in map(thread.decrypted, seed):
-        if (transcript := thread.transcript(address.namespace, value)) is None:
+        if (transcript := thread.transcript(namespace, value)) is None:
             entries = _split(_packed(thread, channel, value)) or []
         else:
-            entries = [Entry(_packed(thread, channel, entry)) for entry in transcript]
-    return _updated(entries, [update_of(thread, channel, write.value) for write in writes])
+            entries = [MessageEntry(_packed(thread, channel, entry)) for entry in transcript]
+    return add_messages(entries, [update_of(thread, channel, write.value) for write in writes])
 
 
 def entries_at(
     thread: Thread, record: CheckpointRecord, channel: str = MESSAGES, *, pending: bool = True
-) -> list[Entry]:
+) -> list[MessageEntry]:
     """With `pending`, what the open step's finished tasks wrote is added, as `get_state` adds it."""
     channel = _channel_in(thread, record, channel)
     entries = _stored(thread, record, channel)
@@ -210,10 +219,10 @@ def entries_at(
             and [e.data for e in update.entries[: len(entries)]] == [e.data for e in entries]
         ):
             updates[at] = update._replace(overwrites=True)
-    return _updated(entries, updates)
+    return add_messages(entries, updates)
 
 
-def flattened(entries: Iterable[Entry]) -> Iterator[dict[str, Any]]:
+def flattened(entries: Iterable[MessageEntry]) -> Iterator[dict[str, Any]]:
     return (message for entry in entries for message in entry.messages)
 
 
@@ -239,7 +248,7 @@ def skips_steps(before: Metadata, after: Metadata) -> bool:
     return not (isinstance(first, int) and isinstance(second, int) and second - first <= 1)
 
 
-def _identities(entries: Sequence[Entry]) -> list[Hashable]:
+def _identities(entries: Sequence[MessageEntry]) -> list[Hashable]:
     """The id or, for a message that has none, its bytes and how many of its kind came before."""
     counts, found = Counter[bytes](), list[Hashable]()
     for entry in entries:
@@ -259,7 +268,7 @@ class _FirstSeen:
         self._metadata = line_to(thread, record)
         self.line = list(self._metadata)
 
-    def places(self, entries: list[Entry], wanted: Iterable[int]) -> dict[int, int]:
+    def places(self, entries: list[MessageEntry], wanted: Iterable[int]) -> dict[int, int]:
         """From a place in `entries` to one in `line`."""
         names, last = _identities(entries), len(self.line) - 1
         written, gaps = self._from_writes(entries)
@@ -270,7 +279,7 @@ class _FirstSeen:
         self._bisect(list(range(last)), unexplained, found)
         return found
 
-    def _from_writes(self, entries: list[Entry]) -> tuple[dict[int, int], list[int]]:
+    def _from_writes(self, entries: list[MessageEntry]) -> tuple[dict[int, int], list[int]]:
         """Also the checkpoints whose state the stored writes may not explain."""
         by_id, by_likeness, gaps = dict[str, int](), defaultdict[Hashable, list[int]](list), []
         places, last = {name: at for at, name in enumerate(self.line)}, len(self.line) - 1

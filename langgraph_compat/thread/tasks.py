@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import select
 from xxhash import xxh3_128_hexdigest
@@ -29,15 +29,23 @@ from langgraph_compat.wire.records import (
     parents_of,
 )
 from langgraph_compat.wire.tagged_json import to_json
-from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier, is_undefined
+from langgraph_compat.wire.triggers import (
+    BRANCH_PREFIX,
+    HANDLER_PREFIX,
+    NULL_TASK,
+    START,
+    TRIGGER_PREFIXES,
+    PlannedTask,
+    is_ready,
+    is_unseen,
+    sent_tasks,
+)
+from langgraph_compat.wire.values import JOIN_PREFIX, Ext
 
 Status: TypeAlias = Literal["finished", "interrupted", "failed", "unfinished"]
 
-START = "__start__"
 # Where LangChain's approval middleware keeps a reviewer's replacements, by the id of the call.
 EDITS = "hitl_edited_tool_calls"
-_NO_TASK = str(uuid.UUID(int=0))
-_TRIGGERS = ("branch:", JOIN_PREFIX, "start:")
 _PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 _HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
@@ -63,16 +71,8 @@ class Task:
     writes: list[Write] = field(default_factory=list, repr=False)
 
 
-class Planned(NamedTuple):
-    node: str
-    # For a Send: its place among them, and its argument.
-    place: int | None = None
-    argument: Any = None
-    triggers: tuple[str, ...] = ()
-
-
 def _target(channel: str) -> str | None:
-    return channel.rpartition(":")[2] if channel.startswith(_TRIGGERS) else None
+    return channel.rpartition(":")[2] if channel.startswith(TRIGGER_PREFIXES) else None
 
 
 def _is_ready(thread: Thread, channel: str, stored: Value) -> bool:
@@ -82,24 +82,12 @@ def _is_ready(thread: Thread, channel: str, stored: Value) -> bool:
         if channel.startswith(JOIN_PREFIX):
             raise
         return True
-    if value is None and is_undefined(codec.load(thread.decrypted(stored))):
-        return False  # how LangGraph.js stores a deferred node's trigger once the node has run
-    if is_deferred_barrier(value):
-        value, has_waited = value
-        if not has_waited:
-            return False
-    if isinstance(value, Ext) and value.class_path:
-        value = value.payload[2]
-    if channel.startswith(JOIN_PREFIX):
-        # Compared piece by piece, since a node's own name may contain a plus.
-        sources = channel.removeprefix(JOIN_PREFIX).rpartition(":")[0]
-        return isinstance(value, list) and set("+".join(map(str, value)).split("+")) == set(sources.split("+"))
-    return True
+    # Translation turns JS's `undefined` into None, and the rule has to tell the two apart.
+    return is_ready(channel, codec.load(thread.decrypted(stored)) if value is None else value)
 
 
 def _pulled(thread: Thread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     """Each node that a channel triggers, with that channel."""
-    versions = checkpoint.channel_versions
     seen = {node: held for node, held in checkpoint.versions_seen.items() if node != INTERRUPT}
     for channel, stored in checkpoint.channel_values.items():
         if channel == START:
@@ -110,18 +98,8 @@ def _pulled(thread: Thread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]
             # Before LangGraph 0.4 an edge was a channel with its source's name, and shows once it has been taken.
             nodes = [node for node in seen if channel in seen[node]] if checkpoint.v < 4 and channel in seen else []
         for node in nodes:
-            is_new = channel in versions and seen.get(node, {}).get(channel) != versions[channel]
-            if is_new and _is_ready(thread, channel, stored):
+            if is_unseen(checkpoint, node, channel) and _is_ready(thread, channel, stored):
                 yield node, channel
-
-
-def sent(sends: Sequence[Any]) -> list[Planned]:
-    found = []
-    for index, send in enumerate(sends):
-        match send:
-            case Ext(payload=[_, "Send", [str(node), argument, *_]]) | {"node": str(node), "args": argument}:
-                found.append(Planned(node, index, argument))
-    return found
 
 
 def _sends(thread: Thread, record: CheckpointRecord, checkpoint: Checkpoint) -> list[Any]:
@@ -142,28 +120,27 @@ def _sends(thread: Thread, record: CheckpointRecord, checkpoint: Checkpoint) -> 
     return sends if isinstance(sends, list) else []
 
 
-def _started_by(thread: Thread, writes: Sequence[Write]) -> list[Planned]:
+def _started_by(thread: Thread, writes: Sequence[Write]) -> list[PlannedTask]:
     pulled = [
-        Planned(node, triggers=(write.channel,))
+        PlannedTask(node, triggers=(write.channel,))
         for write in writes
         if write.channel.startswith("branch:") and (node := _target(write.channel))
     ]
-    return [*sent([thread.raw(TASKS, write.value) for write in writes if write.channel == TASKS]), *pulled]
+    return [*sent_tasks([thread.raw(TASKS, write.value) for write in writes if write.channel == TASKS]), *pulled]
 
 
-def plan(thread: Thread, record: CheckpointRecord) -> list[Planned]:
+def plan(thread: Thread, record: CheckpointRecord) -> list[PlannedTask]:
     """The tasks that LangGraph would start from this checkpoint, in its order."""
     checkpoint = thread.checkpoint(record.checkpoint)
-    # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
-    commanded = _started_by(thread, [write for write in record.writes if write.task_id == _NO_TASK])
+    commanded = _started_by(thread, [write for write in record.writes if write.task_id == NULL_TASK])
     fired = defaultdict[str, tuple[str, ...]](tuple)
     for node, channel in [*_pulled(thread, checkpoint), *((p.node, *p.triggers) for p in commanded if p.triggers)]:
         fired[node] += (channel,)
-    pulled = [Planned(node, triggers=triggers) for node, triggers in sorted(fired.items())]
-    return [*sent(_sends(thread, record, checkpoint)), *(p for p in commanded if not p.triggers), *pulled]
+    pulled = [PlannedTask(node, triggers=triggers) for node, triggers in sorted(fired.items())]
+    return [*sent_tasks(_sends(thread, record, checkpoint)), *(p for p in commanded if not p.triggers), *pulled]
 
 
-def _hashed_ids(record: CheckpointRecord, planned: Sequence[Planned]) -> dict[str, Planned]:
+def _hashed_ids(record: CheckpointRecord, planned: Sequence[PlannedTask]) -> dict[str, PlannedTask]:
     """The id that either runtime would give each task, for rows that have no task paths."""
     from langgraph_compat.layouts.js.task_ids import Namer
 
@@ -174,12 +151,12 @@ def _hashed_ids(record: CheckpointRecord, planned: Sequence[Planned]) -> dict[st
         return {}
     namer = Namer(PerLanguage(namespace, namespace), seed, step + 1 if isinstance(step, int) else 0)
     channels = record.checkpoint.channel_versions if isinstance(record.checkpoint, Checkpoint) else {}
-    found: dict[str, Planned] = {}
+    found: dict[str, PlannedTask] = {}
     for task in planned:
         if task.place is not None:
             found |= dict.fromkeys(namer.send(task.node, task.place).id, task)
         joins = (name for name in channels if name.startswith(JOIN_PREFIX) and _target(name) == task.node)
-        triggers = (START,) if task.node == START else (f"branch:to:{task.node}", *joins)
+        triggers = (START,) if task.node == START else (BRANCH_PREFIX + task.node, *joins)
         for fired in task.triggers:
             found |= dict.fromkeys(namer.pull(task.node, triggers, fired).id, task)
     return found
@@ -190,7 +167,7 @@ def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     for write in writes:
         # Our note of a JS task's Python id is no task, and neither is an answer under its interrupt's id.
         is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
-        if write.task_id != _NO_TASK and not write.task_id.startswith("note-") and not is_answer:
+        if write.task_id != NULL_TASK and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
     # A task's writes to a delta channel can be under a second id, which orders them. It shares the end or the path.
     own = [task_id for task_id in found if not _ORDERING_ID.fullmatch(task_id)]
@@ -201,13 +178,13 @@ def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     return found
 
 
-def at_path(path: str, sends: Sequence[Planned]) -> Planned | None:
+def at_path(path: str, sends: Sequence[PlannedTask]) -> PlannedTask | None:
     """The task that a stored task path names."""
     if handler := _HANDLER_PATH.fullmatch(path):
         failed = at_path(handler[1], sends)
-        return failed and Planned(f"__error_handler__{failed.node}")
+        return failed and PlannedTask(HANDLER_PREFIX + failed.node)
     if pulled := _PULL_PATH.fullmatch(path):
-        return Planned(pulled[1])
+        return PlannedTask(pulled[1])
     index = int(pushed[1]) if (pushed := _SEND_PATH.fullmatch(path)) else -1
     return next((send for send in sends if send.place == index), None)
 
@@ -245,7 +222,7 @@ def _questions(raised: Any) -> Iterator[tuple[Any, Any]]:
                 yield None, item
 
 
-def task_of(thread: Thread, task_id: str | None, planned: Planned | None, writes: list[Write]) -> Task:
+def task_of(thread: Thread, task_id: str | None, planned: PlannedTask | None, writes: list[Write]) -> Task:
     task = Task(task_id, planned.node if planned else None, _calls_in(planned and planned.argument), writes=writes)
     for write in writes:
         if write.channel == INTERRUPT:
@@ -260,9 +237,9 @@ def task_of(thread: Thread, task_id: str | None, planned: Planned | None, writes
     return task
 
 
-def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned]) -> list[Task]:
+def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[PlannedTask]) -> list[Task]:
     """Those that are planned, then any others that have stored a write."""
-    writers, named, others = by_task(record.writes), dict[int, str](), dict[str, Planned | None]()
+    writers, named, others = by_task(record.writes), dict[int, str](), dict[str, PlannedTask | None]()
     hashed = _hashed_ids(record, planned) if any(not writes[0].task_path for writes in writers.values()) else {}
     places = {task[:2]: at for at, task in enumerate(planned)}
     for task_id, writes in writers.items():
@@ -282,7 +259,7 @@ def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned
     elif len({planned[at].node for at in free}) == 1 and len(nodes) <= len(free) and not any(others.values()):
         # Old releases hash ids in another way. Among Sends to one node, only which argument was whose is lost.
         for at, task_id in zip(free, nodes, strict=False):
-            named[at], planned[at] = task_id, others.pop(task_id) or Planned(planned[at].node)
+            named[at], planned[at] = task_id, others.pop(task_id) or PlannedTask(planned[at].node)
     tasks = [
         task_of(thread, named.get(at), task, writers.get(named.get(at, ""), [])) for at, task in enumerate(planned)
     ]
@@ -301,7 +278,7 @@ def apply_edits(tasks: Sequence[Task], edits: Any) -> None:
 
 
 @dataclass
-class Progress:
+class RunState:
     # None if the checkpoint cannot be read, and its writes do not tell.
     status: Status | None
     next: tuple[str, ...] = ()
@@ -357,13 +334,13 @@ def is_cancelled(error: dict[str, Any]) -> bool:
     return bool(error["message"].startswith(_CANCELLED))
 
 
-def progress(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> Progress:
+def run_state(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> RunState:
     """Where a run stands at a checkpoint that `thread` has opened."""
     try:
         planned, is_known = plan(thread, record), True
     except UNREADABLE:
         planned, is_known = [], False
-    found = Progress(None, tasks=tasks_at(thread, record, planned))
+    found = RunState(None, tasks=tasks_at(thread, record, planned))
     stopped = [task for task in found.tasks if not task.finished and (task.interrupts or task.error)]
     namespaces = [row[0] for row in thread.conn.run(_namespaces, thread=thread.thread_id)] if stopped else []
     outer = (*_outer, record.address.namespace)
@@ -412,12 +389,12 @@ def _add_stop(
     task: Task,
     namespaces: list[str],
     outer: tuple[str, ...],
-    found: Progress,
+    found: RunState,
 ) -> None:
     """A subgraph's interrupt or error is stored again with each task around it. The innermost says most."""
-    inner, inside = Progress(None), []
+    inner, inside = RunState(None), []
     if subgraph := _subgraph(thread, record, task, namespaces):
-        inner = progress(thread, subgraph, outer)
+        inner = run_state(thread, subgraph, outer)
         name = subgraph_name(subgraph.address.namespace, subgraph.metadata, record.metadata)
         inside = [subagent_type(task) or name if name == task.node else name]
 

@@ -1,10 +1,11 @@
 """One thread's rows as raw values, whichever language wrote them, decrypted if there is a key."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import select
@@ -17,11 +18,13 @@ from langgraph_compat.db.rows import in_order, write_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.reader.pieces import with_open_container
+from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write, values_in
 from langgraph_compat.wire.tagged_json import to_json, value_json
+from langgraph_compat.wire.values import Code, Ext
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -37,6 +40,9 @@ class NotFoundError(InvalidInputError):
 
 class SealedError(RefusedError):
     """A value is encrypted or in a custom format and the key, if any, does not open it, or it should be encrypted."""
+
+    # The type tag under which the value is stored.
+    tag = ""
 
 
 UNREADABLE = (SealedError, DamagedDataError)
@@ -69,6 +75,23 @@ class Thread:
         self.conn, self.thread_id, self._key = conn, thread_id, key
         self._reader = ThreadReader(conn, thread_id, key)
 
+    @cached_property
+    def index(self) -> ThreadIndex:
+        return ThreadIndex(self.conn, self.thread_id)
+
+    @cached_property
+    def roots(self) -> list[Address]:
+        """The root graph's checkpoints, oldest first. It raises if there is none."""
+        if not (found := self.index.by_namespace()[""]):
+            raise InvalidInputError(
+                f"Thread {self.thread_id!r} has no checkpoint yet. Try again once it has been saved."
+            )
+        return found
+
+    def at(self, address: Address) -> CheckpointRecord:
+        """A checkpoint that `index` lists, and that the snapshot therefore holds."""
+        return self.opened(self.conn.backend.load([address])[0])
+
     def record(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
         """Without an id, the latest."""
         found = self.conn.backend.get(self.thread_id, namespace, checkpoint_id)
@@ -94,10 +117,10 @@ class Thread:
         values = opened.channel_values.items()
         return Checkpoint(opened.fields, {name: _Opened(*codec.as_serialized(value)) for name, value in values})
 
-    def resolved(self, values: Sequence[Value]) -> list[Value]:
-        """Values that depend on no other row. Their pieces are fetched together."""
-        resolve = self._reader.resolver(values)
-        return [resolve(value) if isinstance(value, Serialized) else value for value in values]
+    def resolved(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """The values with each compact one made whole. The pieces of all of them are fetched together."""
+        resolve = self._reader.resolver(values.values())
+        return {name: resolve(value) if isinstance(value, Serialized) else value for name, value in values.items()}
 
     def decrypted(self, value: Value) -> Value:
         """The value in one of LangGraph's own encodings."""
@@ -138,14 +161,17 @@ class Thread:
     def _sealed(self, value: Serialized) -> SealedError:
         if "+" in value.tag or value.tag in compact.BUNDLE_TAGS:
             wrong = self._key is not None and self._key.cipher is not None
-            return SealedError(
+            error = SealedError(
                 f"Thread {self.thread_id!r} is encrypted{', and this key does not open it' if wrong else ''}. Set "
                 f"{KEY_VARIABLE} to its key or, in Python, pass the `serde` that wrote it to the saver."
             )
-        return SealedError(
-            f"Thread {self.thread_id!r} has a value stored as {value.tag!r}, which only your serializer can open. "
-            "Read it in Python, with `SQLSaver(..., serde=...)`."
-        )
+        else:
+            error = SealedError(
+                f"Thread {self.thread_id!r} has a value stored as {value.tag!r}, which only your serializer can open. "
+                "Read it in Python, with `SQLSaver(..., serde=...)`."
+            )
+        error.tag = value.tag
+        return error
 
     def why_unreadable(self, record: CheckpointRecord) -> CompatError:
         try:
@@ -165,11 +191,13 @@ class Thread:
         return value
 
     def raw(self, channel: str, value: Value) -> Any:
-        return codec.load(self.in_python_form(channel, value))
+        """The decoded value, with `Ext` in place of each object. A DeltaChannel's snapshot gives what it holds."""
+        loaded = codec.load(self.in_python_form(channel, value))
+        return loaded.payload if isinstance(loaded, Ext) and loaded.code == Code.DELTA_SNAPSHOT else loaded
 
     def shown(self, value: Value) -> Any:
         """The value in the archive's tagged JSON, or `$opaque` if it cannot be read."""
-        [value] = self.resolved([value])
+        value = self._reader.values([value])[0] if isinstance(value, Serialized) else value
         with suppress(*UNREADABLE):
             return to_json(codec.load(self.decrypted(value)))
         return {"$opaque": value_json(value)}

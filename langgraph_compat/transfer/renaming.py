@@ -11,11 +11,11 @@ from langgraph_compat.errors import RefusedError
 from langgraph_compat.layouts.base import Layout, Read, Translation
 from langgraph_compat.layouts.js import bookkeeping, renaming, task_ids
 from langgraph_compat.layouts.js.hints import Hints, hints_of
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, START, Naming
+from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.resolvers import StreamResolver
 from langgraph_compat.layouts.js.stock import recognition
 from langgraph_compat.layouts.js.task_ids import TaskInputs, graph_path
-from langgraph_compat.layouts.js.task_matching import Step, task_losses
+from langgraph_compat.layouts.js.task_matching import StepTasks, task_losses
 from langgraph_compat.layouts.js.translate import add_chained, translate_thread
 from langgraph_compat.transfer.renamed_graph import RenamedGraph
 from langgraph_compat.transfer.renames import WORDS, Renames, applying_in, entry_for
@@ -33,6 +33,7 @@ from langgraph_compat.wire.records import (
     Write,
     values_in,
 )
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, START
 from langgraph_compat.wire.values import JOIN_PREFIX
 
 _REMEDY = "To rename it all the same, pass --accept-loss (accept_loss=True)."
@@ -67,7 +68,7 @@ def renamed_thread(
 class _LastStep(NamedTuple):
     """The step that a resume picks up in one namespace."""
 
-    step: Step
+    step: StepTasks
     writes: tuple[Write, ...]
     renamed: renaming.Renamed
     lost_notes: list[str]
@@ -310,7 +311,7 @@ class _ThreadRenamer:
             writes=naming.writes(writes, to),
         )
 
-    def _note_functions(self, step: Step, path: str, writes: tuple[Write, ...]) -> None:
+    def _note_functions(self, step: StepTasks, path: str, writes: tuple[Write, ...]) -> None:
         """The name of a @task or an @entrypoint shows only once a task's id has matched it."""
         for task in filter(None, map(step.known, {write.task_id for write in writes})):
             if (names := step.naming.nodes(task.name)).python != names.js:
@@ -330,7 +331,7 @@ class _ThreadRenamer:
                     losses.add(INTERRUPT, UNKNOWN_INTERRUPT)
 
     def _ordered(
-        self, step: Step, old: tuple[Write, ...], new: tuple[Write, ...], replayed: set[str]
+        self, step: StepTasks, old: tuple[Write, ...], new: tuple[Write, ...], replayed: set[str]
     ) -> tuple[Write, ...]:
         """Writes are applied by task path, so where new names sort differently, the tasks keep their old paths."""
         if self._language == "js":  # Its SQLite saver stores no paths.
@@ -359,7 +360,7 @@ def _rows(writes: tuple[Write, ...]) -> set[tuple[object, ...]]:
     return {write[1:] for write in writes}
 
 
-def _notes(step: Step, writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[str]]:
+def _notes(step: StepTasks, writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[str]]:
     """The JS layout's notes of Python's task ids that still hold, and the nodes of the others."""
     kept, lost = [], list[str]()
     for note in filter(task_ids.is_note, writes):
@@ -379,12 +380,12 @@ class _Resolver(StreamResolver):
     def _note_agent(self, record: CheckpointRecord) -> None:
         """A rename is of the names that are stored, whatever graph they belong to."""
 
-    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> Step:
+    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> StepTasks:
         """Guessing is slow where it fails, and only the latest step's results are picked up again."""
         stored, hints = namespace.of(self._source), self._hints
         if self._latest.get(stored) == inputs.checkpoint_id:
             hints = replace(hints, tasks=[*hints.tasks, *self._renamer.possible_tasks(stored)])
-        return Step(inputs, namespace, hints)
+        return StepTasks(inputs, namespace, hints)
 
     def naming(self, record: CheckpointRecord) -> Naming:
         return self._renamer.naming(graph_path(record.address.namespace))

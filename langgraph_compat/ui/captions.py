@@ -7,10 +7,10 @@ from langgraph_compat.reader.thread_index import SCHEDULING
 from langgraph_compat.thread.brief import in_brief
 from langgraph_compat.thread.history import Node, Step
 from langgraph_compat.thread.listing import ThreadInfo
-from langgraph_compat.thread.tasks import START
 from langgraph_compat.ui.conversation import approvals
 from langgraph_compat.ui.text import brief
 from langgraph_compat.wire.records import DELTA_COUNTERS, ERROR, INTERRUPT, RESUME
+from langgraph_compat.wire.triggers import START
 
 # The metadata that LangGraph and its agents put in every thread.
 _BUILT_IN = ("source", "step", "parents", "writes", "thread_id", "run_id", DELTA_COUNTERS)

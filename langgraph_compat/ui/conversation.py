@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langgraph_compat.thread.messages import EDIT_NOTICE, NO_RESULT
-from langgraph_compat.thread.tasks import Progress, Task
+from langgraph_compat.thread.tasks import RunState, Task
 
 Message = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
 
 
-def turns_of(messages: list[Message], pending: Progress, left: Iterable[Task] = ()) -> list[Turn]:
+def turns_of(messages: list[Message], pending: RunState, left: Iterable[Task] = ()) -> list[Turn]:
     """A result whose call is not among the messages is a turn of its own. `left` has tasks that the run left behind."""
     turns: list[Turn] = []
     # Some providers number calls afresh in each message, so a result belongs to the latest with its id.

@@ -6,7 +6,7 @@ from typing import Any
 from flask import Response, render_template, request
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.thread import checkpoints, history, listing, messages, tasks
+from langgraph_compat.thread import checkpoints, history, listing, messages, state, tasks
 from langgraph_compat.thread.history import Node
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread
 from langgraph_compat.ui import conversation, picture, text
@@ -78,8 +78,8 @@ class ThreadPage:
         return text.link(VIEWS[view], id=self.thread_id, **place, **query)
 
     @property
-    def pending(self) -> tasks.Progress:
-        return self.steps[self.node].pending or tasks.Progress(None)
+    def pending(self) -> tasks.RunState:
+        return self.steps[self.node].pending or tasks.RunState(None)
 
     def conversation(self) -> dict[str, Any]:
         end = None if self._before is None else max(1, self._before)
@@ -137,12 +137,12 @@ class ThreadPage:
         about = {name: value for name, value in about.items() if value} | {
             "metadata": to_json(secrets.shown(self.record.metadata))
         }
-        return {"state": checkpoints.channel_values(self._thread, self.record), "about": about}
+        return {"state": state.shown_values(self._thread, self.record), "about": about}
 
     def changes(self) -> dict[str, Any]:
-        before = checkpoints.parent_values(self._thread, self.record) if self.node.parent else {}
-        found = checkpoints.changes(before, checkpoints.channel_values(self._thread, self.record))
-        return {"changes": [(change, list(checkpoints.runs(change))) for change in found]}
+        before = state.parent_values(self._thread, self.record) if self.node.parent else {}
+        found = state.changes(before, state.shown_values(self._thread, self.record))
+        return {"changes": [(change, list(state.hunks(change))) for change in found]}
 
     def writes(self) -> dict[str, Any]:
         by_task: dict[tuple[str, str | None], list[tuple[str, Any]]] = {}

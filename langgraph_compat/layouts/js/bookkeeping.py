@@ -8,8 +8,6 @@ from dataclasses import replace
 from xxhash import xxh3_64_intdigest
 
 from langgraph_compat.layouts.js import checkpoints
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX
-from langgraph_compat.layouts.js.task_ids import NULL_TASK
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.records import (
     RESUME,
@@ -20,6 +18,7 @@ from langgraph_compat.wire.records import (
     Value,
     Write,
 )
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, NULL_TASK
 
 # Where a subgraph's rows wait, under their Python names, for the checkpoint that gives their JS names.
 UNPLACED = "__unplaced__|"

@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeAlias
 from xxhash import xxh3_64_intdigest
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.layouts.js.task_ids import NULL_TASK
 from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.wire import codec, json_codec
@@ -25,6 +24,7 @@ from langgraph_compat.wire.records import (
     Version,
     Write,
 )
+from langgraph_compat.wire.triggers import NULL_TASK
 
 # Channel versions: text in Python, numbers in JS.
 #

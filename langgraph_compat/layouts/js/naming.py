@@ -7,13 +7,11 @@ from typing import Any, TypeVar
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import Language, PerLanguage
 from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, Checkpoint, Metadata, Serialized, Value, Version, Write
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, HANDLER_PREFIX, START
 from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier
 
 T = TypeVar("T")
 
-START = "__start__"
-BRANCH_PREFIX = "branch:to:"
-HANDLER_PREFIX = "__error_handler__"
 FAILED_NODE = "__error_source_node__"
 
 

@@ -20,7 +20,7 @@ from langgraph_compat.layouts.js.hints import Hints, hints_of, is_factory
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
 from langgraph_compat.layouts.js.stock.agents import Agent, pause_losses
 from langgraph_compat.layouts.js.stock.recognition import names_an_agent
-from langgraph_compat.layouts.js.task_matching import Step, task_losses
+from langgraph_compat.layouts.js.task_matching import StepTasks, task_losses
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.serde.arguments import is_run, parents_in
 from langgraph_compat.wire import codec, json_codec
@@ -70,7 +70,7 @@ def python_history(
     channels: Sequence[str],
     on_loss: OnChannelLoss,
 ) -> dict[str, ChannelHistory]:
-    """Task ids stay as stored: a replay uses only the values and their order."""
+    """NamedTask ids stay as stored: a replay uses only the values and their order."""
     if thread.conn.backend.js_saver_stores_task_paths:
         read = partial(thread.rows.history, address, channels, checkpoints.refuse_to_open)
     else:
@@ -141,7 +141,7 @@ class JsReader:
         self._version_form = version_form
         self._graph = graph
         self._accept_loss = accept_loss
-        self._steps = LRUCache[Address, Step](256)
+        self._steps = LRUCache[Address, StepTasks](256)
         # Checkpoints that were read with a loss, which must not be stored again as if nothing happened.
         self._lossy = LRUCache[tuple[str, str], Losses](256)
         # LangGraph can swallow a subgraph's error, so the next write of the same run repeats it.

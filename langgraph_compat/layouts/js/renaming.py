@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from langgraph_compat.layouts.js import bookkeeping, task_ids
 from langgraph_compat.layouts.js.stock.agents import respell_request
-from langgraph_compat.layouts.js.task_ids import ROOT, Task, answers_of
-from langgraph_compat.layouts.js.task_matching import Step
+from langgraph_compat.layouts.js.task_ids import ROOT, NamedTask, answers_of
+from langgraph_compat.layouts.js.task_matching import StepTasks
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import Language, PerLanguage, other
 from langgraph_compat.wire.records import INTERRUPT, Metadata, Write, parents_of
@@ -20,12 +20,12 @@ class Thread(Protocol):
     def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
         """A stored part of the namespace that has no task id."""
 
-    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None: ...
+    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> StepTasks | None: ...
 
-    def steps(self, namespace: PerLanguage[str]) -> Iterable[Step]:
+    def steps(self, namespace: PerLanguage[str]) -> Iterable[StepTasks]:
         """Those that may have started a subgraph, likeliest first."""
 
-    def paused(self, step: Step, task: Task) -> Iterable[Step]:
+    def paused(self, step: StepTasks, task: NamedTask) -> Iterable[StepTasks]:
         """The steps with an interrupt that may have risen to `task`: its own and its subgraphs'."""
 
 
@@ -38,8 +38,8 @@ def resolve(
     namespace, so that a node's name is proof enough where the id does not match.
     """
     here = ROOT
-    step: Step | None = None
-    task: Task | None = None
+    step: StepTasks | None = None
+    task: NamedTask | None = None
     for segment in namespace.split("|") if namespace else ():
         name, _, task_id = segment.partition(":")
         if not task_ids.is_uuid(task_id):  # A counter, or a subgraph that keeps one history for all its calls.
@@ -56,7 +56,7 @@ def resolve(
         elif task is None and parent_id and (step := thread.step(here, parent_id)):
             task = step.known(task_id)
             if task is None and own:
-                task = step.adopt(name, task_id) if language == "python" else step.Entered(name, task_id)
+                task = step.adopt(name, task_id) if language == "python" else step.entrypoint_task(name, task_id)
         if task is None:
             return None
         here = task.namespace
@@ -87,7 +87,7 @@ class Renamed:
     interrupt_ids: dict[str, str] = field(default_factory=dict)
 
 
-def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: Language) -> Renamed:
+def renamed_writes(thread: Thread, step: StepTasks, writes: tuple[Write, ...], to: Language) -> Renamed:
     """The writes under the names that `to` uses. Names that are already right stay as they are."""
     writes = tuple(write for write in writes if not task_ids.is_note(write))
     matched = step.match({write.task_id: write.task_path for write in writes}, other(to))
@@ -117,7 +117,7 @@ def renamed_writes(thread: Thread, step: Step, writes: tuple[Write, ...], to: La
 
 
 def _interrupt_ids(
-    thread: Thread, step: Step, task: Task, answered: int, source: Language
+    thread: Thread, step: StepTasks, task: NamedTask, answered: int, source: Language
 ) -> Iterator[tuple[str, PerLanguage[str]]]:
     """The ids that `task` may report, each with its node: its own, then those from its calls and subgraphs."""
     yield from ((task.name, task.interrupt_id(count)) for count in range(answered + 2))
@@ -129,7 +129,7 @@ def _interrupt_ids(
 
 
 def _with_interrupt_ids(
-    write: Write, step: Step, candidates: Iterator[tuple[str, PerLanguage[str]]], to: Language, result: Renamed
+    write: Write, step: StepTasks, candidates: Iterator[tuple[str, PerLanguage[str]]], to: Language, result: Renamed
 ) -> Write:
     value = codec.load(write.value)
     holders: dict[str, list[dict[str, Any]]] = {}

@@ -19,8 +19,8 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.stock import recognition
 from langgraph_compat.layouts.js.stock.differences import MODEL
-from langgraph_compat.layouts.js.task_ids import Task, TaskInputs, inputs_of
-from langgraph_compat.layouts.js.task_matching import Step
+from langgraph_compat.layouts.js.task_ids import NamedTask, TaskInputs, inputs_of
+from langgraph_compat.layouts.js.task_matching import StepTasks
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, is_js_value, language_of, other
 from langgraph_compat.wire.records import (
@@ -110,7 +110,7 @@ class DatabaseResolver:
     """
 
     def __init__(
-        self, conn: Connection, thread_id: str, hints: Hints, remembered: LRUCache[Address, Step], for_agent: bool
+        self, conn: Connection, thread_id: str, hints: Hints, remembered: LRUCache[Address, StepTasks], for_agent: bool
     ) -> None:
         self._for_agent = for_agent
         self.conn = conn
@@ -118,7 +118,7 @@ class DatabaseResolver:
         self.thread_id = thread_id
         self._hints = hints
         self._remembered = remembered
-        self._loaded: dict[Address, Step] = {}
+        self._loaded: dict[Address, StepTasks] = {}
 
     def remember(self) -> None:
         """Call once the operation has committed."""
@@ -137,8 +137,8 @@ class DatabaseResolver:
             return None
         return renaming.resolve(self, namespace, "js", parents_of(record.metadata))
 
-    def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> Step:
-        step = self._loaded[record.address] = Step(self._inputs_of(record), namespace, self._hints)
+    def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> StepTasks:
+        step = self._loaded[record.address] = StepTasks(self._inputs_of(record), namespace, self._hints)
         return step
 
     def _inputs_of(self, record: CheckpointRecord) -> TaskInputs:
@@ -151,15 +151,15 @@ class DatabaseResolver:
     def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
         return PerLanguage(name, name)
 
-    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
+    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> StepTasks | None:
         address = Address(self.thread_id, namespace.js, checkpoint_id)
         return self._loaded.get(address) or self._remembered.get(address) or self.reload(namespace, checkpoint_id)
 
-    def reload(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
+    def reload(self, namespace: PerLanguage[str], checkpoint_id: str) -> StepTasks | None:
         record = self.rows.get(self.thread_id, namespace.js, checkpoint_id)
         return self.step_of(record, namespace) if record and language_of(record) == "js" else None
 
-    def steps(self, namespace: PerLanguage[str]) -> Iterator[Step]:
+    def steps(self, namespace: PerLanguage[str]) -> Iterator[StepTasks]:
         # `get_state` asks for each of a checkpoint's subgraphs straight after reading it.
         if likely := self._remembered.get(Address(self.thread_id, namespace.js, _LAST_USED)):
             yield likely
@@ -177,24 +177,24 @@ class DatabaseResolver:
             yield from page
             before, size = page[-1].address.checkpoint_id, min(size * 4, _LARGEST_PAGE)
 
-    def paused(self, step: Step, task: Task) -> Iterator[Step]:
+    def paused(self, step: StepTasks, task: NamedTask) -> Iterator[StepTasks]:
         """Lookups by key come first. The search through the thread's index is for the rarer shapes."""
         yield from self._paused_in(task.namespace.js)
         if self._hints.tasks and (
             record := self.rows.get(self.thread_id, step.namespace.js, step.inputs.checkpoint_id)
         ):
-            yield Step(self._inputs_of(record), step.namespace, self._hints)
+            yield StepTasks(self._inputs_of(record), step.namespace, self._hints)
         yield from self._paused_in(task_ids.graph_path(task.namespace.js))
         yield from self._steps_at(interrupted(self.conn, self.thread_id, task.namespace.js, below=True))
 
-    def _paused_in(self, namespace: str) -> Iterator[Step]:
+    def _paused_in(self, namespace: str) -> Iterator[StepTasks]:
         for step in self._steps_at(interrupted(self.conn, self.thread_id, namespace, below=False)):
             yield step
             for task_id, task in step.match(step.inputs.writers, "js").items():
                 if task_id in step.inputs.answers:
                     yield from self._paused_in(task.namespace.js)
 
-    def _steps_at(self, addresses: list[Address]) -> Iterator[Step]:
+    def _steps_at(self, addresses: list[Address]) -> Iterator[StepTasks]:
         for address in addresses:
             if (record := self.rows.get(*address)) and (names := self.names_of(record)):
                 yield self.step_of(record, names)
@@ -214,7 +214,7 @@ class StreamResolver:
         self._source, self._hints = other(to), hints
         self._parents: dict[str, dict[str, str]] = defaultdict(dict)
         self._inputs: dict[str, dict[str, TaskInputs]] = defaultdict(dict)
-        self._steps: dict[tuple[str, str], Step] = {}
+        self._steps: dict[tuple[str, str], StepTasks] = {}
         self._names: dict[str, PerLanguage[str] | None] = {}
         self._transcripts: dict[tuple[str, str], Transcript] = {}
         self._entries: dict[tuple[str, str], dict[int, Serialized]] = defaultdict(dict)
@@ -295,26 +295,26 @@ class StreamResolver:
             self._names[namespace] = renaming.resolve(self, namespace, self._source, parents)
         return self._names[namespace]
 
-    def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> Step:
+    def step_of(self, record: CheckpointRecord, namespace: PerLanguage[str]) -> StepTasks:
         kept = self.step(namespace, record.address.checkpoint_id)
         return kept or self._new_step(inputs_of(record, self.naming(record)), namespace)
 
-    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> Step:
-        return Step(inputs, namespace, self._hints)
+    def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> StepTasks:
+        return StepTasks(inputs, namespace, self._hints)
 
-    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> Step | None:
+    def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> StepTasks | None:
         key = (namespace.of(self._source), checkpoint_id)
         if key not in self._steps and (inputs := self._inputs.get(key[0], {}).get(checkpoint_id)):
             step = self._steps[key] = self._new_step(inputs, namespace)
             step.match(inputs.writers, self._source)
         return self._steps.get(key)
 
-    def steps(self, namespace: PerLanguage[str]) -> Iterator[Step]:
+    def steps(self, namespace: PerLanguage[str]) -> Iterator[StepTasks]:
         for checkpoint_id in sorted(self._inputs.get(namespace.of(self._source), ()), reverse=True):
             if step := self.step(namespace, checkpoint_id):
                 yield step
 
-    def paused(self, step: Step, task: Task) -> Iterator[Step]:
+    def paused(self, step: StepTasks, task: NamedTask) -> Iterator[StepTasks]:
         yield step
         scope = task.namespace.of(self._source)
         for prefix in (scope, task_ids.graph_path(scope)):

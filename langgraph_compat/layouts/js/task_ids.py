@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, HANDLER_PREFIX, SAME, START, Naming
+from langgraph_compat.layouts.js.naming import SAME, Naming
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import Language, PerLanguage
 from langgraph_compat.wire.records import (
@@ -18,21 +18,28 @@ from langgraph_compat.wire.records import (
     TASKS,
     Checkpoint,
     CheckpointRecord,
-    Value,
     Write,
     parents_of,
     values_in,
 )
-from langgraph_compat.wire.values import JOIN_PREFIX, Ext, is_deferred_barrier, is_undefined
+from langgraph_compat.wire.triggers import (
+    BRANCH_PREFIX,
+    HANDLER_PREFIX,
+    NULL_TASK,
+    START,
+    is_ready,
+    is_unseen,
+    sent_tasks,
+)
+from langgraph_compat.wire.values import JOIN_PREFIX
 
 PULL = "__pregel_pull"
 PUSH = "__pregel_push"
 HANDLER = "node_error_handler"
-NULL_TASK = str(uuid.UUID(int=0))
 ROOT = PerLanguage("", "")
 
 
-class Task(NamedTuple):
+class NamedTask(NamedTuple):
     """`name` is Python's. A subgraph that the task runs is stored under `namespace`."""
 
     name: str
@@ -87,7 +94,7 @@ class Namer:
     step: int
     naming: Naming = SAME
 
-    def pull(self, name: str, triggers: tuple[str, ...], fired: str) -> Task:
+    def pull(self, name: str, triggers: tuple[str, ...], fired: str) -> NamedTask:
         """Python hashes every trigger that the node has, and JS the first one that fired."""
 
         def parts(side: Language, runtime: Language) -> list[Any]:
@@ -98,11 +105,11 @@ class Namer:
         paths = PerLanguage[tuple[Any, ...]](*((PULL, node) for node in self.naming.nodes(name)))
         return self._task(self.namespace, name, paths, parts)
 
-    def send(self, name: str, index: int) -> Task:
+    def send(self, name: str, index: int) -> NamedTask:
         path = (PUSH, index, False)
         return self._task(self.namespace, name, PerLanguage(path, path), lambda *_: [PUSH, str(index)])
 
-    def call(self, caller: Task, name: str, index: int) -> Task:
+    def call(self, caller: NamedTask, name: str, index: int) -> NamedTask:
         def parts(side: Language, runtime: Language) -> list[Any]:
             path = caller.path.of(side)
             return [PUSH, path_text(path), str(index)] if runtime == "python" else [PUSH, path, index]
@@ -110,7 +117,7 @@ class Namer:
         paths = PerLanguage[tuple[Any, ...]](*((PUSH, path, index, True) for path in caller.path))
         return self._task(caller.namespace, name, paths, parts)
 
-    def handlers(self, failed: Task) -> list[Task]:
+    def handlers(self, failed: NamedTask) -> list[NamedTask]:
         """The node's own error handler and the graph's default one; at most one of them exists."""
         paths = PerLanguage[tuple[Any, ...]](*((*path[:3], HANDLER, False) for path in failed.path))
         return [
@@ -124,7 +131,7 @@ class Namer:
         name: str,
         path: PerLanguage[tuple[Any, ...]],
         parts: Callable[[Language, Language], list[Any]],
-    ) -> Task:
+    ) -> NamedTask:
         """`parts` takes the side whose names to use, and the runtime whose formula to use."""
         names = self.naming.nodes(name)
         scope = inside(outer, names)
@@ -139,7 +146,7 @@ class Namer:
             return str(uuid.UUID(bytes=digest[:16], version=5))
 
         ids = PerLanguage(hashed("python"), hashed("js"))
-        return Task(name, path, ids, PerLanguage(f"{scope.python}:{ids.python}", f"{scope.js}:{ids.js}"))
+        return NamedTask(name, path, ids, PerLanguage(f"{scope.python}:{ids.python}", f"{scope.js}:{ids.js}"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +163,7 @@ class TaskInputs:
     fired: frozenset[str]  # Those of them that their node has not seen yet.
     sends: tuple[tuple[int, str], ...]
     python_ids: dict[str, str]  # By node; see `id_note`.
-    writers: dict[str, str]  # Task id to task path.
+    writers: dict[str, str]  # NamedTask id to task path.
     answers: dict[str, int]  # For each task that was interrupted, how many answers it holds.
 
 
@@ -180,17 +187,16 @@ def inputs_of(record: CheckpointRecord, naming: Naming) -> TaskInputs:
     checkpoint = record.checkpoint
     assert isinstance(checkpoint, Checkpoint)
     values, versions = checkpoint.channel_values, checkpoint.channel_versions
-    ready = {channel for channel, value in values.items() if _is_ready(channel, value)}
-    fired = {
+    ready = {
         channel
-        for channel in ready
-        if (node := target_of(channel)) and checkpoint.versions_seen.get(node, {}).get(channel) != versions.get(channel)
+        for channel, value in values.items()
+        if not channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)) or is_ready(channel, codec.load(value))
     }
-    # A `Command(goto=...)` starts tasks from these writes alone, with no checkpoint in between.
+    fired = {channel for channel in ready if (node := target_of(channel)) and is_unseen(checkpoint, node, channel)}
     commands = [write for write in record.writes if write.task_id == NULL_TASK]
     gotos = {write.channel for write in commands if write.channel.startswith(BRANCH_PREFIX)}
-    stored_sends = _send_targets(codec.load(values.get(TASKS)))
-    command_sends = _send_targets([codec.load(write.value) for write in commands if write.channel == TASKS])
+    stored_sends = sent_tasks(codec.load(values.get(TASKS)))
+    command_sends = sent_tasks([codec.load(write.value) for write in commands if write.channel == TASKS])
     step = record.metadata.get("step")
 
     def spelled(channels: set[str]) -> frozenset[str]:
@@ -205,53 +211,23 @@ def inputs_of(record: CheckpointRecord, naming: Naming) -> TaskInputs:
         channels=spelled({*versions, *values, *gotos}),
         ready=spelled(ready | gotos),
         fired=spelled(fired | gotos),
-        sends=tuple((index, naming.stored_node(node)) for index, node in (*stored_sends, *command_sends)),
+        sends=tuple((task.place or 0, naming.stored_node(task.node)) for task in (*stored_sends, *command_sends)),
         python_ids={} if naming.only else noted_ids(record.writes),
         writers={write.task_id: write.task_path for write in record.writes if not is_note(write)},
         answers=answers_of(record.writes),
     )
 
 
-def _is_ready(channel: str, stored: Value) -> bool:
-    if not channel.startswith((BRANCH_PREFIX, JOIN_PREFIX)):
-        return True
-    value = codec.load(stored)
-    if is_deferred_barrier(value):
-        value, finished = value
-        if not finished:
-            return False
-    if channel.startswith(BRANCH_PREFIX):
-        return not is_undefined(value)
-    match value:
-        case Ext(payload=[_, _, list(seen)]) | list(seen):
-            # Compared piece by piece, since a node's own name may contain a plus.
-            sources = channel.removeprefix(JOIN_PREFIX).rpartition(":")[0]
-            return set("+".join(map(str, seen)).split("+")) == set(sources.split("+"))
-    return False
-
-
 def send_targets(record: CheckpointRecord) -> set[str]:
     """The nodes that its Sends name, whether stored or pending."""
     sends = (codec.load(value) for channel, value in values_in(record) if channel == TASKS)
-    return {node for sent in sends for _, node in _send_targets(sent if type(sent) is list else [sent])}
-
-
-def _send_targets(sends: Any) -> list[tuple[int, str]]:
-    match sends:
-        case [[], list(values)]:
-            sends = values
-    targets = []
-    for index, send in enumerate(sends if isinstance(sends, list) else ()):
-        match send:
-            case {"node": str(node)} | Ext(payload=[_, "Send", [str(node), *_]]):
-                targets.append((index, node))
-    return targets
+    return {task.node for sent in sends for task in sent_tasks(sent if type(sent) is list else [sent])}
 
 
 _NOTE_CHANNEL = "__python_task_id__"
 
 
-def id_note(task: Task) -> Write:
+def id_note(task: NamedTask) -> Write:
     """Keeps a Python task id that the rows cannot give, as it hashes a join that was never written."""
     value = codec.dump("json", [task.name, task.id.python])
     return Write("", f"note-{task.id.js}", 0, _NOTE_CHANNEL, value)

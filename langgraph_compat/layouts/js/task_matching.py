@@ -11,14 +11,12 @@ from functools import cached_property
 
 from langgraph_compat.layouts.js import task_ids
 from langgraph_compat.layouts.js.hints import Hints
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, START
 from langgraph_compat.layouts.js.task_ids import (
     HANDLER,
-    NULL_TASK,
     PULL,
     PUSH,
+    NamedTask,
     Namer,
-    Task,
     TaskInputs,
     is_uuid,
     path_text,
@@ -26,6 +24,7 @@ from langgraph_compat.layouts.js.task_ids import (
 )
 from langgraph_compat.wire.language import Language, PerLanguage
 from langgraph_compat.wire.records import INTERRUPT, Write
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, NULL_TASK, START
 from langgraph_compat.wire.values import JOIN_PREFIX
 
 _PULL_PATH = f"~{PULL}, "
@@ -41,7 +40,7 @@ def is_call_path(task_path: str) -> bool:
     return _CALL_PATH.fullmatch(task_path) is not None
 
 
-class Step:
+class StepTasks:
     def __init__(self, inputs: TaskInputs, namespace: PerLanguage[str], hints: Hints) -> None:
         self.inputs = inputs
         self.namespace = namespace
@@ -52,13 +51,13 @@ class Step:
         self._hints = hints
         seed = uuid.UUID(inputs.checkpoint_id).bytes if is_uuid(inputs.checkpoint_id) else b""
         self._namer = Namer(namespace, seed, inputs.step, self.naming)
-        self._by_id: dict[str, Task] = {}
-        self._pulls: dict[str, Task] = {}
+        self._by_id: dict[str, NamedTask] = {}
+        self._pulls: dict[str, NamedTask] = {}
         self.adopted: set[str] = set()
         self._sends = [self._add(self._namer.send(node, index)) for index, node in inputs.sends]
         self._add_pulls(task_ids.graph_path(namespace.python))
 
-    def _add(self, task: Task) -> Task:
+    def _add(self, task: NamedTask) -> NamedTask:
         self._by_id.update(dict.fromkeys(self.stored(task.id), task))
         return task
 
@@ -97,7 +96,7 @@ class Step:
         if name not in self._pulls and START in self.inputs.fired:
             self._pulls[name] = self._add(self._namer.pull(name, (START,), START))
 
-    def adopt(self, node: str, python_id: str) -> Task | None:
+    def adopt(self, node: str, python_id: str) -> NamedTask | None:
         """Take Python's word for this node's task id, though it hashes triggers unknown to us."""
         self._add_entrypoint(node)
         if (task := self._pulls.get(node)) is None or not is_uuid(python_id):
@@ -106,12 +105,12 @@ class Step:
             # The two ids are equal where a rename leaves this task alone.
             ids = PerLanguage(python_id, python_id if task.id.js == task.id.python else task.id.js)
             scopes = (f"{scope.rpartition(':')[0]}:{new}" for scope, new in zip(task.namespace, ids, strict=True))
-            task = self._pulls[node] = self._add(Task(node, task.path, ids, PerLanguage(*scopes)))
+            task = self._pulls[node] = self._add(NamedTask(node, task.path, ids, PerLanguage(*scopes)))
             self.needs_note.add(python_id)
             self.adopted.add(node)
         return task
 
-    def Entered(self, name: str, task_id: str) -> Task | None:
+    def entrypoint_task(self, name: str, task_id: str) -> NamedTask | None:
         """The task of an entrypoint whose name only its namespace shows."""
         self._add_entrypoint(self.naming.stored_node(name))
         return self._by_id.get(task_id)
@@ -137,10 +136,10 @@ class Step:
             shared[str(uuid.uuid5(seed, name))] = path_text((INTERRUPT, index))
         return shared
 
-    def known(self, task_id: str) -> Task | None:
+    def known(self, task_id: str) -> NamedTask | None:
         return self._by_id.get(task_id)
 
-    def match(self, writers: Mapping[str, str], source: Language) -> dict[str, Task]:
+    def match(self, writers: Mapping[str, str], source: Language) -> dict[str, NamedTask]:
         """The task of each id that has one. `writers` gives each id's task path, where one is stored."""
         missing = {task_id for task_id in writers if task_id not in self._by_id and self._is_hashed(task_id)}
         for task_id in sorted(missing) if source == "python" else ():
@@ -156,7 +155,7 @@ class Step:
             self._search(missing, calls=any(not writers[task_id] for task_id in missing))
         return {task_id: self._by_id[task_id] for task_id in writers if task_id in self._by_id}
 
-    def _at(self, task_path: str) -> Iterator[Task]:
+    def _at(self, task_path: str) -> Iterator[NamedTask]:
         """Every task that can have this path. A call's path does not give its name."""
         if call := _CALL_PATH.fullmatch(task_path):
             for caller in self._at(call[1]):
@@ -179,9 +178,9 @@ class Step:
         if calls and self._hints.tasks:
             self._search_calls(missing, callers)
 
-    def _search_calls(self, missing: set[str], callers: deque[Task]) -> None:
+    def _search_calls(self, missing: set[str], callers: deque[NamedTask]) -> None:
         # A call that is still running has no writes of its own, but the calls that it made may have.
-        guesses: deque[Task] = deque()
+        guesses: deque[NamedTask] = deque()
         while missing and (callers or (guesses and len(guesses) < _SEARCH_BUDGET)):
             caller, index, last_found = (callers or guesses).popleft(), 0, 0
             while missing and index <= last_found + _CALLS_WITHOUT_WRITES:
@@ -194,7 +193,7 @@ class Step:
                         guesses.append(task)
                 index += 1
 
-    def started_by(self, caller: Task, name: str, task_id: str) -> Task | None:
+    def started_by(self, caller: NamedTask, name: str, task_id: str) -> NamedTask | None:
         """The call or error handler that a namespace names after `caller`."""
         if task_id not in self._by_id:
             name = self.naming.stored_node(name)
@@ -222,7 +221,7 @@ _UNKNOWN_TASK = (
 )
 
 
-def task_losses(step: Step, writes: Iterable[Write], unknown: Collection[str]) -> Iterator[tuple[str, str]]:
+def task_losses(step: StepTasks, writes: Iterable[Write], unknown: Collection[str]) -> Iterator[tuple[str, str]]:
     """The channel and the reason for each write of the `unknown` tasks."""
     for write in writes:
         if write.task_id not in unknown:

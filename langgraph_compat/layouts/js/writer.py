@@ -20,7 +20,7 @@ from langgraph_compat.layouts.js.reading import JsReader
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
 from langgraph_compat.layouts.js.stock import recognition
 from langgraph_compat.layouts.js.stock.differences import EDITS
-from langgraph_compat.layouts.js.task_matching import Step, is_call_path, task_losses
+from langgraph_compat.layouts.js.task_matching import StepTasks, is_call_path, task_losses
 from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.layouts.js.to_python import value_to_python
 from langgraph_compat.layouts.python.writer import CheckpointWriter, Plan, Put, WriteAttempt, replaces_stored
@@ -157,7 +157,7 @@ class RowPlacer:
         if old != new:
             resolvers.replace_writes(self._conn, address, new)
 
-    def _renamed(self, step: Step, writes: tuple[Write, ...]) -> tuple[Write, ...]:
+    def _renamed(self, step: StepTasks, writes: tuple[Write, ...]) -> tuple[Write, ...]:
         renamed = renaming.renamed_writes(self._thread, step, writes, "js")
         # In a StateGraph, a node or Send is unknown only until the Command that started it is stored.
         hopeless = [

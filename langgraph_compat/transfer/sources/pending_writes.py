@@ -9,7 +9,7 @@ from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.task_ids import inputs_of
-from langgraph_compat.layouts.js.task_matching import Step
+from langgraph_compat.layouts.js.task_matching import StepTasks
 from langgraph_compat.transfer.sources.known_savers import Position
 from langgraph_compat.wire.language import PerLanguage
 from langgraph_compat.wire.records import SPECIAL_WRITE_INDEX, CheckpointRecord, Write
@@ -33,7 +33,7 @@ def derived(record: CheckpointRecord, hints: Hints) -> tuple[Write, ...]:
     paths: dict[str, str] = {}
     with suppress(DamagedDataError):  # a custom serializer's bytes
         namespace = record.address.namespace
-        step = Step(inputs_of(record, Naming({}, {})), PerLanguage(namespace, namespace), hints)
+        step = StepTasks(inputs_of(record, Naming({}, {})), PerLanguage(namespace, namespace), hints)
         step.match(step.inputs.writers, "python")
         paths = {task_id: step.path_of(task_id, "python") for task_id in step.inputs.writers}
     counts = Counter[str]()

@@ -5,13 +5,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, TypeVar
 
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, Naming
+from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.stock import differences, values
 from langgraph_compat.layouts.js.stock.differences import EDITS, FILES, KEYS_ONLY_IN, TOOLS
 from langgraph_compat.layouts.js.stock.values import Edits
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import AGENT_MARK_VERSION, MARK, TRACE, Language, other
 from langgraph_compat.wire.records import RESUME, TASKS, Checkpoint, Metadata, Serialized, Value, Write
+from langgraph_compat.wire.triggers import BRANCH_PREFIX
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from langgraph_compat.layouts.js.checkpoints import as_number
-from langgraph_compat.layouts.js.naming import BRANCH_PREFIX, Naming
+from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.stock import differences, values
 from langgraph_compat.layouts.js.stock.agents import MESSAGES, Agent, OtherGraph, edits_in
 from langgraph_compat.layouts.js.stock.differences import CALL_WITH_STATE, EDITS, HOOKS, JUMP, MODEL, TOOLS
@@ -24,6 +24,7 @@ from langgraph_compat.wire.records import (
     parents_of,
     values_in,
 )
+from langgraph_compat.wire.triggers import BRANCH_PREFIX
 
 _STOCK_NODES = (
     *(name for pair in differences.NODES.items() for name in pair if name not in MODEL),

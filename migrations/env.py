@@ -29,6 +29,6 @@ if not given["features"].has_schema:
 if given["from_scratch"] and VERSION_TABLE in given["found"].columns:
     context.execute(sa.schema.DropTable(tables.version))
 context.run_migrations()
-if tables.backend.has_schemas and VERSION_TABLE not in given["found"].columns:
+if tables.backend.admin.has_places and VERSION_TABLE not in given["found"].columns:
     mark = ADOPTED_MARK if given["found"].has_official_tables else CREATED_MARK
     given["output"].write(f"COMMENT ON TABLE {quoted(tables.version)} IS '{mark}'")

@@ -23,14 +23,13 @@ LAYERS = """
     thread
     layouts
     reader
-    serde
-    db
+    db serde
     wire
     errors _util _json
 """
 DEPTH = {name: depth for depth, line in enumerate(LAYERS.strip().splitlines()) for name in line.split()}
 # The connections are shared code and the backends are what differs, so each imports the other.
-SAME_LAYER = {"backends": "db"}
+SAME_LAYER = {"backends": "db", "upgrade": "db"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -96,11 +95,11 @@ def test_only_the_backends_and_their_connectors_know_the_database():
 
 
 def test_the_default_layout_loads_no_js_code():
-    imports, reached, waiting = graph(deferred=False), set(), ["saver.saver", "layouts.python.layout"]
+    imports, reached, waiting = graph(deferred=False), set(), ["saver.saver"]
     while waiting:
         reached.add(name := waiting.pop())
         waiting += imports[name] - reached
-    assert "layouts.python.writer" in reached
+    assert "layouts.writer" in reached
     assert [name for name in reached if name.startswith("layouts.js")] == []
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from langgraph_compat.archive.allowance import Allowance
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
-from langgraph_compat.layouts.compact.layout import holds_compact_values
+from langgraph_compat.layouts.compact.usage import holds_compact_values
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.piece_walk import PieceWalk
 from langgraph_compat.reader.stream import read_thread, with_resolved_values

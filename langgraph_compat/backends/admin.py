@@ -9,7 +9,6 @@ from sqlalchemy import Table
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Row
-from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
 
 # What to do when the search path starts with a schema that has no tables, and leads on to one that has:
@@ -36,8 +35,6 @@ class Place(NamedTuple):
     # Whether the search path finds the other official tables in the same schema.
     on_path: bool | None = None
     has_citus: bool = False
-    # All that the server told, as it spells it, for a statement to compare with.
-    spelled: str | None = None
 
     @property
     def has_strays(self) -> bool:
@@ -55,6 +52,13 @@ class ServerFeatures(NamedTuple):
 
 class Admin(ABC):
     """`Connection.admin` gives one."""
+
+    # The tables in which the official saver records its migrations.
+    ledgers: tuple[str, ...] = ()
+    # Whether `configure` has anything to set.
+    has_settings = False
+    # Whether `find_place` can give another answer at each call, as with a search path or a role.
+    has_places = False
 
     def __init__(self, conn: Connection) -> None:
         self.conn = conn
@@ -80,22 +84,17 @@ class Admin(ABC):
     def tuning(table: Table, features: ServerFeatures) -> str | None:
         """A statement to run once a table is created, with `%(fullname)s` for its name."""
 
-    @abstractmethod
-    def configure(self, timeout: float) -> None:
+    def configure(self, timeout: float) -> None:  # noqa: B027
         """Give the database the lasting settings that the official savers give it."""
 
     @abstractmethod
     def try_migration_lock(self) -> bool: ...
 
-    @abstractmethod
-    def schemas_with_strays(self) -> list[Tables]:
-        """Our tables in other schemas, where release 0.1.0 may have left rows of these checkpoints."""
-
     def check_no_strays(self, thread_id: str) -> None:  # noqa: B027
         """Refuse to change a thread whose rows in our own tables may be those of another schema's thread."""
 
-    def note_migrated(self) -> None:  # noqa: B027
-        """Record that the owner ran `migrate` here, and so vouches that this schema's threads are nowhere else."""
+    def upgrade_rows(self, *, by_owner: bool) -> None:  # noqa: B027
+        """Mend what earlier releases stored. It runs in each migration, which `by_owner` says was asked for."""
 
     def is_distributed(self) -> bool:
         return False

@@ -1,12 +1,13 @@
 """`Backend`: how a database turns checkpoints into rows and back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
-from sqlalchemy import or_, select, tuple_
+from sqlalchemy import false, null, or_, select, tuple_
 
 from langgraph_compat.backends.admin import Admin
+from langgraph_compat.backends.changes import Builder, Change
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.backends.dialect import Dialect
 from langgraph_compat.db import sql
@@ -18,12 +19,13 @@ from langgraph_compat.errors import DamagedDataError, LockLostError
 from langgraph_compat.wire import json_codec, secrets
 from langgraph_compat.wire.records import (
     Address,
+    BlobKey,
     Checkpoint,
     CheckpointRecord,
-    Inline,
     Metadata,
-    PieceId,
+    Query,
     Serialized,
+    Value,
     Write,
 )
 
@@ -31,46 +33,9 @@ from langgraph_compat.wire.records import (
 Opener: TypeAlias = Callable[[Serialized], Checkpoint]
 
 
-class StaleError(Exception):
-    """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
-
-
 class MissingBlobError(DamagedDataError):
     # The version of each channel whose blob is lost.
     lost: Mapping[str, str] = {}
-
-
-class Preconditions:
-    """What must hold, and what else is stored, in the same transaction as a write."""
-
-    __slots__ = ("blobless", "blobs", "holder", "listed", "new_pieces", "no_blobs", "old_pieces", "parent", "unused")
-
-    def __init__(self) -> None:
-        # The token of the thread lock that the writer believes it holds.
-        self.holder: str | None = None
-        self.parent = False
-        # Postgres: channels with their versions, whose stored blobs the checkpoint shares.
-        self.blobs: dict[str, str] = {}
-        # Postgres: the same for channels whose version must have no blob yet, since a read would prefer that one.
-        self.no_blobs: dict[str, str] = {}
-        # Postgres: the same for new blobs whose version the checkpoints nearby must not have, or they would read it.
-        self.unused: dict[str, str] = {}
-        # Postgres: all channels that have a blob, with their versions, where no other row would show the loss of one.
-        self.listed: dict[str, str] | None = None
-        # Postgres: the new versions that a later read need not take for lost blobs.
-        self.blobless: dict[str, str] = {}
-        self.old_pieces: set[PieceId] = set()
-        self.new_pieces: dict[PieceId, bytes] = {}
-
-
-class Query(NamedTuple):
-    """Which checkpoints to list. None matches any."""
-
-    thread_id: str | None = None
-    namespace: str | None = None
-    checkpoint_id: str | None = None
-    before: str | None = None
-    metadata: Metadata | None = None
 
 
 def is_holder(tables: Tables) -> Expression:
@@ -130,6 +95,13 @@ def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool, forms: tu
     return statement.order_by(*(part.desc() for part in order)).limit(sql.int_param("limit"))
 
 
+def tagged_rows(tables: Tables, name: str, tags: tuple[str, ...], *columns: str) -> Any:
+    """The namespace, the tag and these columns of a thread's rows that have one of `tags`."""
+    table = getattr(tables, name)
+    found = select(table.c.checkpoint_ns, table.c.type, *(table.c[column] for column in columns))
+    return found.where(sql.in_thread(table), sql.has_tag(table, tags))
+
+
 def _writes_at(tables: Tables) -> Any:
     return select(*sql.write_columns(tables)).where(sql.at_checkpoint(tables.writes))
 
@@ -145,15 +117,23 @@ class Backend(ABC):
     title: ClassVar[str]
     dialect: ClassVar[Dialect]
     admin: ClassVar[type[Admin]]
+    builder: ClassVar[type[Builder]] = Builder
+    # Where the official saver keeps serialized bytes. `values_table` is an attribute of `Tables`.
+    values_table: ClassVar[str]
+    value_data_column: ClassVar[str]
     writes_table: ClassVar[str]
     write_data_column: ClassVar[str]
+    # The metadata keys that the official saver for this database leaves out.
+    excluded_metadata: ClassVar[frozenset[str]] = frozenset()
+    # Whether a statement outside `Connection.transaction` is sure to be committed. sqlite3 may begin one by itself.
+    commits_lone_statements: ClassVar[bool]
+    # How many statements a write gains by storing compact pieces.
+    statements_per_piece: ClassVar[int]
     # Whether the saver of LangGraph.js for this database does. If not, the order of parallel writes is worked out.
     js_saver_stores_task_paths: ClassVar[bool]
 
     stores_blobs_separately: ClassVar[bool]
     keeps_sends_on_parent: ClassVar[bool]
-    drops_writes_metadata: ClassVar[bool]
-    has_migration_ledger: ClassVar[bool]
     stores_any_text: ClassVar[bool]
     filters_metadata: ClassVar[bool]
     has_schemas: ClassVar[bool]
@@ -210,16 +190,12 @@ class Backend(ABC):
         return
 
     @abstractmethod
-    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
-        """Store a checkpoint, but not its writes. Raises `StaleError` or `LockLostError`.
+    def store(self, change: Change, waiting: Sequence[Change] = ()) -> None:
+        """Store all of a change or nothing. Raises `StaleError` or `LockLostError`.
 
-        One that is stored again with no parent keeps the parent that it has.
+        A checkpoint that is stored again with no parent keeps the parent that it has. `waiting` are the changes of
+        other callers who queue for this database, which may share the commit.
         """
-
-    @abstractmethod
-    def put_writes(
-        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
-    ) -> None: ...
 
     @abstractmethod
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]: ...
@@ -238,23 +214,43 @@ class Backend(ABC):
     def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
         """A record's row in `checkpoints`, and its rows in `blobs`."""
 
-    def blobs_at(self, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
-        """The blobs of a namespace's channels at these versions."""
-        return {}
-
-    def held_inline(self, address: Address, versions: Mapping[str, str]) -> list[tuple[str, tuple[Inline, ...]]]:
-        """What the namespace's other checkpoints have at these versions: each channel with a value, or with none."""
-        return []
-
     def numbered_blobs(
         self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
     ) -> list[Row]:
         """For each namespace, channel and version that has a blob: its number, tag, bytes up to `largest`, and size."""
         return []
 
-    def inline_sizes(self, thread_id: str) -> dict[str, int]:
-        """The bytes of the values that a thread's checkpoints hold beside their blobs, by channel."""
+    def parent_sends(self, record: CheckpointRecord) -> list[Serialized]:
+        """The Sends of a checkpoint before format 4, if this database keeps them only as writes of its parent."""
+        return []
+
+    @abstractmethod
+    def compact_values(self, thread_id: str) -> Iterator[tuple[Address | BlobKey, str, Value]]:
+        """The checkpoints' values that may be compact, each after the row that holds it and its channel."""
+
+    @abstractmethod
+    def inline_sizes(self, thread_id: str) -> Mapping[str, int]:
+        """By channel, the bytes of the values that a thread's checkpoints hold in their own rows."""
+
+    # Blobs are values in rows of their own, which checkpoints share. A database need not have any.
+
+    @staticmethod
+    def blob_versions(tables: Tables) -> Expression:
+        """For a row of `checkpoints`: as JSON text, the version of each channel that would be read from a blob."""
+        return null()
+
+    @staticmethod
+    def has_inline_values(tables: Tables) -> Expression:
+        """For a row of `checkpoints`: whether it holds a value beside its blobs, which no serializer has seen."""
+        return false()
+
+    def blob_sizes(self, thread_id: str) -> dict[BlobKey, int]:
         return {}
+
+    def remove_blobs(self, thread_id: str, keys: Iterable[BlobKey]) -> None:
+        return
+
+    # The same on every database.
 
     def writes_at(self, address: Address) -> tuple[Write, ...]:
         """Whether or not their checkpoint is stored."""

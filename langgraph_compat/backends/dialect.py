@@ -58,6 +58,5 @@ class Dialect(ABC):
     def offsets(self, data: Expression, step: Expression) -> Any:
         """A table whose column `at` counts from 1 through the length of `data`."""
 
-    def bytes_contain(self, data: Expression, part: Expression) -> Expression:
-        """Needed only where a checkpoint is one value."""
-        raise NotImplementedError
+    @abstractmethod
+    def bytes_contain(self, data: Expression, part: Expression) -> Expression: ...

@@ -16,7 +16,7 @@ from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import SchemaError
 
 if TYPE_CHECKING:
-    from langgraph_compat.backends.admin import Admin, Place
+    from langgraph_compat.backends.admin import Admin
     from langgraph_compat.backends.base import Backend
 
 _statements = logging.getLogger("langgraph_compat.sql")
@@ -95,8 +95,6 @@ class Connection(ABC):
     # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
-    # While `locate` is set: where it led the last few times, if `tables` names usable ones there.
-    usual_place: "Place | None" = None
     # Set once no other schema is found to keep rows in our own tables here. None can start to.
     hosts_no_strays: threading.Event | None = None
     # An engine's `schema_translate_map`.
@@ -106,8 +104,6 @@ class Connection(ABC):
     # True if that transaction is the application's, which goes on after this call.
     in_callers_transaction = False
     in_transaction = False
-    # True if it is known that a statement that fails now leaves no transaction to roll back.
-    commits_each_statement = False
     # True if the writes of other callers may be stored through it, in its transaction.
     shares_commits = False
 
@@ -131,9 +127,6 @@ class Connection(ABC):
         if compiled.uses_extra_tables and (self.locate or self.extra_tables != "usable"):
             self._check_extra_tables(compiled.fills_extra_tables)
             compiled = sql.compiled(statement, self.tables, options)
-        return self.run_compiled(compiled, params)
-
-    def run_compiled(self, compiled: sql.Compiled, params: dict[str, Any]) -> list[Row]:
         text, names, constants, *_ = compiled
         if constants:
             params = constants | params

@@ -1,39 +1,80 @@
 """A database that is ready for use: migrated on first use, with retries and errors in plain words."""
 
 import copy
-import logging
-import random
+import os
 import sys
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+from langgraph_compat.backends.changes import Change
 from langgraph_compat.db import driver_classes, driver_errors, telemetry
 from langgraph_compat.db.connect.connector import Connector, Options
 from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection, ExtraTablesError, UnpreparedError
-from langgraph_compat.db.group_commit import QueuedWrite
 from langgraph_compat.db.readiness import MIGRATE, Readiness
+from langgraph_compat.db.retries import Retries
 from langgraph_compat.db.schema import SchemaState
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, SchemaError
 
 T = TypeVar("T")
-logger = logging.getLogger("langgraph_compat")
 
-# A database that has never answered is more often a wrong address than a restart.
-_FIRST_CONTACT_RETRY = 2.0
+
+class StoppedError(Exception):
+    """Background work was told to stop."""
+
+
+class _InUseError(Exception):
+    """The application has a transaction open on the connection, which background work would join or commit."""
 
 
 @dataclass(slots=True)
 class _Known:
     readiness: Readiness
-    queued: list[QueuedWrite]
+    # By process id: the changes whose callers wait for a connection. A forked child does not inherit the callers.
+    waiting: defaultdict[int, list[Change]] = field(default_factory=lambda: defaultdict(list))
     # Whether a statement has failed for the server's default isolation level, so that puts set their own.
     sets_isolation: bool = False
+
+
+@dataclass(slots=True)
+class _Attempt(Generic[T]):
+    """An operation on its way to a connection, which a connector may lend on another thread."""
+
+    operation: Callable[[Connection], T]
+    write: bool
+    atomic: bool
+    readiness: Readiness
+    in_background: bool
+    asked: float = 0.0
+    # Whether it ran outside any transaction that sets an isolation level.
+    had_default_isolation: bool = False
+
+    def run(self, conn: Connection) -> T:
+        if (usage := telemetry.usage.get()) is not None:
+            usage.waits.append(time.perf_counter() - self.asked)
+        if self.in_background and conn.in_callers_transaction:
+            raise _InUseError
+        if self.atomic:
+            self.readiness.use_default_tables(conn)
+            with conn.transaction(write=self.write):
+                self.readiness.describe(conn, self.write)
+                if self.write and not conn.inherited:
+                    conn.backend.limit_idle_time()
+                return self.operation(conn)
+        self.had_default_isolation = not conn.inherited
+        self.readiness.describe(conn, self.write, may_assume=True)
+        try:
+            return self.operation(conn)
+        except Exception as error:
+            if conn.locate and conn.backend.is_missing_table(error):
+                raise UnpreparedError from error
+            raise
 
 
 class Database:
@@ -43,7 +84,7 @@ class Database:
         self.options = options or Options()
         self.connector = target if isinstance(target, Connector) else connector_for(target, self.options)
         self.backend = self.connector.backend
-        if schema_name is not None and not self.backend.has_schemas:
+        if schema_name is not None and not self.backend.admin.has_places:
             raise InvalidInputError(
                 f"`schema` names a Postgres schema, and {self.backend.title} has none. Leave it out."
             )
@@ -54,13 +95,15 @@ class Database:
         self.identity = object()
         self._known: WeakKeyDictionary[Connector, _Known] = WeakKeyDictionary()
         self._last: tuple[Connector, _Known] | None = None
+        self._joined: Connection | None = None
+        self._stop: threading.Event | None = None
 
     def _current(self) -> _Known:
         """Of the database that the connector leads to now."""
         target, last = self.connector.target, self._last
         if last is None or last[0] is not target:
             known = self._known.get(target) or self._known.setdefault(
-                target, _Known(Readiness(self.connector, self.schema_name, self.options), [])
+                target, _Known(Readiness(self.connector, self.schema_name, self.options))
             )
             last = self._last = target, known
         return last[1]
@@ -72,6 +115,20 @@ class Database:
     def with_connector(self, connector: Connector) -> "Database":
         twin = copy.copy(self)
         twin.connector, twin._known, twin._last = connector, WeakKeyDictionary(), None
+        return twin
+
+    def within(self, conn: Connection) -> "Database":
+        """This database with every operation inside one transaction, which its owner commits or retries."""
+        twin = copy.copy(self)
+        twin._joined = conn
+        return twin
+
+    def in_background(self, schema: str | None, stop: threading.Event) -> "Database":
+        """This database in one schema, and never inside a transaction of the application. `stop` ends its waits."""
+        twin = copy.copy(self) if schema is None else self.with_connector(self.connector)
+        if schema is not None:  # a tenant's schema that was dropped must stay dropped
+            twin.schema_name, twin.options = schema, replace(self.options, must_exist=True)
+        twin._stop = stop
         return twin
 
     def call(self, body: Callable[[], T]) -> T:
@@ -86,82 +143,71 @@ class Database:
         return await self.connector.runner.acall(body, cancellable=True)
 
     def sleep(self, seconds: float) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise StoppedError
         self.connector.runner.sleep(seconds)
 
     def read(self, operation: Callable[[Connection], T]) -> T:
         """Run `operation`, again if the connection broke. Its statements may see different moments."""
         try:
-            return self._retrying(partial(self._run, operation, False, False))
+            return self._run(operation, write=False, atomic=False)
         except DamagedDataError:
             # A prune between two statements looks like damage, so look again in one snapshot.
             return self.snapshot(operation)
 
     def snapshot(self, operation: Callable[[Connection], T]) -> T:
-        return self._retrying(lambda: self._run(operation, False, True))
+        return self._run(operation, write=False, atomic=True)
 
     def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
         """Run `operation` and commit. It must be safe to repeat, since a commit's outcome can be unknown.
 
         Pass `atomic=False` if it is atomic by itself, to save two round trips.
         """
-        return self._retrying(lambda: self._run(operation, True, atomic))
+        return self._run(operation, write=True, atomic=atomic)
 
-    def write_briefly(self, operation: Callable[[Connection], object]) -> None:
-        """`write` for a few inserts that are atomic by themselves. They may share a commit with other callers'."""
-        if self.backend.is_server:  # which lets concurrent commits share a sync by itself
-            self._retrying(partial(self._run, operation, True, self._current().sets_isolation))
-            return
-        queued = QueuedWrite(queue := self._current().queued, operation)
+    def store(self, change: Change) -> None:
+        """Store and commit a checkpoint or a task's writes."""
+        known = self._current()
+        waiting = known.waiting[os.getpid()] if self._joined is None else []
         try:
-            queue.append(queued)
-            self._retrying(partial(self._run, queued.run, True, False))
+            waiting.append(change)
+            self._run(lambda conn: conn.backend.store(change, waiting), write=True, atomic=known.sets_isolation)
         finally:
-            if queued in queue:
-                queue.remove(queued)
+            if change in waiting:
+                waiting.remove(change)
 
-    def _run(self, operation: Callable[[Connection], T], write: bool, atomic: bool) -> T:
-        known, usage = self._current(), telemetry.usage.get()
-        (readiness := known.readiness).ensure(write)
-        asked, has_default_isolation = 0.0 if usage is None else time.perf_counter(), False
+    def _run(self, operation: Callable[[Connection], T], *, write: bool, atomic: bool) -> T:
+        if self._joined is not None:
+            return operation(self._joined)
+        known, started = self._current(), time.monotonic()
+        attempt = _Attempt(operation, write, atomic, known.readiness, self._stop is not None)
+        retries: Retries | None = None
+        looks_again = insists = False
+        while True:
+            try:
+                if looks_again:
+                    known.readiness.prepare(insist=insists)
+                known.readiness.ensure(write)
+                attempt.asked = time.perf_counter()
+                return self.connector.run(attempt.run, write=write, brief=not (write or attempt.atomic))
+            except _InUseError:
+                pause = 0.05
+            except Exception as error:
+                if attempt.had_default_isolation and not attempt.atomic and driver_errors.code(error) == "40001":
+                    known.sets_isolation = attempt.atomic = True
+                    continue
+                if looks_again := not looks_again and self._is_unprepared(error):
+                    insists = not isinstance(error, UnpreparedError)
+                    continue
+                retries = retries or self._retries(started)
+                pause = self._pause_after(error, retries)
+            self.sleep(pause)
 
-        def run(conn: Connection) -> T:
-            nonlocal has_default_isolation
-            if usage is not None:
-                usage.waits.append(time.perf_counter() - asked)
-            if not atomic:
-                has_default_isolation = not conn.inherited
-                readiness.describe(conn, write, may_assume=True)
-                try:
-                    return operation(conn)
-                except Exception as error:
-                    if conn.locate and self.backend.is_missing_table(error):
-                        raise UnpreparedError from error
-                    raise
-            readiness.describe_blindly(conn)
-            with conn.transaction(write=write):
-                readiness.describe(conn, write)
-                if write and not conn.inherited:
-                    conn.backend.limit_idle_time()
-                return operation(conn)
-
-        try:
-            return self.connector.run(run, write=write, brief=not (write or atomic))
-        except Exception as error:
-            if has_default_isolation and driver_errors.code(error) == "40001":
-                known.sets_isolation = atomic = True
-            elif not self._prepare_after(error):
-                raise
-        asked = time.perf_counter()
-        return self.connector.run(run, write=write, brief=not (write or atomic))
-
-    def _prepare_after(self, error: Exception) -> bool:
-        """Whether the error called for another look at the tables, so that a second attempt may succeed."""
+    def _is_unprepared(self, error: Exception) -> bool:
+        """Whether the error calls for another look at the tables, after which a second attempt may succeed."""
         # An application's `cursor` can lead to another file at each call.
         lacks_ours = self.connector.is_borrowed and self.backend.is_missing_table(error) and "compat_" in str(error)
-        if not (lacks_ours or isinstance(error, UnpreparedError | ExtraTablesError)):
-            return False
-        self.readiness.prepare(insist=not isinstance(error, UnpreparedError))
-        return True
+        return lacks_ours or isinstance(error, UnpreparedError | ExtraTablesError)
 
     @contextmanager
     def transaction(self, *, write: bool) -> Iterator[Connection]:
@@ -170,7 +216,7 @@ class Database:
         def begin() -> tuple[ExitStack, Connection]:
             with ExitStack() as stack:
                 conn = stack.enter_context(self.connector.borrow(write))
-                self.readiness.describe_blindly(conn)
+                self.readiness.use_default_tables(conn)
                 stack.enter_context(conn.transaction(write=write))
                 self.readiness.describe(conn, write)
                 return stack.pop_all(), conn
@@ -180,8 +226,9 @@ class Database:
             try:
                 return begin()
             except Exception as error:
-                if not self._prepare_after(error):
+                if not self._is_unprepared(error):
                     raise
+                self.readiness.prepare(insist=not isinstance(error, UnpreparedError))
             return begin()
 
         stack, conn = self._retrying(prepare_and_begin)
@@ -206,8 +253,8 @@ class Database:
             self._retrying(self.readiness.prepare)
 
     def require_extra_tables(self, feature: str) -> None:
-        if (found := self.readiness.last) is not None and found.has_extra_tables:
-            return
+        if self._joined or ((found := self.readiness.last) is not None and found.has_extra_tables):
+            return  # a connection checks too, when it uses them
         if not self._retrying(lambda: self.readiness.prepare(insist=True)).has_extra_tables:
             raise SchemaError(
                 f"{feature} needs the compat_* tables, which this role may not create or use. "
@@ -215,40 +262,24 @@ class Database:
             )
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        started, pause, failed, stale = time.monotonic(), 0.0, 0, 0
+        started, retries = time.monotonic(), None
         while True:
             try:
                 return attempt()
             except Exception as error:
-                cause, has_answered = driver_errors.driver_error(error), self.readiness.has_answered
-                if not failed and has_answered:
-                    started = time.monotonic()  # noticing a dead host can take longer than all the retries may
-                if not failed:
-                    stale = self.connector.pooled_connections + 1
-                # A single host name can lead to a new primary too, which the first new connection finds out.
-                stale -= (is_demoted := driver_errors.code(cause) == "25006")
-                if cause is None or not self._may_pass(cause, time.monotonic() - started + pause, stale >= 0):
-                    with self.translate_errors():
-                        raise
-                level = logging.WARNING if pause and has_answered else logging.INFO
-                logger.log(level, "Retrying on %s after %s", self.connector.description, type(cause).__name__)
-                failed += 1
-                if (usage := telemetry.usage.get()) is not None:
-                    usage.retries += 1
-                # After a restart or a switchover, each failure only rids a pool of one stale connection.
-                if (is_demoted or driver_errors.is_disconnect(cause)) and failed <= self.connector.pooled_connections:
-                    continue
-            self.sleep(pause * random.uniform(0.5, 1))
-            pause = min(1.0, pause * 2 or 0.05)
+                retries = retries or self._retries(started)
+                pause = self._pause_after(error, retries)
+            self.sleep(pause)
 
-    def _may_pass(self, error: BaseException, elapsed: float, may_be_stale: bool) -> bool:
-        connector, allowed = self.connector, self.options.retry_timeout
-        if elapsed >= (allowed if self.readiness.has_answered else min(allowed, _FIRST_CONTACT_RETRY)):
-            return False
-        demoted = (connector.fails_over or may_be_stale) and driver_errors.code(error) == "25006"
-        return connector.reconnects and (
-            driver_errors.is_disconnect(error) or driver_errors.is_conflict(error) or demoted
-        )
+    def _retries(self, started: float) -> Retries:
+        return Retries(self.connector, self.options.retry_timeout, started, self.readiness.has_answered)
+
+    def _pause_after(self, error: Exception, retries: Retries) -> float:
+        """Raises the error, in our words, if the operation is not to be tried again."""
+        if (pause := retries.pause_after(error, self.readiness.has_answered)) is None:
+            with self.translate_errors():
+                raise error
+        return pause
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
@@ -261,7 +292,7 @@ class Database:
         except SchemaError as error:
             if not connector.is_drop_in or driver_classes.is_drivers(error):
                 raise
-            raise driver_classes.like_failed_statement(error, self.backend.is_server) from None
+            raise driver_classes.like_failed_statement(error, self.backend.name) from None
 
     def _release(self) -> None:
         """Close our own connections. The next call opens new ones."""
@@ -284,23 +315,3 @@ class Database:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class OpenTransaction(Database):
-    """A database with every operation inside one transaction, which its owner commits or retries."""
-
-    def __init__(self, db: Database, conn: Connection) -> None:
-        vars(self).update(vars(db))
-        self._conn = conn
-
-    def read(self, operation: Callable[[Connection], T]) -> T:
-        return operation(self._conn)
-
-    def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
-        return operation(self._conn)
-
-    def write_briefly(self, operation: Callable[[Connection], object]) -> None:
-        operation(self._conn)
-
-    def require_extra_tables(self, feature: str) -> None:
-        """The connection checks, when it uses them."""

@@ -58,9 +58,9 @@ def is_drivers(error: CompatError) -> bool:
     return hasattr(error, "diag") or isinstance(error, sqlite3.Error)
 
 
-def like_failed_statement(error: SchemaError, is_postgres: bool) -> SchemaError:
+def like_failed_statement(error: SchemaError, database: str) -> SchemaError:
     """We look at the tables first, where an official saver's statement would fail."""
-    if not is_postgres:
+    if database == "sqlite":
         return _as_class(error, sqlite3.OperationalError, sqlite_errorcode=1, sqlite_errorname="SQLITE_ERROR")
     import psycopg
 

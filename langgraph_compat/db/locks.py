@@ -118,9 +118,10 @@ class Lease:
         return time.monotonic() > self._safe_until
 
     def _write(self, operation: Callable[[Connection], T]) -> T:
-        # On Postgres, a process that froze inside a transaction would keep the row locked. On SQLite, a
-        # borrowed connection may open a transaction by itself, which only ours would commit.
-        return self._database.write(partial(self._where_taken, operation), atomic=not self._database.backend.is_server)
+        # No transaction where none is needed, since a process that froze inside one would keep the row locked.
+        return self._database.write(
+            partial(self._where_taken, operation), atomic=not self._database.backend.commits_lone_statements
+        )
 
     def _where_taken(self, operation: Callable[[Connection], T], conn: Connection) -> T:
         """Another request may have changed a shared connection's search path since the lock was taken."""
@@ -210,7 +211,7 @@ class Hold:
         """Whether it is entered inside a block for the same thread id, which may be another tenant's thread."""
         outer = _callers_hold(self._key)
         return (
-            self._database.backend.has_schemas
+            self._database.backend.admin.has_places
             and self._database.connector.is_borrowed
             and outer is not None
             and outer.is_open()

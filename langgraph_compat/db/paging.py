@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
-from langgraph_compat.backends.base import Query
 from langgraph_compat.db import remnants, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.preloaded import PreloadedConnection, rows_in_memory
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import DELTA_COUNTERS, STUB, Address, CheckpointRecord, Serialized, values_in
+from langgraph_compat.wire.records import DELTA_COUNTERS, STUB, Address, CheckpointRecord, Query, Serialized, values_in
 
 Complete: TypeAlias = Callable[[Connection, list[CheckpointRecord]], list[CheckpointRecord]]
 
@@ -214,7 +213,8 @@ class ThreadSize(NamedTuple):
 def _table_names(conn: Connection) -> tuple[str, ...]:
     """The attribute names of the tables that hold a part of a thread."""
     used = conn.thread_tables
-    return tuple(name for name, table in vars(conn.tables).items() if any(table is other for other in used))
+    named = vars(conn.tables).items()
+    return tuple(name for name, table in named if name != "values" and any(table is other for other in used))
 
 
 def _of_threads(tables: Tables, table: Table, *columns: Expression) -> Any:

@@ -24,8 +24,6 @@ logger = logging.getLogger("langgraph_compat")
 
 MIGRATE = "Run `langgraph-compat migrate` once with a role that may create tables."
 _MOST_PLACES = 4096
-# Where tenants take turns, a guess at the place would mostly be wrong and cost a statement.
-_USUAL_AFTER = 3
 # Seconds that a caller waits for another's first look, which may be stuck, before it takes its own.
 _FIRST_LOOK = 0.2
 
@@ -44,9 +42,7 @@ class Readiness:
         self.last: SchemaState | None = None
         self._places: dict[Place, SchemaState] = {}
         self._may_assume = False
-        self._visits: tuple[Place | None, int] = None, 0
-        self._usual: Place | None = None
-        self._is_unconfigured = self._connector.is_borrowed and not self._connector.backend.is_server
+        self._is_unconfigured = self._connector.is_borrowed and self._given.backend.admin.has_settings
 
     @property
     def schemas(self) -> list[str | None]:
@@ -75,7 +71,7 @@ class Readiness:
     def _configure(self, conn: Connection) -> None:
         """A file that was first used inside a transaction could not be put in WAL mode then."""
         if not conn.in_callers_transaction:
-            self.describe_blindly(conn)
+            self.use_default_tables(conn)
             try:
                 conn.admin.configure(0)
             except Exception as error:
@@ -83,20 +79,20 @@ class Readiness:
                     raise
             self._is_unconfigured = False
 
-    def describe_blindly(self, conn: Connection) -> None:
+    def use_default_tables(self, conn: Connection) -> None:
         conn.tables, conn.extra_tables, conn.locate = self._given, "usable", None
 
     def describe(self, conn: Connection, write: bool, *, may_assume: bool = False) -> None:
         """Tell a connection its tables. With `may_assume`, a failed statement harms nothing and can be repeated."""
         if self._connector.is_one_connection and conn.locate is None:
             stop_if_abandoned()
-        found, conn.locate = self.last, None
-        if self._connector.backend.has_schemas and self._connector.is_borrowed:
+        found = self.last
+        conn.tables, conn.locate = self._given, None
+        if self._connector.backend.admin.has_places and self._connector.is_borrowed:
             if may_assume and self._may_assume and not conn.in_callers_transaction:
-                conn.tables, conn.locate = self._given, partial(self.describe, write=write)
-                conn.usual_place = self._usual
+                conn.locate = partial(self.describe, write=write)
                 return
-            found = self._at(conn.admin.find_place(self._schema_name))
+            found = self._places.get(conn.admin.find_place(self._schema_name))
         elif conn.schema_map:
             conn.admin.find_place(self._schema_name)
         if found is None:
@@ -107,14 +103,6 @@ class Readiness:
         conn.tables = tables if found.has_task_path else tables_for(tables.backend, tables.schema, False)
         conn.extra_tables, conn.hosts_no_strays = found.extra_tables, found.hosts_no_strays
 
-    def _at(self, place: Place) -> SchemaState | None:
-        found, (last, repeats) = self._places.get(place), self._visits
-        self._visits = place, repeats + 1 if place == last else 1
-        is_usable = found is not None and found.is_whole and found.extra_tables == "usable"
-        is_named = place.named is not None or (place.on_path and not place.has_strays)
-        self._usual = place if is_usable and is_named and self._visits[1] >= _USUAL_AFTER else None
-        return found
-
     def _first_use(self) -> Intent:
         follows = self._connector.follows_search_path or self._options.read_only or self._options.must_exist
         return "follow" if follows else "first use"
@@ -122,7 +110,7 @@ class Readiness:
     def _aim(self, conn: Connection, intent: Intent) -> Place:
         if self._connector.is_one_connection:
             stop_if_abandoned()
-        self.describe_blindly(conn)
+        self.use_default_tables(conn)
         place = conn.admin.find_place(self._schema_name)
         conn.tables = self._given = tables_for(registry.at(place, self._connector.backend), self._schema_name)
         conn.tables = tables_for(conn.tables.backend, conn.admin.schema_for(place, self._schema_name, intent))
@@ -141,21 +129,16 @@ class Readiness:
         self.has_answered = True
         return place, found, conn.in_callers_transaction
 
-    def _migrate(self, intent: Intent, conn: Connection, accept_loss: bool = False) -> tuple[Place, SchemaState, bool]:
+    def _migrate(self, intent: Intent, conn: Connection, by_owner: bool = False) -> tuple[Place, SchemaState, bool]:
         last_migration = self._connector.last_official_migration
         self._aim(conn, intent)
         schema.inspect(conn, last_migration)  # a foreign database is refused before it is touched
         conn.admin.configure(self._options.busy_timeout)
-        schema.migrate(conn, last_migration, self._options.repair, accept_loss=accept_loss)
+        schema.migrate(conn, last_migration, by_owner=by_owner)
         return self._inspect(intent, conn)
 
     def migrate(self) -> SchemaState:
-        def run(conn: Connection) -> tuple[Place, SchemaState]:
-            place, found, _ = self._migrate("setup", conn, accept_loss=True)
-            conn.admin.note_migrated()
-            return place, found
-
-        place, found = self._connector.run(run, write=True)
+        place, found, _ = self._connector.run(partial(self._migrate, "setup", by_owner=True), write=True)
         return self._remember(place, found)
 
     def prepare(self, intent: Intent | None = None, *, insist: bool = False) -> SchemaState:
@@ -186,10 +169,10 @@ class Readiness:
         return self._remember(place, found)
 
     def _remember(self, place: Place, found: SchemaState) -> SchemaState:
-        if self._connector.backend.has_schemas:
+        if self._connector.backend.admin.has_places:
             if len(self._places) >= _MOST_PLACES:
                 self._places = {}
-            self._places[place], self._usual = found, None
+            self._places[place] = found
             is_named = self._schema_name is not None
             follows = self._connector.follows_search_path
             self._may_assume = follows and found.has_task_path and (is_named or bool(place.on_path))

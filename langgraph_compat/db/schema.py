@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -110,7 +109,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     """Read the schema, and refuse one that is not ours to use. Issues no DDL."""
     tables = conn.tables
     owned = [*tables.official, *tables.extra, tables.locks]
-    rows = conn.admin.columns([*(table.name for table in owned), VERSION_TABLE, LEDGER_TABLE])
+    rows = conn.admin.columns([*(table.name for table in owned), VERSION_TABLE, *conn.admin.ledgers])
     columns: dict[str, set[str]] = {}
     for table_name, column, *_ in rows:
         columns.setdefault(table_name, set()).add(column)
@@ -118,11 +117,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
     unreadable = frozenset(name for name, _, readable, *_ in rows if not readable)
     readable = columns.keys() - unreadable
     revision = conn.run(_revision)[0][0] if VERSION_TABLE in readable else None
-    migration = (
-        conn.run(_official_migration)[0][0]
-        if tables.backend.has_migration_ledger and LEDGER_TABLE in readable
-        else None
-    )
+    migration = conn.run(_official_migration)[0][0] if LEDGER_TABLE in readable else None
     if revision is not None and revision not in REVISIONS:
         raise _newer(f"{VERSION_TABLE} is at {revision!r}, and this release knows up to {REVISIONS[-1]!r}")
     if migration is not None and migration > last_migration:
@@ -204,12 +199,14 @@ def _refuse_lost_pieces(conn: Connection) -> None:
 def migrate(
     conn: Connection,
     last_migration: int = LAST_OFFICIAL_MIGRATION,
-    repair: Callable[[Connection], None] | None = None,
     *,
     distribute: bool = False,
-    accept_loss: bool = False,
+    by_owner: bool = False,
 ) -> None:
-    """Make the schema current in one transaction, however many processes try at once."""
+    """Make the schema current in one transaction, however many processes try at once.
+
+    `by_owner` is for the `migrate` command, whose user accepts what a first use would refuse.
+    """
     deadline = time.monotonic() + _MIGRATION_WAIT
     while time.monotonic() < deadline:
         try:
@@ -220,9 +217,9 @@ def migrate(
                         logger.info("Migrating the checkpoint tables to revision %s", REVISIONS[-1])
                     for statement in statements:
                         conn.execute(statement)
-                    if repair and found.has_official_tables:
-                        repair(conn)
-                    if found.has_official_tables and found.tables.pieces.name not in found.columns and not accept_loss:
+                    if found.has_official_tables or by_owner:
+                        conn.admin.upgrade_rows(by_owner=by_owner)
+                    if found.has_official_tables and found.tables.pieces.name not in found.columns and not by_owner:
                         _refuse_lost_pieces(conn)
                     return
         except Exception as error:

@@ -5,7 +5,7 @@ compiled once and then run on the driver's cursor, which saves Core's cost per c
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -108,6 +108,10 @@ def in_namespace(table: FromClause) -> Expression:
 
 def at_checkpoint(table: FromClause, name: str = "id") -> Expression:
     return and_(in_namespace(table), table.c.checkpoint_id == text_param(name))
+
+
+def has_tag(table: FromClause, tags: Iterable[str]) -> Expression:
+    return table.c.type.in_([constant(f"'{tag}'") for tag in tags])
 
 
 def task_path(tables: Tables) -> Expression:

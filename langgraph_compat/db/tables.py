@@ -87,7 +87,10 @@ class Tables:
         self.ledger = Table(LEDGER_TABLE, meta, Column("v", Integer, primary_key=True))
         self.version = Table(VERSION_TABLE, meta, *_key("version_num"))
 
-        self.official = [self.checkpoints, self.writes, *([self.blobs] if backend.stores_blobs_separately else [])]
+        # The table, and its column, with the serialized values of checkpoints.
+        self.values: Table = getattr(self, backend.values_table)
+        self.value_data = self.values.c[backend.value_data_column]
+        self.official = [*dict.fromkeys([self.checkpoints, self.writes, self.values])]
         self.extra = [self.transcripts, self.entries, self.pieces]
 
 

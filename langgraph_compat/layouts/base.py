@@ -1,34 +1,30 @@
-"""What each layout offers to the saver, sessions, copy, import, prune and verify.
+"""The layouts. One decides how values are written, and `ThreadReader` reads them all.
 
-A layout decides what is written. `ThreadReader` reads them all.
+A layout's own code is imported on first use, so that a saver loads only the one that it writes.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, get_args
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
-from langgraph_compat.backends.base import Backend, Preconditions
+from langgraph_compat.backends.base import Backend
+from langgraph_compat.backends.changes import Pieces
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.reader.thread_index import BlobKey, ThreadIndex
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.wire.language import Language
 from langgraph_compat.wire.losses import TranslationReport
-from langgraph_compat.wire.records import Address, Cipher, LayoutName, Serialized, ThreadItem, Version
-
-if TYPE_CHECKING:
-    from langgraph_compat.layouts.js.reading import JsReader
-    from langgraph_compat.layouts.python.writer import CheckpointWriter
-    from langgraph_compat.serde.serializer import Serializer
+from langgraph_compat.wire.records import Cipher, LayoutName, Serialized, ThreadItem, Version, encrypted
 
 # Gives a thread's items, and the same ones each time.
 Read: TypeAlias = Callable[[], Iterable[ThreadItem]]
-# From a channel and the plain bytes of its value to what is stored in their place.
-Encoder: TypeAlias = Callable[[str, Serialized], Serialized]
-# Checkpoints that are to be deleted, each with the channels whose writes outlive it.
-Gone: TypeAlias = Mapping[Address, Collection[str]]
-NOTHING_GONE: Gone = {}
+
+# Forks are told apart by a version's random part, so a program's `random.seed` must not reach it. The system's
+# generator would hand the GIL over for each version.
+_generator = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_generator.seed)
 
 
 class Translation(NamedTuple):
@@ -40,69 +36,49 @@ class Translation(NamedTuple):
     report: TranslationReport
 
 
-class Leftovers(NamedTuple):
-    """Rows of a layout's own that no checkpoint uses."""
-
-    what: str
-    sizes: Mapping[Any, int]
-    delete: Callable[[], None]
-
-
-class Layout(Protocol):
+class Layout(NamedTuple):
     name: LayoutName
     language: Language
     # Whether each value is encoded by itself even where the official savers store a checkpoint as one value.
     encodes_each_value: bool
 
-    def next_version(self, current: Version | None) -> Version: ...
+    def next_version(self, current: Version | None) -> Version:
+        if self.language == "js":
+            from langgraph_compat.layouts.js.checkpoints import next_number
 
-    def encoder(self, preconditions: Preconditions, cipher: Cipher | None) -> Encoder:
-        """For one thread's values, oldest first. It adds to `preconditions` what must be stored with them."""
+            return next_number(current)
+        if isinstance(current, int | float):
+            # A thread's versions must stay comparable, so one that counts in numbers goes on doing so.
+            return int(current) + 1 + _generator.random()
+        counter = 0 if current is None else int(current.partition(".")[0])
+        return f"{counter + 1:032}.{_generator.random():016}"
 
-    def writer(self, db: Database, serializer: "Serializer", js: Callable[[], "JsReader"]) -> "CheckpointWriter":
-        """For live objects. It imports LangGraph, which nothing else here does."""
+    def encoder(self, pieces: Pieces, cipher: Cipher | None) -> Callable[[str, Serialized], Serialized]:
+        """From a channel and its value's plain bytes to what is stored, for one thread's values, oldest first."""
+        if not self.encodes_each_value:
+            return lambda _, plain: encrypted(plain, cipher)
+        from langgraph_compat.layouts.compact.compactor import Compactor
+
+        return Compactor(pieces, cipher).encode
 
     def translated(self, read: Read, backend: type[Backend], translation: Translation) -> Iterator[ThreadItem]:
         """A thread of any layout in this one's language."""
+        from langgraph_compat.layouts.js.translate import translate_thread
 
-    def holds(self, conn: Connection, thread_id: str) -> bool:
-        """Whether a thread has values that only this layout's encoder writes."""
+        return translate_thread(read, self.language, backend, translation)
 
-    def leftovers(self, index: ThreadIndex, gone: Gone, freed: Collection[BlobKey]) -> list[Leftovers]:
-        """As they would be without these checkpoints and blobs."""
 
-    def sizes(self, index: ThreadIndex) -> Counter[str]:
-        """The bytes in the layout's own rows, by channel."""
-
-    def repair(self, conn: Connection) -> None:
-        """Runs in each migration of existing tables."""
+_LAYOUTS = Layout("python", "python", False), Layout("js", "js", False), Layout("compact", "python", True)
 
 
 def layout_named(name: str) -> Layout:
-    if name not in (names := get_args(LayoutName)):
-        raise InvalidInputError(f"There is no layout {name!r}. Choose one of {', '.join(map(repr, names))}.")
-    layout: Layout = import_module(f"langgraph_compat.layouts.{name}.layout").LAYOUT
-    return layout
-
-
-def layouts() -> list[Layout]:
-    return list(map(layout_named, get_args(LayoutName)))
+    for layout in _LAYOUTS:
+        if layout.name == name:
+            return layout
+    names = ", ".join(repr(layout.name) for layout in _LAYOUTS)
+    raise InvalidInputError(f"There is no layout {name!r}. Choose one of {names}.")
 
 
 def layout_of(conn: Connection, thread_id: str) -> Layout:
     """The layout whose encoder keeps a thread's values as they are."""
-    return next((layout for layout in layouts() if layout.holds(conn, thread_id)), layout_named("python"))
-
-
-def leftovers(index: ThreadIndex, gone: Gone = NOTHING_GONE, freed: Collection[BlobKey] = ()) -> list[Leftovers]:
-    return [rows for layout in layouts() for rows in layout.leftovers(index, gone, freed)]
-
-
-def delete_leftovers(index: ThreadIndex) -> None:
-    for rows in leftovers(index):
-        rows.delete()
-
-
-def repair(conn: Connection) -> None:
-    for layout in layouts():
-        layout.repair(conn)
+    return layout_named("compact" if usage.holds_compact_values(conn, thread_id) else "python")

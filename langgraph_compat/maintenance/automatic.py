@@ -5,14 +5,13 @@ import os
 import random
 import threading
 import time
-import typing
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import Context, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -23,7 +22,7 @@ from langgraph_compat._json import orjson
 from langgraph_compat._util import LRUCache
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.database import Database
+from langgraph_compat.db.database import Database, StoppedError
 from langgraph_compat.db.locks import Lease
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
@@ -124,51 +123,8 @@ def _id_at(seconds: float) -> str:
     return ids.mint(int(max(seconds, 0) * 1e9))
 
 
-class _StoppedError(Exception):
-    """The saver was closed."""
-
-
-class _InUseError(Exception):
-    """The application has a transaction open on the connection, which a write of ours would join or commit."""
-
-
-class _Background(Database):
-    """The database as a pass sees it: in one schema, and never inside a transaction of the application."""
-
-    def __init__(self, db: Database, schema: str | None, stop: threading.Event) -> None:
-        vars(self).update(vars(db if schema is None else db.with_connector(db.connector)))
-        if schema is not None:  # a tenant's schema that was dropped must stay dropped
-            self.schema_name, self.options = schema, replace(db.options, must_exist=True)
-        self._stop = stop
-
-    def _politely(self, run: Callable[..., Any], operation: Callable[[Connection], T]) -> T:
-        def checked(conn: Connection) -> T:
-            if conn.in_callers_transaction:
-                raise _InUseError
-            return operation(conn)
-
-        while True:
-            with suppress(_InUseError):
-                return typing.cast(T, run(checked))
-            self.sleep(0.05)
-
-    def read(self, operation: Callable[[Connection], T]) -> T:
-        return self._politely(super().read, operation)
-
-    def snapshot(self, operation: Callable[[Connection], T]) -> T:
-        return self._politely(super().snapshot, operation)
-
-    def write(self, operation: Callable[[Connection], T], *, atomic: bool = True) -> T:
-        return self._politely(partial(super().write, atomic=atomic), operation)
-
-    def sleep(self, seconds: float) -> None:
-        if self._stop.is_set():
-            raise _StoppedError
-        super().sleep(seconds)
-
-
 class _Pass:
-    def __init__(self, worker: "RetentionWorker", db: _Background) -> None:
+    def __init__(self, worker: "RetentionWorker", db: Database) -> None:
         self._worker, self._db = worker, db
         self._policy = policy = worker.policy
         self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted}"
@@ -268,7 +224,7 @@ class _Pass:
         """A thread that fails must not hold up those after it, in this pass and so in every pass."""
         try:
             work(thread_id)
-        except (_StoppedError, CancelledError):
+        except (StoppedError, CancelledError):
             raise
         except Exception as error:
             if isinstance(error, DatabaseError | LockLostError) or not isinstance(error, CompatError):
@@ -371,15 +327,15 @@ class RetentionWorker:
 
     def pause(self, seconds: float) -> None:
         if self._stop.wait(seconds):
-            raise _StoppedError
+            raise StoppedError
 
     def run_passes(self) -> float:
         """One in each schema that the saver has served, where it is due. Returns the seconds until the next."""
         waits = [self.policy.every.total_seconds()]
         for schema in self._db.readiness.schemas or [None]:
             try:
-                waits.append(_Pass(self, _Background(self._db, schema, self._stop)).run_if_due())
-            except _StoppedError:
+                waits.append(_Pass(self, self._db.in_background(schema, self._stop)).run_if_due())
+            except StoppedError:
                 break
             except Exception as error:
                 logger.warning("A retention pass failed, and will be tried again: %s", _loggable(error))

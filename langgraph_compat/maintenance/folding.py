@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.changes import Change
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError, RefusedError
@@ -224,11 +224,12 @@ def plan(
 
 def store(conn: Connection, fold: Fold) -> None:
     """Call it inside a transaction that excludes the thread's writers."""
-    stub, preconditions = fold.stub.address, Preconditions()
-    encode = layout_of(conn, stub.thread_id).encoder(preconditions, fold.cipher)
-    writes = [carried_writes.numbered(n, name, encode(name, value)) for n, (name, value) in enumerate(fold.writes, 1)]
-    preconditions.old_pieces -= preconditions.new_pieces.keys()
+    stub, change = fold.stub.address, Change(fold.stub.address, fold.stub)
+    encode = layout_of(conn, stub.thread_id).encoder(change.pieces, fold.cipher)
+    change.writes = [
+        carried_writes.numbered(n, name, encode(name, value)) for n, (name, value) in enumerate(fold.writes, 1)
+    ]
+    change.pieces.old -= change.pieces.new.keys()
     conn.backend.before_losing_parent([fold.child])
-    conn.backend.put(fold.stub, Preconditions())
-    conn.backend.put_writes(stub, writes, False, preconditions)
+    conn.backend.store(change)
     carried_writes.link(conn, fold.child, stub)

@@ -14,17 +14,16 @@ from typing import Any
 from sqlalchemy import select, union
 
 from langgraph_compat.db import piece_queries, sql, transcript_queries
-from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, SchemaError
-from langgraph_compat.layouts.base import leftovers
-from langgraph_compat.layouts.compact.layout import compact_blobs
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.maintenance import batches, pruning, removal, threads
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.wire import ids
+from langgraph_compat.wire.records import BlobKey
 
 logger = logging.getLogger("langgraph_compat.retention")
 
@@ -72,17 +71,18 @@ def _remove(conn: Connection, thread_id: str, budget: int, dry_run: bool) -> tup
     loose = [a for a in index.writes if a not in index.checkpoints and (ids.time_of(a.checkpoint_id) or since) < since]
     writes = [totals for address in loose for totals in index.writes[address].values()]
     # Only compact blobs: another one that nothing names yet may be an official writer's next.
-    unnamed = compact_blobs(index).difference(*(entry.blobs for entry in index.checkpoints.values()))
+    compact_blobs = {row for row, *_ in conn.backend.compact_values(thread_id) if isinstance(row, BlobKey)}
+    unnamed = compact_blobs.difference(*(entry.blobs for entry in index.checkpoints.values()))
     blobs = [size for key, size in index.blob_sizes().items() if key in unnamed] if unnamed else []
-    unused = leftovers(index, dict.fromkeys(loose, ()), unnamed)
-    ordered, unordered = pruning.from_the_top({key: size for rows in unused for key, size in rows.sizes.items()})
+    unused = usage.unused_pieces(conn, thread_id, dict.fromkeys(loose, ()), unnamed)
+    ordered, unordered = pruning.from_the_top(unused)
     count = pruning.fitting((size + batches.ROW_BYTES for size in ordered.values()), budget)
     pieces = dict([*ordered.items()][:count]) | unordered
     transcripts = transcript_queries.in_thread(conn, thread_id)
     size = removal.trim_transcripts(index, transcripts, list(index.checkpoints), dry_run=dry_run)
     if not dry_run:
         removal.remove_writes(index, loose)
-        remove_blobs(conn, thread_id, unnamed)
+        conn.backend.remove_blobs(thread_id, unnamed)
         piece_queries.remove(conn, thread_id, pieces)
     size += sum(pieces.values()) + sum(blobs) + sum(totals.size for totals in writes)
     return Removed(writes=sum(totals.rows for totals in writes), bytes=size), count < len(ordered)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import select
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import constant
@@ -25,11 +25,7 @@ def _beside_the_values(tables: Tables) -> Any:
     """Old releases repeat each step's output in the metadata, and Postgres keeps primitives in the checkpoint."""
     row, text_at = tables.checkpoints.c, tables.dialect.json_text_at
     found: Any = text_at(row.metadata, "writes").not_in([constant("'null'"), constant("'{}'")])
-    if tables.backend.stores_blobs_separately:
-        inline = text_at(row.checkpoint, "channel_values")
-        for nothing in "null", "true":  # the second marks a snapshot
-            inline = func.replace(inline, constant(f"'\": {nothing}'"), constant("''"))
-        found |= inline.like(constant("'%\": %'"))
+    found |= tables.backend.has_inline_values(tables)
     return select(row.thread_id).where(found).distinct()
 
 
@@ -48,7 +44,7 @@ def _wraps_plaintext(conn: Connection, thread_id: str) -> bool:
 
 
 def count_threads(conn: Connection) -> int:
-    names = ["writes", "blobs" if conn.backend.stores_blobs_separately else "checkpoints"]
+    names = ["writes", "values"]
     plain, wrapped = {thread_id for (thread_id,) in conn.run(_beside_the_values)}, set[str]()
     for name in names + ["entries"] * conn.has_extra_tables:
         for thread_id, tag in conn.run(_unencrypted_tags, name):

@@ -5,20 +5,18 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.changes import Change
 from langgraph_compat.db import piece_queries, transcript_queries
-from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.layouts.base import leftovers
-from langgraph_compat.layouts.compact.layout import heads_in_use, pieces_under
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.maintenance import batches, carried_writes, folding, removal, stubs, threads
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_have_a_key
 from langgraph_compat.reader import thread_index
-from langgraph_compat.reader.thread_index import AncestorDependencies, BlobKey, ThreadIndex
+from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire.compact import ID_SIZE
-from langgraph_compat.wire.records import STUB, Address, CheckpointRecord, Metadata, PieceId
+from langgraph_compat.wire.records import STUB, Address, BlobKey, CheckpointRecord, Metadata, PieceId
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -109,8 +107,7 @@ def _plan(
         steps.append(
             _Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost, emptied.get(address))
         )
-    unused = leftovers(index, carried, {key for step in steps for key in step.blobs})
-    spare = {key: size for rows in unused for key, size in rows.sizes.items()}
+    spare = usage.unused_pieces(conn, thread_id, carried, {key for step in steps for key in step.blobs})
     size = sum(step.bytes for step in steps) + sum(spare.values())
     size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
     total = Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size, kept)
@@ -173,7 +170,7 @@ def _batch(conn: Connection, thread_id: str, plan: _Plan, budget: int) -> tuple[
         spare = list(plan.spare.items())
         taken = len(spare) if is_last else fitting((size + batches.ROW_BYTES for _, size in spare), budget)
         candidates = dict(spare[:taken]) | (plan.postponed if is_last else {})
-        unused = candidates.keys() - pieces_under(index, *heads_in_use(index).values()) if candidates else set()
+        unused = candidates.keys() - usage.pieces_in_use(conn, thread_id) if candidates else set()
         piece_queries.remove(conn, thread_id, unused)
         size += sum(map(candidates.pop, unused))
         plan = replace(plan, spare=dict(spare[taken:]), postponed=plan.postponed | candidates)
@@ -196,11 +193,11 @@ def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address
     parents |= dict.fromkeys(orphans)
     removal.remove_rows(index, gone, orphans)
     for stub in (step.stub for step in steps if step.stub):
-        index.conn.backend.put(stub, Preconditions())
+        index.conn.backend.store(Change(stub.address, stub))
         parents[stub.address] = None
     blobs = {key: size for step in steps for key, size in step.blobs.items()}
     in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))
-    remove_blobs(index.conn, index.thread_id, blobs.keys() - in_use)
+    index.conn.backend.remove_blobs(index.thread_id, blobs.keys() - in_use)
     size = sum(step.bytes for step in steps) - sum(blobs[key] for key in in_use)
     return Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size)
 

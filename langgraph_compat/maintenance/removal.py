@@ -8,9 +8,8 @@ from typing import Any, Literal, TypeAlias
 from sqlalchemy import delete, null, update
 
 from langgraph_compat.db import sql, transcript_queries
-from langgraph_compat.db.blob_queries import remove_blobs
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.layouts.base import delete_leftovers
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript
@@ -132,6 +131,6 @@ def remove(index: ThreadIndex, gone: Collection[Address]) -> None:
     remove_rows(index, gone, [address for address in staying if entries[address].parent in gone])
     # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
     used = {key for address in gone for key in entries[address].blobs}
-    remove_blobs(index.conn, index.thread_id, used.difference(*(entries[address].blobs for address in staying)))
-    delete_leftovers(index)
+    index.conn.backend.remove_blobs(index.thread_id, used.difference(*(entries[address].blobs for address in staying)))
+    usage.delete_unused_pieces(index.conn, index.thread_id)
     trim_transcripts(index, transcript_queries.in_thread(index.conn, index.thread_id), staying, dry_run=False)

@@ -14,15 +14,11 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.layouts.base import layouts
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.maintenance import orphans, plaintext
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.reader.thread_index import ThreadIndex
-from langgraph_compat.wire import sqlite_document
-from langgraph_compat.wire.records import Serialized
-
-ENCRYPTED = "(encrypted checkpoints)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +87,8 @@ def _channels(conn: Connection, thread_id: str) -> Counter[str]:
         sizes.update({channel: totals.size for channel, totals in by_channel.items()})
     for key, size in index.blob_sizes().items():
         sizes[key.channel] += size
-    for record in () if conn.backend.stores_blobs_separately else index.records(index.checkpoints):
-        checkpoint = sqlite_document.split(record.checkpoint)
-        values = {ENCRYPTED: checkpoint} if isinstance(checkpoint, Serialized) else checkpoint.channel_values
-        sizes.update({name: len(value.data) for name, value in values.items() if isinstance(value, Serialized)})
     sizes.update(conn.backend.inline_sizes(thread_id))
-    for layout in layouts():
-        sizes.update(layout.sizes(index))
+    sizes.update(usage.piece_sizes(conn, thread_id))
     return sizes
 
 

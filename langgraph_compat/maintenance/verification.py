@@ -13,20 +13,22 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.layouts.base import leftovers
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.maintenance import removal
 from langgraph_compat.maintenance.value_checks import BadValueError, ValueChecks
 from langgraph_compat.reader import pieces
-from langgraph_compat.reader.thread_index import (
-    BlobKey,
-    ChannelSummary,
-    Entry,
-    ThreadIndex,
-    summary_of,
-)
+from langgraph_compat.reader.thread_index import ChannelSummary, Entry, ThreadIndex, summary_of
 from langgraph_compat.wire import codec, ids
 from langgraph_compat.wire.language import language_of
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, updates_in, values_in
+from langgraph_compat.wire.records import (
+    Address,
+    BlobKey,
+    Checkpoint,
+    CheckpointRecord,
+    Serialized,
+    updates_in,
+    values_in,
+)
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -223,7 +225,7 @@ class _Check:
         staying = list(index.checkpoints)
         unused: dict[str, Sized] = {
             "blobs": set(index.blob_sizes()).difference(*(entry.blobs for entry in index.checkpoints.values())),
-            **{rows.what: rows.sizes for rows in leftovers(index)},
+            "pieces": usage.unused_pieces(index.conn, index.thread_id),
             "transcripts": self._transcripts.keys() - removal.heads_pointed_at(index, self._transcripts, staying),
         }
         for name, found in unused.items():

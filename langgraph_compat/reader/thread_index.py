@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import func, null, select
+from sqlalchemy import func, select
 
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
@@ -22,6 +22,7 @@ from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     TASKS,
     Address,
+    BlobKey,
     CheckpointRecord,
     Metadata,
     Serialized,
@@ -30,12 +31,6 @@ from langgraph_compat.wire.records import (
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
-
-
-class BlobKey(NamedTuple):
-    namespace: str
-    channel: str
-    version: str
 
 
 class Entry(NamedTuple):
@@ -53,11 +48,6 @@ class WriteTotals(NamedTuple):
 
 def _checkpoints(tables: Tables, listed: bool) -> Any:
     row = tables.checkpoints.c
-    versions = (
-        tables.dialect.json_text_at(row.checkpoint, "channel_versions")
-        if tables.backend.stores_blobs_separately
-        else null()
-    )
     size = tables.dialect.stored_size(row.checkpoint) + tables.dialect.stored_size(row.metadata)
     columns = (
         row.checkpoint_ns,
@@ -65,7 +55,7 @@ def _checkpoints(tables: Tables, listed: bool) -> Any:
         row.parent_checkpoint_id,
         tables.dialect.as_text(row.metadata),
     )
-    statement = select(*columns, size, versions)
+    statement = select(*columns, size, tables.backend.blob_versions(tables))
     if listed:
         return statement.where(sql.in_namespace(tables.checkpoints), tables.dialect.one_of(row.checkpoint_id, "ids"))
     return statement.where(sql.in_thread(tables.checkpoints))
@@ -95,12 +85,6 @@ def _writes(tables: Tables) -> Any:
     key = tables.writes.c.checkpoint_ns, tables.writes.c.checkpoint_id, tables.writes.c.channel
     totals = func.count(), func.sum(tables.dialect.stored_size(tables.write_data))
     return select(*key, *totals).where(sql.in_thread(tables.writes)).group_by(*key)
-
-
-def _blobs(tables: Tables) -> Any:
-    row = tables.blobs.c
-    columns = row.checkpoint_ns, row.channel, row.version, tables.dialect.stored_size(row.blob)
-    return select(*columns).where(sql.in_thread(tables.blobs))
 
 
 def _blob_keys(namespace: str, versions: str | None) -> frozenset[BlobKey]:
@@ -135,8 +119,7 @@ class ThreadIndex:
         return found
 
     def blob_sizes(self) -> dict[BlobKey, int]:
-        found = self.conn.run(_blobs, thread=self.thread_id) if self.conn.backend.stores_blobs_separately else []
-        return {BlobKey(*row[:3]): row[3] for row in found}
+        return self.conn.backend.blob_sizes(self.thread_id)
 
     def records(self, addresses: Iterable[Address]) -> Iterator[CheckpointRecord]:
         """These checkpoints as they are stored, a bounded page at a time."""

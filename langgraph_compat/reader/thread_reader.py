@@ -10,6 +10,7 @@ from langgraph_compat.db import remnants, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.reader import pieces
 from langgraph_compat.reader.pieces import PieceCache, PieceResolver
+from langgraph_compat.upgrade import compact_v1
 from langgraph_compat.wire.records import (
     STUB,
     Address,
@@ -69,7 +70,7 @@ class ThreadReader:
     def _recovering(self, resolver: PieceResolver) -> Callable[[Serialized], Serialized]:
         if (serializer := self._serializer) is None:
             return resolver
-        return lambda value: serializer.recovered(self.conn, self.thread_id, resolver(value))
+        return lambda value: compact_v1.recovered(self.conn, self.thread_id, serializer, resolver(value))
 
     def values(self, values: Sequence[Serialized]) -> list[Serialized]:
         return list(map(self.resolver(values), values))

@@ -23,22 +23,22 @@ from langgraph.checkpoint.base import Checkpoint as LiveCheckpoint
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat._util import LRUCache
-from langgraph_compat.backends.base import Query
+from langgraph_compat.backends.changes import Put
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connect.connector import ThreadRunner, running_loop
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.paging import Pages
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
+from langgraph_compat.layouts import lineage, transcripts
 from langgraph_compat.layouts.base import Layout
-from langgraph_compat.layouts.python import lineage, transcripts
-from langgraph_compat.layouts.python.writer import CheckpointWriter, Put
+from langgraph_compat.layouts.writer import CheckpointWriter
 from langgraph_compat.maintenance import batches, retention, runs, threads
 from langgraph_compat.maintenance.automatic import RetentionWorker
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard
-from langgraph_compat.serde import arguments
+from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.serde.arguments import config_of, identifier, identifiers, is_root_run, is_run
 from langgraph_compat.serde.message_lists import MessageLists
 from langgraph_compat.serde.serializer import Serializer
@@ -54,6 +54,7 @@ from langgraph_compat.wire.records import (
     Address,
     Checkpoint,
     CheckpointRecord,
+    Query,
     Serialized,
     values_in,
 )
@@ -126,7 +127,15 @@ class SaverCore:
 
     @cached_property
     def writer(self) -> CheckpointWriter:
-        return self.layout.writer(self.db, self.serializer, self._js)
+        if self.layout.name == "compact":
+            from langgraph_compat.layouts.compact.encoder import CompactWriter
+
+            return CompactWriter(self.db, self.serializer)
+        if self.layout.name == "js":
+            from langgraph_compat.layouts.js.writer import JsWriter
+
+            return JsWriter(self.db, self.serializer, self._js())
+        return CheckpointWriter(self.db, self.serializer)
 
     def start_retention(self) -> None:
         if self.worker is not None:
@@ -168,7 +177,7 @@ class SaverCore:
         if lead := arguments.lead_to_wait_out(record.address.checkpoint_id):
             self.db.sleep(lead)
         found = self.to_tuple(record)
-        self.writer.note(record, found.checkpoint)
+        self.writer.builder.note_read(record, found.checkpoint)
         return found
 
     def _get(self, config: RunnableConfig) -> CheckpointRecord | None:
@@ -211,16 +220,7 @@ class SaverCore:
     def _with_pending_sends(self, conn: Connection, record: CheckpointRecord) -> CheckpointRecord:
         """Before format 4, Postgres kept a checkpoint's Sends only as writes of its parent."""
         checkpoint, address = record.checkpoint, record.address
-        if (
-            not conn.backend.keeps_sends_on_parent
-            or isinstance(checkpoint, Serialized)
-            or checkpoint.v >= 4
-            or not record.parent_id
-        ):
-            return record
-        parent = conn.backend.get(address.thread_id, address.namespace, record.parent_id)
-        sends = [write.value for write in (parent.writes if parent else ()) if write.channel == TASKS]
-        if not sends:
+        if isinstance(checkpoint, Serialized) or not (sends := conn.backend.parent_sends(record)):
             return record
         live = [
             self.serializer.loads(send, address, TASKS) for send in ThreadReader(conn, address.thread_id).values(sends)
@@ -304,15 +304,18 @@ class SaverCore:
         values = checkpoint["channel_values"].items()
         # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
         self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
-        writer, excluded = self.writer, self.excluded
+        writer, excluded = self.writer, self.excluded | self.db.backend.excluded_metadata
         # Old releases list channel values under this key, and metadata is never encrypted.
-        if self.db.backend.drops_writes_metadata or not self.serializer.is_transparent:
+        if not self.serializer.is_transparent:
             excluded = excluded | {"writes"}
         stored_metadata = arguments.stored_metadata(config, metadata, excluded, self.kept)
         self.guard.before_writing(self.db, thread_id, base_id, running)
         if not running:
             self.check_plaintext(thread_id)
-        writer.put(Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running))
+        skips_steps = running and config["configurable"].get(upstream.DURABILITY_KEY) == "exit"
+        writer.put(
+            Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running, skips_steps)
+        )
         self.guard.note(address, self.guard.own)
         if self.worker is not None:
             self.start_retention()

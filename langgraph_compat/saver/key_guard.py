@@ -24,10 +24,8 @@ _BURST = 16
 
 
 def _neighbours(tables: Tables) -> Any:
-    table = tables.blobs if tables.backend.stores_blobs_separately else tables.checkpoints
-    row, thread = table.c, sql.text_param("thread")
-    wrappers = [sql.constant(f"'{tag}'") for tag in (*compact.TAGS, *sqlite_document.CONTAINER_TAGS)]
-    data = case((row.type.in_(wrappers), row.blob if table is tables.blobs else row.checkpoint))
+    table, row, thread = tables.values, tables.values.c, sql.text_param("thread")
+    data = case((sql.has_tag(table, (*compact.TAGS, *sqlite_document.CONTAINER_TAGS)), tables.value_data))
     rows = select(row.thread_id, row.type, data.label("data")).limit(sql.constant(_ROWS_ON_EACH_SIDE))
     before = rows.where(row.thread_id <= thread).order_by(*(part.desc() for part in table.primary_key))
     after = rows.where(row.thread_id > thread).order_by(*table.primary_key)

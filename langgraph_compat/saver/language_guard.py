@@ -35,7 +35,7 @@ class LanguageGuard:
     def language(self, db: Database, thread_id: str, checkpoint_id: str | None, running: bool) -> Language:
         """The thread id alone is trusted for a run, which has read its thread, and where there are no tenants."""
         if self._own_threads.get(thread_id) and (
-            running or not db.backend.has_schemas or self._own_checkpoints.get((thread_id, checkpoint_id or ""))
+            running or not db.backend.admin.has_places or self._own_checkpoints.get((thread_id, checkpoint_id or ""))
         ):
             return self.own
         latest = db.read(lambda conn: conn.backend.get(thread_id, "", None))

@@ -20,7 +20,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_compat.db.connect.connector import Options
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.database import Database
-from langgraph_compat.layouts.base import layout_named, repair
+from langgraph_compat.layouts.base import layout_named
 from langgraph_compat.maintenance.automatic import Retention, RetentionWorker
 from langgraph_compat.saver.admin import AdminMixin
 from langgraph_compat.saver.core import SaverCore
@@ -114,7 +114,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         at_least(0, busy_timeout, "busy_timeout")
         at_least(0, retry_timeout, "retry_timeout")
         limits = SizeLimits(warn_value_bytes, max_value_bytes)
-        db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout, repair=repair))
+        db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         kept = frozenset(identifiers(keep_metadata, "metadata key"))
         worker = None if retention is None else RetentionWorker(retention)

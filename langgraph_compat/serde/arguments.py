@@ -13,13 +13,12 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointMetadata, get_checkpoint_metadata
 
 from langgraph_compat._json import orjson
-from langgraph_compat.backends.base import Query
 from langgraph_compat.errors import InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.serde import upstream
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.ids import time_of
 from langgraph_compat.wire.postgres_document import survives_jsonb
-from langgraph_compat.wire.records import Address, Metadata
+from langgraph_compat.wire.records import Address, Metadata, Query
 from langgraph_compat.wire.sqlite_document import has_field_types
 
 _MAPPINGS = dict, Mapping  # the first is quicker to test

@@ -8,10 +8,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol, maybe_add_typed_
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.serde import (
-    cipher_names,
     collector,
     message_codec,
     message_lists,
@@ -21,7 +19,7 @@ from langgraph_compat.serde import (
 )
 from langgraph_compat.serde.message_lists import MessageLists
 from langgraph_compat.wire import codec, compact, sqlite_document
-from langgraph_compat.wire.compact import Decrypted, has_one_key
+from langgraph_compat.wire.compact import Decrypted
 from langgraph_compat.wire.records import Address, Checkpoint, Cipher, Serialized, Value, encrypted
 
 _ANY_KEY = ormsgpack.OPT_NON_STR_KEYS
@@ -233,42 +231,17 @@ class Serializer:
             return value
         if value.tag in compact.BUNDLE_TAGS:
             head, pieces = compact.unbundle(value.data)
-            self._remember(head.cipher)
+            self.remember_cipher(head.cipher)
             return compact.assemble(head, pieces, {}, self.cipher, self._cipher_names)
         tag, is_encrypted, name = value.tag.partition("+")
         if not is_encrypted:
             return value
-        self._remember(name)
+        self.remember_cipher(name)
         return Serialized(tag, self.cipher.decrypt(name, value.data))
 
-    def _remember(self, name: str | None) -> None:
+    def remember_cipher(self, name: str | None) -> None:
         if name and name not in self._cipher_names and len(self._cipher_names) < _MOST_NAMES:
             self._cipher_names |= {name}
-
-    def may_mix_keys(self, value: Value) -> bool:
-        """Whether this is a bundle whose pieces a cipher with several keys encrypted one by one."""
-        if self.cipher is None or not isinstance(value, Serialized) or value.tag not in compact.BUNDLE_TAGS:
-            return False
-        return not has_one_key(self.cipher) and compact.bundled_head(value.data).version == 1
-
-    def recovered(self, conn: Connection, thread_id: str, value: Serialized) -> Serialized:
-        """A bundle whose pieces may be under earlier keys, opened while `conn` can still look up their names.
-
-        Any other value, and one that does not open, is returned as it is, for `loads` to read or explain.
-        """
-        if not self.may_mix_keys(value):
-            return value
-        places = [thread_id, None]
-        while True:
-            try:
-                return Decrypted(*self.decrypt(value))
-            except compact.PieceKeyError:
-                if not places:
-                    return value
-            except Exception:
-                return value
-            for name in cipher_names.find(conn, places.pop(0)):
-                self._remember(name)
 
     def loads_plain(self, plain: Serialized, address: Address, channel: str | None) -> Any:
         """The object in bytes that `decrypt` gave. It raises where LangGraph would give plain data instead."""

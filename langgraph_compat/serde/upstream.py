@@ -28,6 +28,7 @@ DeltaSnapshot: Any = getattr(types, "_DeltaSnapshot", None)
 # Keys of `config["configurable"]` that only a running graph sets.
 RUNTIME_KEY = "__pregel_runtime"
 TASK_ID_KEY = "__pregel_task_id"
+DURABILITY_KEY = "__pregel_durability"
 
 
 def is_task_function(value: object) -> bool:

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import delete, func, or_, select, update
 
-from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.changes import Change, Put
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.database import OpenTransaction
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
-from langgraph_compat.layouts.python.writer import Put
 from langgraph_compat.maintenance import threads
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.saver.core import SaverCore
@@ -125,10 +123,10 @@ def clear_pending(conn: Connection, address: Address) -> None:
 
 class SessionThread:
     def __init__(self, core: SaverCore, conn: Connection, session_id: str) -> None:
-        self._writer = core.writer.on(OpenTransaction(core.db, conn))
+        self._writer = core.writer.within(conn)
         self._reader = ThreadReader(conn, session_id, core.serializer, core.writer.cache)
         self._serializer, self._limits = core.serializer, core.limits
-        self._conn, self._kept = conn, core.kept
+        self._conn, self._kept, self._layout = conn, core.kept, core.layout
         self._latest = latest = latest_of(conn, session_id)
         self._address = Address(session_id, "", latest.checkpoint_id if latest else UNSAVED_ID)
         self.latest_id = latest.checkpoint_id if latest else None
@@ -205,7 +203,7 @@ class SessionThread:
             return serializer.decrypt(codec.as_serialized(before.channel_values[channel]))
 
         changed = [name for name, v in values.items() if serializer.dumps_plain(v, self._address, name) != stored(name)]
-        return dict.fromkeys(changed, self._writer.layout.next_version(max(versions.values(), default=None)))
+        return dict.fromkeys(changed, self._layout.next_version(max(versions.values(), default=None)))
 
     def _metadata(self, now: str, state: Mapping[Any, Any], changes: Metadata, excluded: Collection[str]) -> Metadata:
         earlier = self._latest.metadata if self._latest else {}
@@ -239,7 +237,7 @@ class SessionThread:
             # Never compact: a result is short-lived, and pieces would stay behind when it is cleared.
             writes.append(Write(place, task_id, 0, PENDING, self._serializer.dumps(result, address, PENDING)))
         if writes:
-            self._conn.backend.put_writes(address, writes, True, Preconditions())
+            self._conn.backend.store(Change(address, writes=writes, replaces=True))
 
     def load_pending(self) -> list[Any]:
         self.refuse_graph_thread()

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from sqlalchemy import select
 
-from langgraph_compat.backends.base import Query
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
@@ -22,7 +21,16 @@ from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.plain import plain
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write, values_in
+from langgraph_compat.wire.records import (
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Query,
+    Serialized,
+    Value,
+    Write,
+    values_in,
+)
 from langgraph_compat.wire.tagged_json import to_json, value_json
 from langgraph_compat.wire.values import Code, Ext
 

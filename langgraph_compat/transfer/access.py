@@ -13,7 +13,6 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import DatabaseError, InvalidInputError
-from langgraph_compat.layouts.base import repair
 
 if TYPE_CHECKING:
     from langgraph_compat.saver.saver import SQLSaver
@@ -39,7 +38,7 @@ def stop_if_cancelled() -> None:
 
 
 def open_database(target: object, schema: str | None, *, read_only: bool = False, must_exist: bool = False) -> Database:
-    db = Database(target, schema, Options(read_only=read_only, must_exist=must_exist, repair=repair))
+    db = Database(target, schema, Options(read_only=read_only, must_exist=must_exist))
     if (caller := async_caller.get()) is not None and isinstance(runner := db.connector.runner, LoopRunner):
         runner.loop = runner.loop or caller.loop  # an async engine's connections belong to the caller's loop
     return db

@@ -8,7 +8,8 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
-from langgraph_compat.backends.base import Backend, Preconditions
+from langgraph_compat.backends.base import Backend
+from langgraph_compat.backends.changes import Pieces
 from langgraph_compat.db import driver_errors, paging, piece_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.rows import in_order, write_rows
@@ -165,10 +166,10 @@ _UNSTORABLE_TEXT = ("22P05", "22P02")
 class _Packer:
     """Gives values their stored form. A bundle has only the compact one, so it takes that in every layout."""
 
-    def __init__(self, preconditions: Preconditions, layout: Layout, recoding: Recoding) -> None:
+    def __init__(self, pieces: Pieces, layout: Layout, recoding: Recoding) -> None:
         self._recoding = recoding
-        self._encode = layout.encoder(preconditions, recoding.cipher)
-        self._unbundle = layout_named("compact").encoder(preconditions, recoding.cipher)
+        self._encode = layout.encoder(pieces, recoding.cipher)
+        self._unbundle = layout_named("compact").encoder(pieces, recoding.cipher)
         self._last: dict[str, tuple[Serialized, Serialized]] = {}
 
     def __call__(self, channel: str, value: Serialized) -> Serialized:
@@ -185,9 +186,9 @@ class Batch:
         self._conn, self._thread_id, self._shaper, self._recoding = conn, thread_id, shaper, recoding
         self._rows = defaultdict[str, list[Row]](list)
         self._count = self._bytes = 0
-        self._preconditions = Preconditions()
+        self._pieces = Pieces()
         # Apart, so that a small write does not displace the pieces known for its channel's value.
-        self._pack_value, self._pack_write = (_Packer(self._preconditions, shaper.layout, recoding) for _ in range(2))
+        self._pack_value, self._pack_write = (_Packer(self._pieces, shaper.layout, recoding) for _ in range(2))
         # Whether an encrypted or custom value took a form that the official savers cannot read.
         self.needs_our_saver = False
 
@@ -201,11 +202,11 @@ class Batch:
                 (self._add_with_blobs if self._conn.backend.stores_blobs_separately else self._add_as_one_value)(item)
             rows = write_rows(item.address, item.writes)
             self._queue("writes", [(*row[:-2], *self._pack_write(row[-3], Serialized(*row[-2:]))) for row in rows])
-            if self._preconditions.new_pieces:
+            if self._pieces.new:
                 self.needs_our_saver |= not self._shaper.layout.encodes_each_value
-                self._queue("pieces", piece_queries.rows_of(self._thread_id, self._preconditions.new_pieces))
-                self._preconditions.new_pieces.clear()
-                self._preconditions.old_pieces.clear()
+                self._queue("pieces", piece_queries.rows_of(self._thread_id, self._pieces.new))
+                self._pieces.new.clear()
+                self._pieces.old.clear()
         if self._bytes >= paging.PAGE_BYTES or self._count >= 4 * paging.PAGE_ROWS:
             self.flush()
 

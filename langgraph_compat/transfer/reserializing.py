@@ -19,6 +19,7 @@ from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Condition, Recoding, fingerprint, spelled
 from langgraph_compat.transfer.secrecy import DECRYPT
+from langgraph_compat.upgrade import compact_v1
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
 from langgraph_compat.wire.compact import has_one_key
 from langgraph_compat.wire.records import (
@@ -315,7 +316,7 @@ class _Opener:
     ) -> None:
         """Write the value again: another tag shows that it is stale, and the same bytes that it is not."""
         target, source = self._target, self._recoding.source
-        condition.is_stale |= reader is not target or target.may_mix_keys(value)
+        condition.is_stale |= reader is not target or compact_v1.may_mix_keys(target, value)
         if condition.is_stale or not self._recoding.hides:
             return
         written = value

@@ -54,6 +54,24 @@ class Address(NamedTuple):
         return f"thread {self.thread_id!r}{inside}, checkpoint {self.checkpoint_id!r}"
 
 
+class BlobKey(NamedTuple):
+    """Within a thread, the row in which Postgres keeps one version of a channel."""
+
+    namespace: str
+    channel: str
+    version: str
+
+
+class Query(NamedTuple):
+    """Which checkpoints to list. None matches any."""
+
+    thread_id: str | None = None
+    namespace: str | None = None
+    checkpoint_id: str | None = None
+    before: str | None = None
+    metadata: Metadata | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     """LangGraph's checkpoint with each channel's value kept apart.

@@ -41,7 +41,7 @@ def upgrade() -> None:
     output = required("idx", sa.Integer), required("channel"), sa.Column("type", sa.Text)
     task_path = required("task_path", default="")
     write_key = ("checkpoint_id", "task_id", "idx")
-    if backend.stores_blobs_separately:
+    if found.tables.blobs in found.tables.official:
         documents = required("checkpoint", dialect.document_type), required("metadata", dialect.document_type, "{}")
         create("checkpoints", *lineage, *documents, key=("checkpoint_id",))
         value = required("channel"), required("version"), required("type"), sa.Column("blob", sa.LargeBinary)
@@ -54,7 +54,7 @@ def upgrade() -> None:
 
     if found.tables.writes.name in found.columns and not found.has_task_path:
         op.add_column(found.tables.writes.name, task_path, schema=schema)
-    if backend.has_migration_ledger:
+    if backend.admin.ledgers:
         complete_ledger(found, options["features"].official_bytes <= LARGEST_TO_INDEX)
 
 

@@ -51,7 +51,7 @@ def test_a_prune_keeps_out_writers_whichever_nodes_they_use(cluster, database, e
 
 
 def test_a_transaction_past_its_limit_of_locks_still_keeps_writers_out(cluster, database, monkeypatch):
-    monkeypatch.setattr("langgraph_compat.backends.postgres.backend.MOST_PER_TRANSACTION", 2)
+    monkeypatch.setattr("langgraph_compat.backends.postgres.advisory_locks.MOST_PER_TRANSACTION", 2)
     owner = cluster.through(cluster.node_of(database, "t")[1], database)
     with SQLSaver(owner) as writer, ThreadPoolExecutor(1) as pool, connect(database) as connection:
         with connection.transaction():

@@ -1,6 +1,7 @@
 """Writes that queue for a SQLite connection share a commit, and none harms another."""
 
 import asyncio
+import os
 import sqlite3
 import threading
 import time
@@ -28,7 +29,7 @@ def stored(path):
 
 def wait_until_queued(saver, count):
     deadline = time.monotonic() + 30
-    while len(saver._compat.db._current().queued) < count:
+    while len(saver._compat.db._current().waiting[os.getpid()]) < count:
         assert time.monotonic() < deadline
         time.sleep(0.002)
 

@@ -233,7 +233,7 @@ def test_a_restart_costs_no_pause_for_each_dead_connection_of_a_pool(postgres_ur
 
 @pytest.mark.parametrize("write", ["put", "delete"])
 def test_one_transaction_holds_few_locks_however_many_threads_it_writes(write, postgres_url, monkeypatch):
-    monkeypatch.setattr("langgraph_compat.backends.postgres.backend.MOST_PER_TRANSACTION", 5)
+    monkeypatch.setattr("langgraph_compat.backends.postgres.advisory_locks.MOST_PER_TRANSACTION", 5)
     with PostgresSaver.from_conn_string(postgres_url) as saver, connect(postgres_url) as connection:
         put(saver, {"n": 1}, put(saver, {"n": 0}, config("29")))  # a prune with nothing to remove takes no lock
         connection.execute("SET lock_timeout = '50ms'")

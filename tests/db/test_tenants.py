@@ -12,7 +12,6 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
-from langgraph_compat.backends.postgres import schemas
 from langgraph_compat.errors import InvalidInputError, LockLostError, LockTimeoutError, SchemaError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
 from tests.support import official_saver, run_sql
@@ -365,17 +364,14 @@ CREATE TRIGGER frozen BEFORE INSERT ON {0}.checkpoints EXECUTE FUNCTION {0}.froz
 
 
 @pytest.mark.parametrize("change", ["search path", "role and search path", "policy", "dropped schema"])
-def test_a_compact_write_notices_that_its_connection_has_left_the_usual_place(change, postgres_url, monkeypatch):
+def test_a_compact_write_notices_that_its_connection_leads_elsewhere(change, postgres_url):
     create_schemas(postgres_url)
     with role(postgres_url) as name, psycopg.connect(postgres_url, autocommit=True) as connection:
         saver = PostgresSaver(connection, layout="compact")
         for schema in "ba":
             connection.execute(f"SET search_path = {schema}")
             saver.setup()
-        converse(agent := stock_agent(saver), 1, "first")
-        with monkeypatch.context() as patch:
-            patch.setattr(schemas, "find", None)  # each write is one statement
-            converse(agent, 1, "first", start=1)
+        converse(stock_agent(saver), 2, "first")
         pieces = count(postgres_url, "a.compat_pieces")
         connection.execute(FROZEN.format("a") if change != "policy" else "")
         for schema in "ab" if change == "policy" else "b":

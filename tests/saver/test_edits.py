@@ -11,7 +11,7 @@ from langgraph.pregel import NodeBuilder, Pregel
 from fixtures.python.samples import Colour, Level
 from fixtures.python.scenarios import chain
 from langgraph_compat import SQLSaver
-from langgraph_compat.layouts.python.writer import CheckpointWriter
+from langgraph_compat.layouts.writer import CheckpointWriter
 from tests.support import official_saver, run_sql
 from tests.support.graphs import State, damage, delta_graph, log_graph, prose, states, talk
 from tests.support.savers import config, exact, put, values_at
@@ -120,7 +120,7 @@ def test_a_subclass_that_redacts_during_a_run_is_obeyed(postgres_url, encrypted)
 
 @pytest.mark.parametrize(("written_as", "encrypted"), SETUPS)
 def test_a_run_compares_no_stored_value(postgres_url, written_as, encrypted, monkeypatch):
-    monkeypatch.delattr(CheckpointWriter, "_put_after_reading")
+    monkeypatch.delattr(CheckpointWriter, "build_after_reading")
     for turn in range(3):
         with SQLSaver(postgres_url, layout=written_as, serde=serde_for(encrypted)) as saver:
             graph = chain(State, step=lambda state: {"other": 1}).compile(saver)
@@ -137,7 +137,7 @@ def test_a_run_compares_no_primitive_that_another_layout_left_in_a_blob(postgres
     builder = chain(State, step=lambda state: {"other": 1})
     with SQLSaver(postgres_url, serde=Custom()) as earlier, SQLSaver(postgres_url) as saver:
         builder.compile(earlier).invoke({"value": "short"}, config())
-        monkeypatch.delattr(CheckpointWriter, "_put_after_reading")
+        monkeypatch.delattr(CheckpointWriter, "build_after_reading")
         assert builder.compile(saver).invoke({"other": 0}, config()) == {"value": "short", "other": 1}
 
 

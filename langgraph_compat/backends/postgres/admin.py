@@ -11,8 +11,9 @@ from langgraph_compat.backends.postgres import schemas
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Row
-from langgraph_compat.db.tables import Tables
+from langgraph_compat.db.tables import LEDGER_TABLE
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.upgrade import tenant_rows
 
 _MIGRATION_LOCK = 0x6C67636F6D706174
 _COLUMNS = """
@@ -79,6 +80,7 @@ def thread_tables(conn: Connection) -> tuple[str]:
 
 
 class PostgresAdmin(Admin):
+    ledgers, has_places = (LEDGER_TABLE,), True
     database_owner_may_vacuum = True
 
     def find_place(self, schema: str | None) -> Place:
@@ -87,14 +89,13 @@ class PostgresAdmin(Admin):
     def schema_for(self, place: Place, given: str | None, intent: Intent) -> str | None:
         return schemas.schema_for(self.conn, place, given, intent)
 
-    def schemas_with_strays(self) -> list[Tables]:
-        return schemas.with_strays(self.conn)
-
     def check_no_strays(self, thread_id: str) -> None:
-        schemas.check_no_strays(self.conn, thread_id)
+        tenant_rows.check_no_strays(self.conn, thread_id)
 
-    def note_migrated(self) -> None:
-        schemas.note_migrated(self.conn)
+    def upgrade_rows(self, *, by_owner: bool) -> None:
+        tenant_rows.bring_home(self.conn)
+        if by_owner:
+            tenant_rows.note_migrated(self.conn)
 
     def columns(self, names: Sequence[str]) -> list[Row]:
         return self.conn.execute(_COLUMNS, (sql.json_text(names), self.conn.tables.schema))
@@ -111,9 +112,6 @@ class PostgresAdmin(Admin):
         if features.has_lz4 and table.name.startswith("checkpoint"):
             return f"ALTER TABLE %(fullname)s ALTER {'blob' if 'blob' in table.c else 'checkpoint'} SET COMPRESSION lz4"
         return None
-
-    def configure(self, timeout: float) -> None:
-        """It has none."""
 
     def try_migration_lock(self) -> bool:
         # Waiting inside the server would deadlock with an official saver's CREATE INDEX CONCURRENTLY.

@@ -1,13 +1,12 @@
 """Checkpoints and writes in the official Postgres tables."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
-from zlib import crc32
 
 from sqlalchemy import (
     JSON,
-    Boolean,
     Integer,
     LargeBinary,
     Select,
@@ -17,30 +16,34 @@ from sqlalchemy import (
     case,
     cast,
     column,
-    false,
+    delete,
     func,
     select,
 )
 from sqlalchemy.dialects import postgresql
 
-from langgraph_compat.backends.base import Backend, Opener, Preconditions, StaleError, held_lock, lock_lost
+from langgraph_compat.backends.base import Backend, Opener, held_lock, lock_lost, tagged_rows
+from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.backends.postgres import losses, reads
 from langgraph_compat.backends.postgres.admin import PostgresAdmin
+from langgraph_compat.backends.postgres.advisory_locks import as_writer, has_room, key_of, take, try_to_take
+from langgraph_compat.backends.postgres.blobs import BlobBuilder, BlobChecks
 from langgraph_compat.backends.postgres.dialect import PostgresDialect
-from langgraph_compat.backends.postgres.schemas import HAS_CITUS, has_moved
+from langgraph_compat.backends.postgres.schemas import HAS_CITUS
 from langgraph_compat.db import driver_errors, piece_queries, sql
-from langgraph_compat.db.connection import Connection, UnpreparedError
+from langgraph_compat.db.connection import UnpreparedError
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_rows
 from langgraph_compat.db.sql import Expression, OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.wire import json_codec, postgres_document, sqlite_document
+from langgraph_compat.wire import compact, json_codec, postgres_document, sqlite_document
 from langgraph_compat.wire.records import (
+    TASKS,
     Address,
+    BlobKey,
     Checkpoint,
     CheckpointRecord,
-    Inline,
     Metadata,
     Serialized,
     Value,
@@ -60,52 +63,8 @@ def isolation(write: bool) -> str:
     return f"ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ READ ONLY'}"
 
 
-# Postgres: writers share a lock on their thread, and whatever deletes or copies its rows takes it alone.
-#
-# The server's table of locks is small, and a lock lasts until its transaction ends. So an application's transaction
-# that touches many threads closes a gate instead of locking more of them: the one that every excluder passes if it
-# only writes, and also the one that every writer passes if it excludes writers.
-
-MOST_PER_TRANSACTION = 500
-
-_THREADS, _GATES = constant(0x6C676370), constant(0x6C676367)
-_WRITERS_GATE, _EXCLUDERS_GATE = constant(1), constant(2)
-# Notes the key in a setting that ends with the transaction, as its locks do. True while there is room for it.
-_COUNT = """
-SELECT CASE WHEN strpos(keys, $1::text) > 0 THEN true WHEN length(keys) >= $2::int THEN false
-    ELSE set_config('langgraph_compat.locked', keys || $1::text, true) IS NOT NULL END AS has_room
-FROM coalesce(current_setting('langgraph_compat.locked', true), '') AS keys"""
-
-
-def key_of(thread_id: str) -> int:
-    return crc32(thread_id.encode()) >> 1
-
-
-def as_writer() -> list[Expression]:
-    """The calls that take a writer's locks, in order. The thread's key is the parameter `lock`."""
-    shared = func.pg_advisory_xact_lock_shared
-    return [shared(_GATES, _WRITERS_GATE), shared(_THREADS, bindparam("lock", type_=Integer))]
-
-
-def take(tables: Tables, excludes: bool, has_room: bool) -> Any:
-    shared, alone = func.pg_advisory_xact_lock_shared, func.pg_advisory_xact_lock
-    if has_room:
-        gates = shared(_GATES, _WRITERS_GATE), shared(_GATES, _EXCLUDERS_GATE)
-        calls = [*gates, alone(_THREADS, bindparam("lock", type_=Integer))]
-    else:
-        calls = [(alone if excludes else shared)(_GATES, _WRITERS_GATE), alone(_GATES, _EXCLUDERS_GATE)]
-    return select(*(call.is_(None) for call in calls))
-
-
-def try_to_take(key: Expression) -> Expression:
-    """Whether the locks that exclude a thread's writers were free, and are now held."""
-    shared = func.pg_try_advisory_xact_lock_shared
-    passed = shared(_GATES, _WRITERS_GATE, type_=Boolean) & shared(_GATES, _EXCLUDERS_GATE, type_=Boolean)
-    return case((passed, func.pg_try_advisory_xact_lock(_THREADS, key)), else_=false())
-
-
-def _take_here(tables: Tables, excludes: bool, has_room: bool) -> Any:
-    return take(tables, excludes, has_room).add_columns(constant(HAS_CITUS))
+def _take_here(tables: Tables, excludes: bool, fits: bool) -> Any:
+    return take(tables, excludes, fits).add_columns(constant(HAS_CITUS))
 
 
 def _try_to_take_here(tables: Tables) -> Any:
@@ -119,16 +78,12 @@ def _check_no_citus(has_citus: bool) -> None:
         raise UnpreparedError
 
 
-def _has_room(conn: Connection, thread_id: str) -> bool:
-    key = f"{key_of(thread_id):08x},"
-    return not conn.in_callers_transaction or conn.execute(_COUNT, (key, len(key) * MOST_PER_TRANSACTION))[0][0]
-
-
 # Rows by the attribute name of their table, and what to do with those that are stored already.
 Inserts: TypeAlias = dict[tuple[str, OnConflict], list[Row]]
 
-STORED, _LOCK_LOST, _STALE, _FOUND_CITUS, _MOVED = range(5)
+STORED, _LOCK_LOST, _STALE, _FOUND_CITUS = range(4)
 _WRITE_VALUE = ("channel", "type", "blob")
+_NO_BLOB_CHECKS = BlobChecks()
 
 
 def bulk_insert(tables: Tables, name: str, conflict: OnConflict) -> Any:
@@ -184,18 +139,17 @@ def bulk_params(table: Table, rows: Iterable[Sequence[Any]]) -> dict[str, Any]:
 
 
 class Checks(NamedTuple):
-    """Which of the `Preconditions` a write has. Each combination is a statement of its own."""
+    """Which conditions a `Change` has. Each combination is a statement of its own."""
 
     holder: bool
     parent: bool
     blobs: bool
     unused: bool
     pieces: bool
-    place: bool = False
 
 
 def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Select[Any]:
-    """Takes a writer's locks, and checks `Preconditions`.
+    """Takes a writer's locks, and checks the conditions of a `Change`.
 
     The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
     committed in between: a parent or a top piece that is still there has everything it refers to.
@@ -204,8 +158,6 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
     checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
     if not expects_citus:
         checks.append((constant(HAS_CITUS), _FOUND_CITUS))
-    if wanted.place:
-        checks.append((has_moved(tables), _MOVED))
     if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
     if wanted.parent:
@@ -233,7 +185,7 @@ def row_of_params(table: Table, prefix: str) -> list[Expression]:
 
 
 def _guarded_insert(tables: Tables, inserts: tuple[tuple[str, OnConflict, bool], ...], checks: Checks) -> Any:
-    """Check `Preconditions` and insert into several tables, atomically, in one statement."""
+    """Check the conditions and insert into several tables, atomically, in one statement."""
     checked = verdict(tables, checks).cte("verdict")
     passed = select(checked.c.outcome).scalar_subquery() == constant(STORED)
 
@@ -251,6 +203,12 @@ def param_names(prefix: str, count: int) -> list[str]:
     return [f"{prefix}{n}" for n in range(count)]
 
 
+def _delete_blobs(tables: Tables) -> Any:
+    table = tables.blobs
+    versions = tables.dialect.one_of(table.c.version, "versions")
+    return delete(table).where(sql.in_namespace(table), table.c.channel == sql.text_param("channel"), versions)
+
+
 def _writes(rows: list[list[bytes]] | None) -> list[Write]:
     return [
         Write(path.decode(), task_id.decode(), int(idx), channel.decode(), _stored(tag, data))
@@ -264,10 +222,13 @@ def _stored(tag: bytes | None, data: bytes | None) -> Serialized:
 
 class PostgresBackend(Backend):
     name, title = "postgresql", "Postgres"
-    dialect, admin = PostgresDialect(), PostgresAdmin
+    dialect, admin, builder = PostgresDialect(), PostgresAdmin, BlobBuilder
+    values_table, value_data_column = "blobs", "blob"
     writes_table, write_data_column = "checkpoint_writes", "blob"
+    excluded_metadata = frozenset(["writes"])
+    commits_lone_statements, statements_per_piece = True, 0
     js_saver_stores_task_paths = True
-    stores_blobs_separately = keeps_sends_on_parent = drops_writes_metadata = has_migration_ledger = True
+    stores_blobs_separately = keeps_sends_on_parent = True
     stores_any_text = False
     filters_metadata = has_schemas = is_server = True
 
@@ -338,16 +299,6 @@ class PostgresBackend(Backend):
         )
         return checkpoint, [(*record.address[:2], channel, version, *value) for channel, version, value in blobs]
 
-    def blobs_at(self, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
-        place = {"thread": address.thread_id, "ns": address.namespace}
-        found = self.conn.run(reads.blobs, versions=sql.json_text(versions), **place)
-        return {channel: serialized_of(tag, data) for channel, tag, data in found}
-
-    def held_inline(self, address: Address, versions: Mapping[str, str]) -> list[tuple[str, tuple[Inline, ...]]]:
-        place = {"thread": address.thread_id, "ns": address.namespace, "id": address.checkpoint_id}
-        found = self.conn.run(reads.users, versions=sql.json_text(versions), **place) if versions else []
-        return [(channel, () if text is None else (json_codec.parse(text),)) for channel, text in found]
-
     def numbered_blobs(
         self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
     ) -> list[Row]:
@@ -357,56 +308,78 @@ class PostgresBackend(Backend):
     def inline_sizes(self, thread_id: str) -> dict[str, int]:
         return {channel: int(size) for channel, size in self.conn.run(reads.inline_sizes, thread=thread_id)}
 
-    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
-        checkpoint, blobs = self.rows_of(record)
-        if preconditions.listed is not None:
-            checkpoint = (*checkpoint[:4], losses.listing(preconditions.listed), *checkpoint[5:])
-        inserts: Inserts = {
-            ("checkpoints", ("type", "checkpoint", "metadata")): [checkpoint],
-            ("blobs", "keep"): blobs,
-        }
-        self._insert(record.address, inserts, preconditions, record.parent_id)
-        for channel, version in preconditions.blobless.items():
-            losses.note_blobless(record.address, channel, version)
+    def parent_sends(self, record: CheckpointRecord) -> list[Serialized]:
+        if isinstance(record.checkpoint, Serialized) or record.checkpoint.v >= 4 or not record.parent_id:
+            return []
+        writes = self.writes_at(record.address._replace(checkpoint_id=record.parent_id))
+        return [write.value for write in writes if write.channel == TASKS]
 
-    def put_writes(
-        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
-    ) -> None:
-        # One statement may not update a row twice, and the last of two equal keys is the one that stays.
-        unique = list({(write.task_id, write.idx): write for write in writes}.values()) if replace else writes
-        self._insert(
-            address, {("writes", _WRITE_VALUE if replace else "keep"): write_rows(address, unique)}, preconditions
-        )
+    def compact_values(self, thread_id: str) -> Iterator[tuple[Address | BlobKey, str, Value]]:
+        blobs = "blobs", compact.TAGS, "channel", "version", "blob"
+        for namespace, tag, channel, version, data in self.conn.run(tagged_rows, *blobs, thread=thread_id):
+            yield BlobKey(namespace, channel, version), channel, serialized_of(tag, data)
+        for namespace, checkpoint_id, document in self.conn.run(reads.with_stowed_values, thread=thread_id):
+            if isinstance(held := postgres_document.from_rows(document, ()), Checkpoint):
+                for channel, value in held.channel_values.items():
+                    yield Address(thread_id, namespace, checkpoint_id), channel, value
 
-    def _insert(
-        self,
-        address: Address,
-        inserts: Inserts,
-        preconditions: Preconditions,
-        parent_id: str | None = None,
-    ) -> None:
-        inserts["pieces", "keep"] = piece_queries.rows_of(address.thread_id, preconditions.new_pieces)
+    @staticmethod
+    def blob_versions(tables: Tables) -> Expression:
+        return tables.dialect.json_text_at(tables.checkpoints.c.checkpoint, "channel_versions")
+
+    @staticmethod
+    def has_inline_values(tables: Tables) -> Expression:
+        inline = tables.dialect.json_text_at(tables.checkpoints.c.checkpoint, "channel_values")
+        for nothing in "null", "true":  # the second marks a snapshot
+            inline = func.replace(inline, constant(f"'\": {nothing}'"), constant("''"))
+        return inline.like(constant("'%\": %'"))
+
+    def blob_sizes(self, thread_id: str) -> dict[BlobKey, int]:
+        return {BlobKey(*row[:3]): row[3] for row in self.conn.run(reads.blob_sizes, thread=thread_id)}
+
+    def remove_blobs(self, thread_id: str, keys: Iterable[BlobKey]) -> None:
+        for (namespace, channel), group in groupby(sorted(keys), lambda key: key[:2]):
+            versions = sql.json_text([key.version for key in group])
+            self.conn.run(_delete_blobs, thread=thread_id, ns=namespace, channel=channel, versions=versions)
+
+    def store(self, change: Change, waiting: Sequence[Change] = ()) -> None:
+        """One statement, `_guarded_insert`. The server lets concurrent commits share a sync by itself."""
+        address, record, pieces = change.address, change.record, change.pieces
+        blobs: BlobChecks = change.details or _NO_BLOB_CHECKS
+        inserts: Inserts = {}
+        if record is not None:
+            row, blob_rows = self.rows_of(record)
+            if blobs.listed is not None:
+                row = (*row[:4], losses.listing(blobs.listed), *row[5:])
+            inserts["checkpoints", ("type", "checkpoint", "metadata")] = [row]
+            if blob_rows:
+                inserts["blobs", "keep"] = blob_rows
+        if change.writes and change.replaces:
+            # One statement may not update a row twice, and the last of two equal keys is the one that stays.
+            unique = {(write.task_id, write.idx): write for write in change.writes}
+            inserts["writes", _WRITE_VALUE] = write_rows(address, [*unique.values()])
+        elif change.writes:
+            inserts["writes", "keep"] = write_rows(address, change.writes)
+        if pieces.new:
+            inserts["pieces", "keep"] = piece_queries.rows_of(address.thread_id, pieces.new)
         checks = Checks(
-            preconditions.holder is not None,
-            preconditions.parent or bool(preconditions.blobs),
-            bool(preconditions.blobs or preconditions.no_blobs),
-            bool(preconditions.unused),
-            bool(preconditions.old_pieces),
+            holder=change.holder is not None,
+            parent=change.needs_parent or bool(blobs.shared),
+            blobs=bool(blobs.shared or blobs.absent),
+            unused=bool(blobs.unused),
+            pieces=bool(pieces.old),
         )
         params = {
             "thread": address.thread_id,
             "ns": address.namespace,
             "id": address.checkpoint_id,
-            "parent": parent_id,
-            "holder": preconditions.holder,
-            "ids": b"".join(sorted(preconditions.old_pieces)),
+            "parent": record and record.parent_id,
+            "holder": change.holder,
+            "ids": b"".join(sorted(pieces.old)),
+            "expected_blobs": checks.blobs and reads.expected_blobs(blobs.shared, blobs.absent),
+            "unused": checks.unused and sql.json_text(blobs.unused),
         }
-        if checks.blobs:
-            params["expected_blobs"] = reads.expected_blobs(preconditions.blobs, preconditions.no_blobs)
-        if checks.unused:
-            params["unused"] = sql.json_text(preconditions.unused)
-        outcome = self._insert_if({insert: rows for insert, rows in inserts.items() if rows}, checks, params)
-        if outcome != STORED:
+        if (outcome := self._insert_if(inserts, checks, params)) != STORED:
             raise StaleError if outcome == _STALE else lock_lost(address.thread_id)
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
@@ -418,36 +391,18 @@ class PostgresBackend(Backend):
                 params.update(zip(param_names(name, len(rows[0])), rows[0], strict=True))
             else:
                 params |= bulk_params(getattr(conn.tables, name), rows)
-        params["lock"], outcome = self._writer_key(params["thread"]), _MOVED
         try:
-            if conn.locate and (checks.pieces or ("pieces", "keep") in inserts):
-                outcome = self._insert_in_usual_place(tuple(shapes), checks, params)
-            if outcome == _MOVED:
-                [(outcome,)] = conn.run(_guarded_insert, tuple(shapes), checks, **params)
+            [(outcome,)] = conn.run(
+                _guarded_insert, tuple(shapes), checks, lock=self._writer_key(params["thread"]), **params
+            )
         except Exception as error:
             # Citus refuses most forms of this statement on distributed tables.
             if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
                 _check_no_citus(conn.execute(f"SELECT {HAS_CITUS}")[0][0])
             raise
-        _check_no_citus(outcome == _FOUND_CITUS)
+        if outcome == _FOUND_CITUS:
+            raise UnpreparedError
         return int(outcome)
-
-    def _insert_in_usual_place(self, shapes: Hashable, checks: Checks, params: dict[str, Any]) -> int:
-        """Saves asking an application's connection where our own tables are: the statement checks a guess.
-
-        It follows the search path, so that a wrong guess touches no other tenant's checkpoint tables.
-        """
-        conn, place = self.conn, self.conn.usual_place
-        if place is None or not conn.commits_each_statement:
-            return _MOVED
-        compiled = sql.compiled(_guarded_insert, conn.tables, (shapes, checks._replace(place=True)))
-        try:
-            return int(conn.run_compiled(compiled, params | {"named": place.named, "place": place.spelled})[0][0])
-        except Exception as error:
-            # This tenant has none of our tables yet, or may not use them.
-            if driver_errors.code(error) not in ("42501", "42P01", "42703"):
-                raise
-        return _MOVED
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address
@@ -478,7 +433,7 @@ class PostgresBackend(Backend):
         return {channel: follow(address, channel, partial(step, channel)) for channel in found}
 
     def exclude_writers(self, thread_id: str) -> None:
-        self._take(thread_id, True, _has_room(self.conn, thread_id))
+        self._take(thread_id, True, has_room(self.conn, thread_id))
 
     def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
         rows = self.conn.run(_try_to_take_here, keys=sql.json_text([*map(key_of, thread_ids)]))
@@ -488,10 +443,10 @@ class PostgresBackend(Backend):
 
     def _writer_key(self, thread_id: str) -> int:
         """The `lock` for a write. Past the limit it is one that no thread has, and the gate does the work."""
-        if _has_room(self.conn, thread_id):
+        if has_room(self.conn, thread_id):
             return key_of(thread_id)
         self._take(thread_id, False, False)
         return -1
 
-    def _take(self, thread_id: str, excludes: bool, has_room: bool) -> None:
-        _check_no_citus(self.conn.run(_take_here, excludes, has_room, lock=key_of(thread_id))[0][-1])
+    def _take(self, thread_id: str, excludes: bool, fits: bool) -> None:
+        _check_no_citus(self.conn.run(_take_here, excludes, fits, lock=key_of(thread_id))[0][-1])

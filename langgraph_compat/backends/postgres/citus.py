@@ -9,8 +9,9 @@ from typing import Any
 from sqlalchemy import Double, Integer, Table, bindparam, cast, extract, func, select, update
 from sqlalchemy.dialects import postgresql
 
-from langgraph_compat.backends.postgres import backend
-from langgraph_compat.backends.postgres.backend import STORED, Checks, Inserts, PostgresBackend, key_of
+from langgraph_compat.backends.postgres import advisory_locks, backend
+from langgraph_compat.backends.postgres.advisory_locks import key_of
+from langgraph_compat.backends.postgres.backend import STORED, Checks, Inserts, PostgresBackend
 from langgraph_compat.backends.postgres.citus_admin import CitusAdmin
 from langgraph_compat.backends.postgres.dialect import PostgresDialect
 from langgraph_compat.db import sql
@@ -42,11 +43,11 @@ def _on_threads_node(tables: Tables, statement: Any) -> Any:
 
 
 def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
-    return _on_threads_node(tables, backend.take(tables, excludes, has_room))
+    return _on_threads_node(tables, advisory_locks.take(tables, excludes, has_room))
 
 
 def _try_to_take(tables: Tables) -> Any:
-    return _on_threads_node(tables, select(backend.try_to_take(bindparam("lock", type_=Integer))))
+    return _on_threads_node(tables, select(advisory_locks.try_to_take(bindparam("lock", type_=Integer))))
 
 
 def _verdict(tables: Tables, checks: Checks) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Double, Table, TableClause, Text, any_, case, cast, extract, false, func, select
+from sqlalchemy import Double, LargeBinary, Table, TableClause, Text, any_, case, cast, extract, false, func, select
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import asyncpg
 
@@ -54,3 +54,6 @@ class PostgresDialect(Dialect):
         # The subquery hides the count from the planner, which would otherwise plan each call anew.
         length = select(func.length(data)).scalar_subquery()
         return func.generate_series(constant(1), length, step).table_valued("at").render_derived()
+
+    def bytes_contain(self, data: Expression, part: Expression) -> Expression:
+        return func.pg_catalog.position(data, cast(part, LargeBinary)) > constant(0)

@@ -13,7 +13,7 @@ from sqlalchemy import Text, cast, func, select, true, update
 
 from langgraph_compat._util import LRUCache
 from langgraph_compat.backends.base import MissingBlobError
-from langgraph_compat.backends.postgres.reads import blob_at
+from langgraph_compat.backends.postgres.reads import blob_at, blobs_at
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.rows import metadata_of
@@ -163,7 +163,7 @@ def _stores_every_version(conn: Connection, step: _Step, parent: _Step) -> bool:
         return False
     earlier, versions = parent.fields.get("channel_versions") or {}, step.fields["channel_versions"]
     new = {name: version_key(version) for name, version in versions.items() if earlier.get(name) != version}
-    return any(blob.tag == "empty" for blob in conn.backend.blobs_at(step.address, new).values())
+    return any(blob.tag == "empty" for blob in blobs_at(conn, step.address, new).values())
 
 
 def _left_a_value(conn: Connection, channel: str, step: _Step, parent: _Step, older: Iterable[_Step]) -> bool:

@@ -14,9 +14,12 @@ from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import array
 
 from langgraph_compat.db import sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.rows import serialized_of
 from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.postgres_document import SEALED
+from langgraph_compat.wire.postgres_document import SEALED, STOWED
+from langgraph_compat.wire.records import Address, Serialized
 
 _ONE = constant(1)
 
@@ -214,7 +217,7 @@ def any_used_nearby(tables: Tables) -> Any:
     return select(_ONE).select_from(nearby.join(wanted, true())).where(version == wanted.c.value).exists()
 
 
-def blobs(tables: Tables) -> Any:
+def _blobs(tables: Tables) -> Any:
     wanted = _listed("versions")
     blob = _blob(tables, wanted).lateral()
     return select(wanted.c.key, blob.c.type, blob.c.blob).select_from(wanted.join(blob, true()))
@@ -251,3 +254,23 @@ def inline_sizes(tables: Tables) -> Any:
         .where(sql.in_thread(tables.checkpoints))
         .group_by(value.key)
     )
+
+
+def blob_sizes(tables: Tables) -> Any:
+    row = tables.blobs.c
+    columns = row.checkpoint_ns, row.channel, row.version, tables.dialect.stored_size(row.blob)
+    return select(*columns).where(sql.in_thread(tables.blobs))
+
+
+def with_stowed_values(tables: Tables) -> Any:
+    """A value without a version can have no blob, and is kept in the checkpoint's document."""
+    row = tables.checkpoints.c
+    stowed = tables.dialect.json_text_at(row.checkpoint, STOWED)
+    found = select(row.checkpoint_ns, row.checkpoint_id, cast(row.checkpoint, Text))
+    return found.where(sql.in_thread(tables.checkpoints), stowed.is_not(None))
+
+
+def blobs_at(conn: Connection, address: Address, versions: Mapping[str, str]) -> dict[str, Serialized]:
+    """The blobs of a namespace's channels at these versions."""
+    found = conn.run(_blobs, versions=sql.json_text(versions), thread=address.thread_id, ns=address.namespace)
+    return {channel: serialized_of(tag, data) for channel, tag, data in found}

@@ -12,7 +12,6 @@ from langgraph_compat.db import driver_errors, sql
 from langgraph_compat.db.connect.sqlite_files import no_file_named
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Row
-from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError, RefusedError
 
 # The first release with `pragma_table_xinfo`. Upserts came in 3.24, and window functions in 3.25.
@@ -51,6 +50,8 @@ def _require_supported_library(conn: Connection) -> None:
 
 
 class SqliteAdmin(Admin):
+    has_settings = True
+
     def find_place(self, schema: str | None) -> Place:
         if self.conn.schema_map.get(None) is not None:
             raise InvalidInputError(
@@ -61,9 +62,6 @@ class SqliteAdmin(Admin):
 
     def schema_for(self, place: Place, given: str | None, intent: Intent) -> None:
         return None
-
-    def schemas_with_strays(self) -> list[Tables]:
-        return []
 
     def columns(self, names: Sequence[str]) -> list[Row]:
         _require_supported_library(self.conn)

@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,33 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import sqlite
 
-from langgraph_compat.backends.base import Backend, Opener, Preconditions, StaleError
+from langgraph_compat.backends.base import Backend, Opener, tagged_rows
+from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.backends.sqlite.admin import SqliteAdmin
 from langgraph_compat.backends.sqlite.dialect import SqliteDialect
 from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db.connect.connector import is_abandoned
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of, write_rows
 from langgraph_compat.db.sql import OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire import sqlite_document
-from langgraph_compat.wire.records import Address, CheckpointRecord, Write
+from langgraph_compat.wire.language import language_of
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write
 
-CHECKPOINT_CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
+_CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
 _WRITE_VALUE = ("task_path", "channel", "type", "value")
 _WALK_BYTES = 2**20
+# The most changes in one transaction, which bounds how long other processes are kept out.
+_LARGEST_GROUP = 64
+# In sizes by channel, this stands for the checkpoints whose channels cannot be told apart.
+ENCRYPTED = "(encrypted checkpoints)"
 _metadata_json = json.JSONEncoder(ensure_ascii=False).encode  # the official saver's spelling
 
 
 def _checkpoints(tables: Tables, comparison: str | None) -> Any:
     table = tables.checkpoints
-    statement = select(table.c.checkpoint_id, *(table.c[name] for name in CHECKPOINT_CONTENT))
+    statement = select(table.c.checkpoint_id, *(table.c[name] for name in _CONTENT))
     statement = statement.where(sql.in_namespace(table)).order_by(table.c.checkpoint_id.desc())
     if comparison is not None:
         statement = statement.where(table.c.checkpoint_id.op(comparison)(sql.text_param("id")))
@@ -58,18 +65,35 @@ def _exists(tables: Tables) -> Any:
     return select(constant(1)).where(sql.at_checkpoint(tables.checkpoints))
 
 
+def _ids(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    return select(row.checkpoint_ns, row.checkpoint_id).where(sql.in_thread(tables.checkpoints))
+
+
 def _row_of(record: CheckpointRecord) -> Row:
-    """A record's row in `checkpoints`. To choose the document's form, pass a record that is already whole."""
+    checkpoint = record.checkpoint
+    if isinstance(checkpoint, Checkpoint):
+        checkpoint = sqlite_document.join(checkpoint, js=language_of(record) != "python")
     metadata = _metadata_json(record.metadata).encode(errors="backslashreplace")
-    return (*record.address, record.parent_id, *sqlite_document.join(record.checkpoint), metadata)
+    return (*record.address, record.parent_id, *checkpoint, metadata)
+
+
+def _take_next(waiting: Sequence[Change]) -> Change | None:
+    for change in list(waiting):
+        if not (change.is_taken or change.context.run(is_abandoned)):
+            change.is_taken = True
+            return change
+    return None
 
 
 class SqliteBackend(Backend):
     name, title = "sqlite", "SQLite"
     dialect, admin = SqliteDialect(), SqliteAdmin
+    values_table, value_data_column = "checkpoints", "checkpoint"
     writes_table, write_data_column = "writes", "value"
+    commits_lone_statements, statements_per_piece = False, 1
     js_saver_stores_task_paths = False
-    stores_blobs_separately = keeps_sends_on_parent = drops_writes_metadata = has_migration_ledger = False
+    stores_blobs_separately = keeps_sends_on_parent = False
     stores_any_text = True
     filters_metadata = has_schemas = is_server = False
 
@@ -122,37 +146,69 @@ class SqliteBackend(Backend):
                 found[row[0]].append(write_of(*row[1:]))
         return found
 
-    def put(self, record: CheckpointRecord, preconditions: Preconditions) -> None:
-        # A checkpoint that is stored again keeps its parent, unless the new one is older and so closes no loop.
-        address, parent_id = record.address, record.parent_id
-        replaced = CHECKPOINT_CONTENT if parent_id and parent_id < address.checkpoint_id else CHECKPOINT_CONTENT[1:]
-        self._insert(address, "checkpoints", [_row_of(record)], replaced, preconditions, parent_id)
+    def store(self, change: Change, waiting: Sequence[Change] = ()) -> None:
+        """Whoever gets the connection also stores the changes that wait for it, so that they share one sync.
 
-    def put_writes(
-        self, address: Address, writes: Sequence[Write], replace: bool, preconditions: Preconditions
-    ) -> None:
-        self._insert(address, "writes", write_rows(address, writes), _WRITE_VALUE if replace else "keep", preconditions)
+        Their callers find that done when their own turn comes, which is after the commit.
+        """
+        if change.is_committed:
+            return
+        conn, group = self.conn, [change]
+        # A transaction that was open already may still be rolled back by its owner.
+        if change.is_taken or conn.inherited or conn.in_transaction or not conn.shares_commits:
+            waiting = ()
+        change.is_taken = True
+        try:
+            with conn.transaction():
+                self._insert(change)
+                # Asked last, since a run's checkpoint arrives while its task's writes are being inserted.
+                while waiting and len(group) < _LARGEST_GROUP and (other := _take_next(waiting)):
+                    group.append(other)
+                    other.context.run(self._insert, other)
+        except Exception:
+            if len(group) == 1:
+                raise
+            return self.store(change)  # each is now stored alone, so that only the one at fault fails
+        for other in group[1:]:
+            other.is_committed = True
 
-    def _insert(
-        self,
-        address: Address,
-        table: str,
-        rows: list[Row],
-        conflict: OnConflict,
-        preconditions: Preconditions,
-        parent_id: str | None = None,
-    ) -> None:
-        conn, (thread_id, namespace, _) = self.conn, address
-        with conn.transaction():
-            if preconditions.holder is not None:
-                self.check_holder(thread_id, preconditions.holder)
-            if preconditions.parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
-                raise StaleError
-            if preconditions.old_pieces and not piece_queries.all_stored(conn, thread_id, preconditions.old_pieces):
-                raise StaleError
-            if preconditions.new_pieces:
-                conn.insert("pieces", piece_queries.rows_of(thread_id, preconditions.new_pieces))
-            conn.insert(table, rows, conflict)
+    def _insert(self, change: Change) -> None:
+        conn, record, pieces = self.conn, change.record, change.pieces
+        thread_id, namespace, checkpoint_id = change.address
+        parent_id = record and record.parent_id
+        if change.holder is not None:
+            self.check_holder(thread_id, change.holder)
+        if change.needs_parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
+            raise StaleError
+        if pieces.old and not piece_queries.all_stored(conn, thread_id, pieces.old):
+            raise StaleError
+        if pieces.new:
+            conn.insert("pieces", piece_queries.rows_of(thread_id, pieces.new))
+        if record is not None:
+            # A checkpoint that is stored again keeps its parent, unless the new one is older and so closes no loop.
+            replaced = _CONTENT if parent_id and parent_id < checkpoint_id else _CONTENT[1:]
+            conn.insert("checkpoints", [_row_of(record)], replaced)
+        if change.writes:
+            conn.insert(
+                "writes", write_rows(change.address, change.writes), _WRITE_VALUE if change.replaces else "keep"
+            )
+
+    def compact_values(self, thread_id: str) -> Iterator[tuple[Address, str, Value]]:
+        containers = "checkpoints", sqlite_document.CONTAINER_TAGS, "checkpoint_id", "checkpoint"
+        for namespace, tag, checkpoint_id, data in self.conn.run(tagged_rows, *containers, thread=thread_id):
+            for channel, value in sqlite_document.contents(serialized_of(tag, data)).channel_values.items():
+                yield Address(thread_id, namespace, checkpoint_id), channel, value
+
+    def inline_sizes(self, thread_id: str) -> Mapping[str, int]:
+        sizes = Counter[str]()
+        for namespace, checkpoint_id in self.conn.run(_ids, thread=thread_id):
+            for _, _, tag, data, _ in self.conn.run(
+                _checkpoints, "=", thread=thread_id, ns=namespace, id=checkpoint_id, limit=1
+            ):
+                checkpoint = sqlite_document.split(serialized_of(tag, data))
+                values = {ENCRYPTED: checkpoint} if isinstance(checkpoint, Serialized) else checkpoint.channel_values
+                sizes.update({name: len(value.data) for name, value in values.items() if isinstance(value, Serialized)})
+        return sizes
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, _ = address

@@ -127,11 +127,6 @@ class BorrowedPsycopgConnection(Connection):
     def is_idle(self) -> bool:
         return self._unsynced is None and self.connection.pgconn.transaction_status == TransactionStatus.IDLE
 
-    @property
-    def commits_each_statement(self) -> bool:  # type: ignore[override]
-        pgconn = self.connection.pgconn
-        return bool(self.connection.autocommit) and not (pgconn.transaction_status or pgconn.pipeline_status)
-
     def claim(self) -> None:
         """A streamed transaction makes each of its calls in a new context."""
         if self not in (borrowed := _borrowed.get()):

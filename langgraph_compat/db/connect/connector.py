@@ -228,8 +228,6 @@ class Options:
     read_only: bool = False
     # Refuse a database that has no checkpoint tables, instead of creating them.
     must_exist: bool = False
-    # Runs in each migration of existing tables, for changes to rows that only a layout understands.
-    repair: Callable[[Connection], None] | None = None
 
 
 class Location(NamedTuple):

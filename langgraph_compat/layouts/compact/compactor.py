@@ -4,15 +4,19 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
-from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.changes import Pieces
 from langgraph_compat.layouts.compact import chunker
 from langgraph_compat.reader.pieces import KnownTree, Leaves
 from langgraph_compat.wire import codec, compact
 from langgraph_compat.wire.compact import ID_SIZE, KEY_SIZE, MAX_HEIGHT, DataKey, Head, Small
 from langgraph_compat.wire.compact_frames import frame
 from langgraph_compat.wire.records import Cipher, PieceId, Serialized, encrypted
+
+# Gives the stored tree that a channel's new value most resembles.
+FindBase: TypeAlias = Callable[[str, Serialized], KnownTree | None]
 
 SMALLEST_TREE = 2048
 # A level with no more ids than this stays in the head.
@@ -109,20 +113,21 @@ def _sealed_null(cipher: Cipher) -> Serialized:
     return _sealed_nulls.get(cipher) or _sealed_nulls.setdefault(cipher, encrypted(codec.NULL, cipher))
 
 
+def _last_tree(trees: dict[str, KnownTree], channel: str, value: Serialized) -> KnownTree | None:
+    return trees.get(channel)
+
+
 class Compactor:
-    """Turns the values of one write into heads, and adds the pieces that they lack to `preconditions`."""
+    """Turns the values of one write into heads, and adds the pieces that they lack to `pieces`."""
 
     # False for values that are about to be compressed together.
     compresses = True
 
-    def __init__(self, preconditions: Preconditions, cipher: Cipher | None = None) -> None:
-        self._preconditions = preconditions
-        self._cipher = cipher
+    def __init__(self, pieces: Pieces, cipher: Cipher | None = None, find_base: FindBase | None = None) -> None:
+        """By default, a value builds on the last one of its channel that was encoded here."""
+        self._pieces, self._cipher = pieces, cipher
         self.trees: dict[str, KnownTree] = {}
-
-    def _base(self, channel: str, value: Serialized) -> KnownTree | None:
-        """The stored tree that a channel's new value most resembles."""
-        return self.trees.get(channel)
+        self._base: FindBase = find_base or partial(_last_tree, self.trees)
 
     def encode(self, channel: str, value: Serialized) -> Serialized:
         """`value` is plain; it is encrypted here if there is a cipher."""
@@ -162,7 +167,7 @@ class Compactor:
         if key is not None and sealing is not None:
             prefix = key.encrypt(frame(tree.head.prefix, compress=False))
             tree.head = tree.head._replace(prefix=prefix, cipher=sealing[0], sealed_key=sealing[1])
-        self._preconditions.new_pieces |= new
+        self._pieces.new |= new
         self.trees[channel] = tree
         tree.stored = tree.stored or compact.write_head(tree.head)
         return tree.stored
@@ -171,7 +176,7 @@ class Compactor:
         head, pieces = compact.unbundle(value.data)
         new = self._missing(set(pieces), self._base(channel, value))
         self.trees[channel] = KnownTree(head, {}, unread=set(pieces))
-        self._preconditions.new_pieces |= {piece_id: pieces[piece_id] for piece_id in new}
+        self._pieces.new |= {piece_id: pieces[piece_id] for piece_id in new}
         return compact.write_head(head)
 
     def _missing(self, ids: set[PieceId], base: KnownTree | None) -> set[PieceId]:
@@ -182,7 +187,7 @@ class Compactor:
 
     def _count_on(self, base: KnownTree) -> None:
         """Pieces are deleted only when nothing reaches them, so a tree's top vouches for all of it."""
-        self._preconditions.old_pieces.update(base.head.top_ids)
+        self._pieces.old.update(base.head.top_ids)
 
 
 def _keyed(base: KnownTree | None, cipher: Cipher) -> tuple[KnownTree | None, DataKey, tuple[str, bytes]]:

@@ -78,7 +78,7 @@ def replace_writes(conn: Connection, address: Address, writes: Sequence[Write]) 
 
 
 def delete_namespace(conn: Connection, thread_id: str, namespace: str) -> None:
-    for name in ("checkpoints", "writes", *(["blobs"] if conn.backend.stores_blobs_separately else [])):
+    for name in dict.fromkeys(["checkpoints", "writes", conn.backend.values_table]):
         conn.run(_delete_namespace, name, thread=thread_id, ns=namespace)
 
 

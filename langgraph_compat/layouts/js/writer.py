@@ -1,4 +1,9 @@
-"""Writing live checkpoints in JS form."""
+"""Writing live checkpoints in JS form, under the names that LangGraph.js will look for.
+
+A JS name can be worked out only once the checkpoint that it descends from is stored, and LangGraph may store that
+checkpoint last. So early rows are committed under their Python names, and renamed in the transaction that stores
+what they waited for. `RowPlacer` runs while the thread's other writers are kept out.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,12 +12,12 @@ from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_compat.backends.base import Preconditions
+from langgraph_compat.backends.changes import Change, Put
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import write_rows
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.layouts.base import Layout
+from langgraph_compat.layouts.encoder import PlainEncoder
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming, resolvers
 from langgraph_compat.layouts.js.bookkeeping import opened
 from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
@@ -23,11 +28,11 @@ from langgraph_compat.layouts.js.stock.differences import EDITS
 from langgraph_compat.layouts.js.task_matching import StepTasks, is_call_path, task_losses
 from langgraph_compat.layouts.js.to_js import value_to_js
 from langgraph_compat.layouts.js.to_python import value_to_python
-from langgraph_compat.layouts.python.writer import CheckpointWriter, Plan, Put, WriteAttempt, replaces_stored
+from langgraph_compat.layouts.writer import CheckpointWriter, release
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.wire import codec, sqlite_document
+from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import TRACE, PerLanguage
 from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.records import (
@@ -36,17 +41,12 @@ from langgraph_compat.wire.records import (
     Address,
     Checkpoint,
     CheckpointRecord,
+    Metadata,
     Serialized,
     Value,
     Write,
     parents_of,
 )
-
-# Rows under the names that LangGraph.js will look for, whatever order they arrive in.
-#
-# A JS name can be worked out only once the checkpoint that it descends from is stored, and LangGraph may
-# store that checkpoint last. So early rows are committed under their Python names, and renamed in the
-# transaction that stores what they waited for. Every function here runs under the thread's write lock.
 
 Placed: TypeAlias = tuple[CheckpointRecord, PerLanguage[str]]
 
@@ -58,47 +58,47 @@ class RowPlacer:
         self._thread, self._conn = thread, thread.conn
         self._parents = parents
         self._on_loss = on_loss
+        self._names: PerLanguage[str] | None = None
+        self._moved: list[Placed] = []
 
-    def put(self, address: Address, plan: Plan, preconditions: Preconditions) -> None:
-        namespace, names = self._thread.locate(address.namespace, self._parents)
-        moved = self._move(names) if names and namespace else []
+    def locate(self, address: Address) -> Address:
+        """The address under which a checkpoint is stored. Its subgraph's earlier rows move there first."""
+        namespace, self._names = self._thread.locate(address.namespace, self._parents)
+        self._moved = self._move(self._names) if self._names and namespace else []
+        return address._replace(namespace=namespace)
 
-        def insert(record: CheckpointRecord) -> None:
-            self._insert(record, names, preconditions)
-            if names:
-                self._settle_all([(record, names), *moved, *self._move_below(address.checkpoint_id)])
+    def put(self, change: Change) -> None:
+        """For a change at the address that `locate` gave."""
+        assert change.record is not None
+        record, names = replace(change.record, address=change.address), self._names
+        self._insert(record, names, change)
+        if names:
+            self._settle_all([(record, names), *self._moved, *self._move_below(record.address.checkpoint_id)])
 
-        plan(self._conn, address._replace(namespace=namespace), insert)
-
-    def put_writes(
-        self, address: Address, writes: tuple[Write, ...], replaces: bool, preconditions: Preconditions
-    ) -> None:
+    def put_writes(self, change: Change) -> None:
+        address, writes = change.address, tuple(change.writes)
         namespace, names = self._thread.locate(address.namespace, self._parents)
         address = address._replace(namespace=namespace)
         step = names and self._thread.step(names, address.checkpoint_id)
         if not (names and step):
-            self._thread.rows.put_writes(address, writes, replaces, preconditions)
+            self._conn.backend.store(replace(change, address=address))
             return
-        self._thread.rows.put_writes(address, self._renamed(step, writes), replaces, preconditions)
+        self._conn.backend.store(replace(change, address=address, writes=self._renamed(step, writes)))
         if any(map(bookkeeping.is_goto, writes)) and (record := self._thread.rows.get(*address)):
             self._thread.step_of(record, names)
             checkpoint = opened(record).checkpoint
             assert isinstance(checkpoint, Checkpoint)
-            self._insert(
-                replace(record, checkpoint=bookkeeping.with_gotos(checkpoint, record.writes)), None, Preconditions()
-            )
+            self._insert(replace(record, checkpoint=bookkeeping.with_gotos(checkpoint, record.writes)), None)
             self._settle_all(self._move_below(address.checkpoint_id))
             self._settle(address, names)
         elif any(write.channel == INTERRUPT and is_call_path(write.task_path) for write in writes):
             self._settle(address, names)  # Its caller may have reported the same interrupt first.
 
-    def _insert(self, record: CheckpointRecord, names: PerLanguage[str] | None, preconditions: Preconditions) -> None:
+    def _insert(self, record: CheckpointRecord, names: PerLanguage[str] | None, change: Change | None = None) -> None:
         if names:
             metadata = renaming.renamed_metadata(self._thread, record.metadata, names, "js")
             record = replace(record, metadata=metadata)
-        if not self._conn.backend.stores_blobs_separately:
-            record = replace(record, checkpoint=sqlite_document.join(record.checkpoint, js=True))
-        self._thread.rows.put(record, preconditions)
+        self._conn.backend.store(replace(change or Change(record.address), record=record))
 
     def _move_below(self, checkpoint_id: str) -> list[Placed]:
         """Move the subgraphs that descend from this checkpoint, outer ones first."""
@@ -122,7 +122,7 @@ class RowPlacer:
             self._conn.insert("writes", write_rows(new, self._conn.backend.writes_at(old)))
             if record := self._thread.rows.get(*old):
                 moved.append((replace(record, address=new), names))
-                self._insert(*moved[-1], Preconditions())
+                self._insert(*moved[-1])
         if checkpoint_ids:
             resolvers.delete_namespace(self._conn, thread_id, bookkeeping.UNPLACED + names.python)
         return moved
@@ -174,7 +174,7 @@ _READER = "LangGraph.js"
 
 
 def _with_agents_names(put: Put) -> Put:
-    """Channels are renamed before the put is planned, since the plan looks up their blobs. Values follow later."""
+    """Channels are renamed before the change is built, since the builder looks up their blobs. Values follow later."""
     # The stored metadata may exclude the key that names the agent.
     metadata = {**(put.config.get("metadata") or {}), **put.metadata}
     is_agent = recognition.python_evidence(put.checkpoint["channel_versions"], metadata) is not False
@@ -185,93 +185,106 @@ def _with_agents_names(put: Put) -> Put:
     )
 
 
-class JsWriter(CheckpointWriter):
-    def __init__(self, layout: Layout, db: Database, serializer: Serializer, reader: JsReader) -> None:
-        if serializer.cipher is not None:
-            raise InvalidInputError(
-                'LangGraph.js cannot read encrypted values, so layout="js" takes no EncryptedSerializer. '
-                "Choose another layout."
-            )
-        super().__init__(layout, db, serializer)
-        self._reader, self._inlines = reader, False
+class JsEncoder(PlainEncoder):
+    def __init__(self, serializer: Serializer, address: Address, reader: JsReader) -> None:
+        super().__init__(serializer, address)
+        self._reader, self.inlines = reader, False
 
-    def _readable(self, conn: Connection, thread_id: str, channel: str, blob: Serialized) -> Serialized:
-        return value_to_python(channel, blob, lambda _: None) or codec.NULL
+    def readable(self, conn: Connection, channel: str, stored: Serialized) -> Serialized:
+        return value_to_python(channel, stored, lambda _: None) or codec.NULL
 
-    def put(self, put: Put) -> None:
-        if put.checkpoint.get("pending_sends"):
-            raise RefusedError(
-                f'{put.address} has the `pending_sends` of a format below 4, which layout="js" cannot store. '
-                "Upgrade LangGraph to 0.5 or later."
-            )
+    def writes(self, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str) -> Sequence[Write]:
+        losses = Losses(self.address.thread_id)
+        translated = checkpoints.translated_writes(super().writes(writes, task_id, task_path), "js", losses.add)
+        self._reader.refuse(losses, _READER)
+        return translated
 
-        def send(attempt: WriteAttempt) -> None:
-            losses = Losses(put.address.thread_id)
-            metadata = checkpoints.metadata_to_js(put.metadata, losses.add)
-            self._reader.refuse(losses, _READER)
-            numbered = put._replace(checkpoint=checkpoints.translated_versions(put.checkpoint, "js"), metadata=metadata)
-            plan = self._plan(_with_agents_names(numbered), attempt)
-            self._commit(
-                put.address,
-                put.config,
-                lambda placer: placer.put(put.address, plan, attempt.preconditions),
-                put.metadata,
-            )
+    def whole(self, checkpoint: dict[str, Any]) -> Checkpoint:
+        return self.apart(checkpoint, (), ())
 
-        self._reader.check_unharmed(put.address.thread_id, put.config["configurable"].get("checkpoint_id"))
-        with self._repeating_refusals(put.address, put.config):
-            self._write(put.address, put.parent_id, send)
-
-    def _encoded(
-        self, put: Put, checkpoint: dict[str, Any], in_blobs: set[str], shared: Collection[str], attempt: WriteAttempt
-    ) -> Checkpoint:
-        values, losses = dict[str, Value](), Losses(put.address.thread_id)
-        for channel, value in checkpoint["channel_values"].items():
-            if type(value) in (upstream.TranscriptWrite, upstream.TranscriptRef):
-                raise RefusedError(
-                    f"Channel {channel!r} of {put.address} is a TranscriptChannel, which LangGraph.js does not "
-                    'have. With layout="js", use add_messages or a DeltaChannel.'
-                )
-            if channel not in shared:
-                values[channel] = attempt.value(channel, value)
+    def apart(self, checkpoint: dict[str, Any], inline: Collection[str], left_out: Collection[str]) -> Checkpoint:
+        live, losses = checkpoint["channel_values"], Losses(self.address.thread_id)
+        values: dict[str, Value] = {name: self.value(name, live[name]) for name in live if name not in left_out}
         encoded = Checkpoint({**checkpoint, "channel_values": None}, values)
         translated = checkpoints.translated_checkpoint(encoded, "js", losses.add)
         self._reader.refuse(losses, _READER)
 
         def edits() -> Value:  # They may be stored already, and so not among `values`.
-            return value_to_js(EDITS, attempt.value(EDITS, checkpoint["channel_values"][EDITS]), lambda _: None)
+            return value_to_js(EDITS, self.value(EDITS, live[EDITS]), lambda _: None)
 
-        is_agent = TRACE in translated.versions_seen
-        naming = recognition.naming_for(checkpoint, is_agent, edits if EDITS in checkpoint["channel_values"] else None)
+        naming = recognition.naming_for(checkpoint, TRACE in translated.versions_seen, edits if EDITS in live else None)
         return naming.checkpoint(translated, "js")
 
-    def put_writes(
-        self,
-        address: Address,
-        writes: Sequence[tuple[str, Any]],
-        task_id: str,
-        task_path: str,
-        config: RunnableConfig,
-    ) -> None:
-        def send(attempt: WriteAttempt) -> None:
-            losses = Losses(address.thread_id)
-            encoded = attempt.writes(writes, task_id, task_path)
-            translated = checkpoints.translated_writes(encoded, "js", losses.add)
-            self._reader.refuse(losses, _READER)
-            replaces = replaces_stored(writes)
-            self._commit(
-                address,
-                config,
-                lambda placer: placer.put_writes(address, translated, replaces, attempt.preconditions),
-                {},
+
+def _check_storable(put: Put) -> None:
+    if put.checkpoint.get("pending_sends"):
+        raise RefusedError(
+            f'{put.address} has the `pending_sends` of a format below 4, which layout="js" cannot store. '
+            "Upgrade LangGraph to 0.5 or later."
+        )
+    for channel, value in put.checkpoint["channel_values"].items():
+        if type(value) in (upstream.TranscriptWrite, upstream.TranscriptRef):
+            raise RefusedError(
+                f"Channel {channel!r} of {put.address} is a TranscriptChannel, which LangGraph.js does not "
+                'have. With layout="js", use add_messages or a DeltaChannel.'
             )
 
+
+class JsWriter(CheckpointWriter):
+    def __init__(self, db: Database, serializer: Serializer, reader: JsReader) -> None:
+        if serializer.cipher is not None:
+            raise InvalidInputError(
+                'LangGraph.js cannot read encrypted values, so layout="js" takes no EncryptedSerializer. '
+                "Choose another layout."
+            )
+        super().__init__(db, serializer)
+        self._reader = reader
+
+    def encoder(self, change: Change, base_id: str | None, in_full: bool) -> PlainEncoder:
+        return JsEncoder(self.serializer, change.address, self._reader)
+
+    def put(self, put: Put) -> None:
+        self._reader.check_unharmed(put.address.thread_id, put.config["configurable"].get("checkpoint_id"))
+        with self._repeating_refusals(put.address, put.config):
+            _check_storable(put)
+            metadata = checkpoints.metadata_to_js(put.metadata, (losses := Losses(put.address.thread_id)).add)
+            self._reader.refuse(losses, _READER)
+            numbered = checkpoints.translated_versions(put.checkpoint, "js")
+            super().put(_with_agents_names(put._replace(checkpoint=numbered, metadata=metadata)))
+
+    def put_writes(
+        self, address: Address, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str, config: RunnableConfig
+    ) -> None:
         self._reader.check_unharmed(address.thread_id, address.checkpoint_id)
         with self._repeating_refusals(address, config):
-            self._write(address, address.checkpoint_id, send)
+            super().put_writes(address, writes, task_id, task_path, config)
+
+    def store(self, change: Change, config: RunnableConfig) -> None:
+        address, record = change.address, change.record
+
+        def place(conn: Connection, placer: RowPlacer) -> None:
+            if record is None:
+                return placer.put_writes(change)
+            change.address = placer.locate(address)
+            placer.put(change)
+
+        self._commit(address, config, record.metadata if record else {}, place)
+
+    def store_after_reading(self, put: Put, change: Change, encoder: PlainEncoder, appends: dict[str, Any]) -> None:
+        def place(conn: Connection, placer: RowPlacer) -> None:
+            change.address = placer.locate(put.address)
+            replaced = self.build_after_reading(conn, put, change, encoder)
+            placer.put(change)
+            release(conn, replaced, change)
+
+        self._commit(put.address, put.config, put.metadata, place)
 
     def _commit(
-        self, address: Address, config: RunnableConfig, change: Callable[[RowPlacer], None], metadata: dict[str, Any]
+        self,
+        address: Address,
+        config: RunnableConfig,
+        metadata: Metadata,
+        place: Callable[[Connection, RowPlacer], None],
     ) -> None:
         """A task with no JS name has already run, so its writes are kept for Python before it is refused."""
         losses = Losses(address.thread_id)
@@ -279,7 +292,7 @@ class JsWriter(CheckpointWriter):
         def write(conn: Connection) -> DatabaseResolver:
             thread = self._reader.thread(conn, address.thread_id, config)
             thread.rows.exclude_writers(address.thread_id)
-            change(RowPlacer(thread, {**parents_of(metadata), **parents_in(config)}, losses.add))
+            place(conn, RowPlacer(thread, {**parents_of(metadata), **parents_in(config)}, losses.add))
             return thread
 
         self.db.write(write).remember()

@@ -1,9 +1,9 @@
 """LangGraph's rules for transcripts: append-only message lists that a checkpoint only points at."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-from langgraph_compat.backends.base import StaleError
+from langgraph_compat.backends.changes import Put, StaleError
 from langgraph_compat.db import transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import InvalidInputError, TranscriptConflictError
@@ -19,12 +19,11 @@ _LONGEST_POINTER = 4096
 _KINDS = frozenset([TranscriptWrite, TranscriptRef])
 
 
-def has_any(values: Mapping[str, Any]) -> bool:
-    return not _KINDS.isdisjoint(map(type, values.values()))
-
-
-def replace_writes(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Channel values with a pointer in place of each transcript write, and those writes by channel."""
+def with_pointers(put: Put) -> tuple[Put, dict[str, Any]]:
+    """The put with a pointer in place of each transcript write, and those writes by channel."""
+    values = put.checkpoint["channel_values"]
+    if _KINDS.isdisjoint(map(type, values.values())):
+        return put, {}
     writes = {
         channel: value
         if type(value) is TranscriptWrite
@@ -33,7 +32,7 @@ def replace_writes(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
         if type(value) in _KINDS
     }
     pointers = {channel: TranscriptRef(write.transcript_id, write.head) for channel, write in writes.items()}
-    return values | pointers, writes
+    return put._replace(checkpoint={**put.checkpoint, "channel_values": values | pointers}), writes
 
 
 def _pointers(
@@ -51,15 +50,9 @@ def _pointers(
     return {channel: value for channel, value in loaded.items() if type(value) is TranscriptRef}
 
 
-def insert(
-    conn: Connection,
-    serializer: Serializer,
-    address: Address,
-    parent_id: str | None,
-    writes: dict[str, Any],
-    changed: Collection[str],
-) -> None:
+def insert(conn: Connection, serializer: Serializer, put: Put, writes: dict[str, Any]) -> None:
     """Check one put's transcript writes and store their entries, inside that put's transaction."""
+    address, parent_id = put.address, put.parent_id
     conn.backend.exclude_writers(address.thread_id)
     if len({write.transcript_id for write in writes.values()}) < len(writes):
         raise InvalidInputError(f"{address} writes one transcript on two channels. Give each its own.")
@@ -79,7 +72,7 @@ def insert(
     created, entries = [], []
     for channel, write in writes.items():
         transcript = Transcript(*address[:2], write.transcript_id, write.parent_transcript_id, write.fork_seq)
-        if _check(conn, transcript, write, parent_heads, channel in changed):
+        if _check(conn, transcript, write, parent_heads, channel in put.new_versions):
             created.append(transcript)
         entries += [
             TranscriptEntry(

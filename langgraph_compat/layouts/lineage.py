@@ -2,14 +2,14 @@
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_compat.backends.base import Query
+from langgraph_compat.backends.changes import Put
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in, place_of
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import Address, Metadata
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Metadata, Query, updates_in
 
 
 def _has(conn: Connection, query: Query) -> bool:
@@ -37,9 +37,42 @@ def check_start(db: Database, config: RunnableConfig) -> None:
         raise _unknown_start(Address(thread_id, namespace, checkpoint_id))
 
 
-def starts_empty(metadata: Metadata) -> bool:
+def _starts_empty(metadata: Metadata) -> bool:
     """Whether LangGraph may have made this checkpoint as a thread's first."""
     return (metadata.get("source"), metadata.get("step")) in (("input", -1), ("update", 0))
+
+
+def checks_parent(put: Put) -> bool:
+    """A run stores its checkpoints in order, so only the one that it starts from can be made up."""
+    return put.parent_id is not None and (not put.is_run or _starts_empty(put.metadata))
+
+
+def needs_parent(put: Put) -> bool:
+    """Whether it has a DeltaChannel. Even a snapshot counts: if the thread was just deleted, so were early writes."""
+    values = put.checkpoint["channel_values"].values()
+    has_deltas = bool(put.metadata.get(DELTA_COUNTERS)) or upstream.DeltaSnapshot in map(type, values)
+    return has_deltas and put.parent_id is not None
+
+
+def lacks_ancestors(put: Put) -> bool:
+    """Whether it names no parent although a DeltaChannel is built from one."""
+    counters, values = put.metadata.get(DELTA_COUNTERS), put.checkpoint["channel_values"]
+    if put.parent_id is not None or not isinstance(counters, dict):
+        return False
+    return any(channel not in values and updates_in(put.metadata, channel) for channel in counters)
+
+
+def must_be_read_first(put: Put) -> bool:
+    """A script's put with no new version is an edit: any value may have changed, and the id may be stored."""
+    is_edit = not (put.is_run or put.new_versions) and bool(put.checkpoint["channel_versions"])
+    return is_edit or (put.parent_id is None and lacks_ancestors(put))
+
+
+def parent_is_gone(address: Address) -> RefusedError:
+    return RefusedError(
+        f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
+        "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
+    )
 
 
 def check_parent(conn: Connection, address: Address, parent_id: str, metadata: Metadata) -> None:
@@ -49,7 +82,7 @@ def check_parent(conn: Connection, address: Address, parent_id: str, metadata: M
         return
     if not _has(conn, Query(*place, before=address.checkpoint_id)):
         return
-    if starts_empty(metadata):
+    if _starts_empty(metadata):
         raise _unknown_start(Address(*place, parent_id))
     if ids.time_of(parent_id) is None or _has(conn, Query(*place, before=parent_id)):
         raise RefusedError(

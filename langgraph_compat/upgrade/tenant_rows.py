@@ -8,10 +8,12 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from sqlalchemy import Table
+
 from langgraph_compat.db import piece_queries, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import DamagedDataError
+from langgraph_compat.db.tables import Tables, tables_for
+from langgraph_compat.errors import DamagedDataError, SchemaError
 from langgraph_compat.wire import codec, compact
 from langgraph_compat.wire.records import Serialized
 
@@ -19,11 +21,67 @@ logger = logging.getLogger("langgraph_compat")
 
 _LONGEST_POINTER = 4096
 _PAGE = 5000
+# Only tables that release 0.1.0 made can hold strays, whether or not they are on the search path of this role.
+_OTHER_SCHEMAS = """
+SELECT nspname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+WHERE relname = 'compat_pieces' AND nspname <> $1::text
+    AND has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(pg_class.oid, 'SELECT')
+    AND (nspname = ANY (current_schemas(false))
+        OR obj_description(to_regclass(quote_ident(nspname) || '.compat_schema_version'), 'pg_class') IS NULL)"""
+# Schemas that have checkpoints and none of our tables, so that release 0.1.0 may have used these instead.
+_GUESTS = """
+SELECT nspname::text, has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(pg_class.oid, 'SELECT')
+FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+WHERE relname = 'checkpoint_blobs' AND relkind IN ('r', 'p')
+    AND obj_description(to_regclass(quote_ident($1::text) || '.compat_schema_version'), 'pg_class') IS NULL
+    AND has_table_privilege(relowner, to_regclass(quote_ident($1::text) || '.compat_pieces'), 'INSERT')
+    AND NOT EXISTS (
+        SELECT FROM pg_class AS own WHERE own.relname = 'compat_pieces' AND own.relnamespace = pg_namespace.oid)"""
+_CHECKED_MARK = "langgraph-compat migrate checked these tables"
+# Whether release 0.1.0 made our tables and `migrate` has not run on them since, and whether this role owns them.
+_UNCHECKED = """
+SELECT obj_description(oid, 'pg_class') IS NULL
+    AND obj_description(to_regclass(quote_ident($1::text) || '.compat_schema_version'), 'pg_class') IS NULL,
+    pg_has_role(relowner, 'USAGE')
+FROM pg_class WHERE oid = to_regclass(quote_ident($1::text) || '.compat_pieces')"""
+
+
+def check_no_strays(conn: Connection, thread_id: str) -> None:
+    """Refuse to change a thread whose rows in our own tables may be those of another schema's thread."""
+    known = conn.hosts_no_strays
+    if not conn.has_extra_tables or (known is not None and known.is_set()):
+        return
+    guests = conn.execute(_GUESTS, (conn.tables.schema,))
+    if not guests and (known := conn.hosts_no_strays) is not None:
+        known.set()
+
+    def has_rows(table: Table) -> bool:
+        statement = f"SELECT 1 FROM {sql.quoted(table)} WHERE thread_id = $1::text LIMIT 1"
+        return bool(conn.execute(statement, (thread_id,)))
+
+    if guests and (has_rows(conn.tables.pieces) or has_rows(conn.tables.transcripts)):
+        for schema, is_readable in guests:
+            if not is_readable or has_rows(tables_for(conn.tables.backend, schema).blobs):
+                raise SchemaError(
+                    f"Schema {schema!r} may keep parts of its own thread {thread_id!r} in the tables of "
+                    f"{conn.tables.schema!r}, as release 0.1.0 did, and they could be lost. Run `langgraph-compat "
+                    f"migrate DB --schema {schema}` first."
+                )
+
+
+def is_unchecked(conn: Connection, schema: str) -> bool:
+    return bool(conn.execute(_UNCHECKED, (schema,))[0][0])
+
+
+def note_migrated(conn: Connection) -> None:
+    """Record that the owner ran `migrate` here, and so vouches that this schema's threads are nowhere else."""
+    if conn.execute(_UNCHECKED, (conn.tables.schema,)) == [(True, True)]:
+        conn.execute(f"COMMENT ON TABLE {sql.quoted(conn.tables.pieces)} IS '{_CHECKED_MARK}'")
 
 
 def bring_home(conn: Connection) -> None:
     """Call it inside a write transaction, on a current schema. Repeating it is harmless."""
-    others = conn.admin.schemas_with_strays()
+    others = [tables_for(conn.tables.backend, name) for (name,) in conn.execute(_OTHER_SCHEMAS, (conn.tables.schema,))]
     if not others or not conn.execute(f"SELECT 1 FROM {sql.quoted(conn.tables.checkpoints)} LIMIT 1"):
         return
     for other in others:

@@ -1,1 +1,0 @@
-"""Rows as the official Python savers write them."""

@@ -1,0 +1,1 @@
+"""Readers and repairs for what earlier releases stored. They stay for as long as such data may exist."""

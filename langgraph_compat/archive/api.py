@@ -14,7 +14,7 @@ from langgraph_compat.archive.limits import Limits, within_memory
 from langgraph_compat.archive.lines import FORMAT, SHARED_VERSION, VERSION, ArchiveReader, Line, line_of
 from langgraph_compat.archive.shared import Pieces, shared_thread
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.layouts.base import Read, layout_named
+from langgraph_compat.layouts.base import layout_named
 from langgraph_compat.layouts.js.hints import GraphLike
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
@@ -23,7 +23,7 @@ from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport, serde_of
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.wire import codec, json_codec
-from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Serialized, ThreadItem, Value
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Read, Serialized, ThreadItem, Value
 from langgraph_compat.wire.tagged_json import value_json
 
 _SPOOL_IN_MEMORY = 2**22

@@ -5,8 +5,8 @@ A layout's own code is imported on first use, so that a saver loads only the one
 
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from langgraph_compat.backends.base import Backend
 from langgraph_compat.backends.changes import Pieces
@@ -14,26 +14,14 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.layouts.compact import usage
 from langgraph_compat.wire.language import Language
-from langgraph_compat.wire.losses import TranslationReport
-from langgraph_compat.wire.records import Cipher, LayoutName, Serialized, ThreadItem, Version, encrypted
-
-# Gives a thread's items, and the same ones each time.
-Read: TypeAlias = Callable[[], Iterable[ThreadItem]]
+from langgraph_compat.wire.losses import Translation
+from langgraph_compat.wire.records import Cipher, LayoutName, Read, Serialized, ThreadItem, Version, encrypted
 
 # Forks are told apart by a version's random part, so a program's `random.seed` must not reach it. The system's
 # generator would hand the GIL over for each version.
 _generator = random.Random()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_generator.seed)
-
-
-class Translation(NamedTuple):
-    """How a thread is to cross between languages."""
-
-    # A graph, `Hints`, or None.
-    hints: Any
-    accept_loss: bool
-    report: TranslationReport
 
 
 class Layout(NamedTuple):

@@ -11,7 +11,7 @@ from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
-from langgraph_compat.layouts.base import Layout, Read, Translation, layout_named, layout_of
+from langgraph_compat.layouts.base import Layout, layout_named, layout_of
 from langgraph_compat.layouts.js.hints import GraphLike, hints_of
 from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
@@ -25,8 +25,8 @@ from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.sources import other_tables
 from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
-from langgraph_compat.wire.losses import InterruptChange, Loss, TranslationReport
-from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, ThreadItem
+from langgraph_compat.wire.losses import InterruptChange, Loss, Translation, TranslationReport
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Read, ThreadItem
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langgraph_compat.backends.base import Backend
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.layouts.base import Layout, Read, Translation
+from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.js import bookkeeping, renaming, task_ids
 from langgraph_compat.layouts.js.hints import Hints, hints_of
 from langgraph_compat.layouts.js.naming import Naming
@@ -21,13 +21,21 @@ from langgraph_compat.transfer.renamed_graph import RenamedGraph
 from langgraph_compat.transfer.renames import WORDS, Renames, applying_in, entry_for
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, language_of, other
-from langgraph_compat.wire.losses import OLD_FORMAT, UNKNOWN_INTERRUPT, InterruptChange, Losses, TranslationReport
+from langgraph_compat.wire.losses import (
+    OLD_FORMAT,
+    UNKNOWN_INTERRUPT,
+    InterruptChange,
+    Losses,
+    Translation,
+    TranslationReport,
+)
 from langgraph_compat.wire.records import (
     INTERRUPT,
     TASKS,
     Checkpoint,
     CheckpointRecord,
     LooseWrites,
+    Read,
     Serialized,
     ThreadItem,
     Write,

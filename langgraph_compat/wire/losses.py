@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from langgraph_compat.errors import RefusedError
 
@@ -63,3 +63,12 @@ class TranslationReport:
     is_renamed: bool = False
     # Of the entries of `Renames`, those that the thread has: "nodes" or "keys", and the old name as it was given.
     used_renames: set[tuple[str, str]] = field(default_factory=set)
+
+
+class Translation(NamedTuple):
+    """How a thread is to cross between languages."""
+
+    # A graph, `Hints`, or None.
+    hints: Any
+    accept_loss: bool
+    report: TranslationReport

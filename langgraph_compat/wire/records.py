@@ -1,6 +1,6 @@
 """The records in which a thread travels. Their values are still bytes, so they need no user class."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -156,6 +156,8 @@ class TranscriptEntry(NamedTuple):
 
 
 ThreadItem: TypeAlias = CheckpointRecord | LooseWrites | Transcript | TranscriptEntry
+# Gives a thread's items, and the same ones each time.
+Read: TypeAlias = Callable[[], Iterable[ThreadItem]]
 
 
 def updates_in(metadata: Metadata, channel: str) -> int:

@@ -6,7 +6,6 @@ from functools import partial
 
 from langgraph_compat.backends.base import Backend
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.layouts.base import Read, Translation
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
 from langgraph_compat.layouts.js.hints import hints_of
 from langgraph_compat.layouts.js.naming import Naming
@@ -21,9 +20,19 @@ from langgraph_compat.wire.losses import (
     UNKNOWN_INTERRUPT,
     InterruptChange,
     Losses,
+    Translation,
     TranslationReport,
 )
-from langgraph_compat.wire.records import INTERRUPT, Checkpoint, CheckpointRecord, LooseWrites, ThreadItem, Value, Write
+from langgraph_compat.wire.records import (
+    INTERRUPT,
+    Checkpoint,
+    CheckpointRecord,
+    LooseWrites,
+    Read,
+    ThreadItem,
+    Value,
+    Write,
+)
 
 _REMEDY = "To copy it all the same, pass --accept-loss (accept_loss=True)."
 

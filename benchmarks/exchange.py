@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from operator import add
 from typing import Annotated, Any, TypedDict
 
@@ -25,7 +26,7 @@ from benchmarks.measuring import fresh_database, machine, table
 from langgraph_compat import copy_threads
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.transfer import access
-from langgraph_compat.transfer.thread_writer import write_thread
+from langgraph_compat.transfer.copy import ThreadCopier
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Write
 from tests.support import KINDS, PostgresServer, official_saver, run_sql
@@ -126,7 +127,7 @@ def memory(new_database: NewDatabase, folder: str, lengths: list[int]) -> Iterat
     for length in lengths:
         sqlite, postgres, archive = new_database("sqlite"), new_database("postgres"), f"{folder}/{length}.jsonl"
         with access.database_for(sqlite, write=True) as store:
-            write_thread(store, "long", _long_thread(template, length))
+            ThreadCopier(store).move("long", partial(_long_thread, template, length))
         for name, arguments in {
             "copy, sqlite to postgres": ("copy", sqlite, postgres),
             "export from postgres": ("export", postgres, "-o", archive),

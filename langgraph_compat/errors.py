@@ -2,7 +2,7 @@
 
 import asyncio
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from langgraph_compat.transfer.copy import TransferReport
@@ -27,6 +27,14 @@ class CompatError(Exception):
 
     # What a copy or an import did, if it left some threads out.
     report: "TransferReport | None" = None
+    # The thread that the message names, where that is recorded.
+    thread_id: str | None = None
+
+    def in_thread(self, thread_id: str) -> Self:
+        """This error, with the thread in front of its message unless it names that thread already."""
+        if self.thread_id != thread_id:
+            self.thread_id, self.args = thread_id, (f"In thread {thread_id!r}: {self}",)
+        return self
 
 
 # The built-in bases are those that the official savers raise, so existing `except` clauses still match.

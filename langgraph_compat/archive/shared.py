@@ -46,7 +46,7 @@ def shared_thread(conn: Connection, thread_id: str) -> Iterator[ThreadItem | Pie
             for head in pieces.heads_of(value for _, value in values):
                 new |= walk.visit(head, None if head.cipher else compact.opening(head, None))
         except DamagedDataError as error:
-            raise DamagedDataError(f"In thread {thread_id!r}: {error}") from None
+            raise error.in_thread(thread_id) from None
         yield from (Pieces(thread_id, line) for line in _in_lines(new.items()))
         yield item
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 from sqlalchemy import false, null, or_, select, tuple_
 
 from langgraph_compat.backends.admin import Admin
+from langgraph_compat.backends.bulk import BulkReader, BulkWriter
 from langgraph_compat.backends.changes import Builder, Change
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.backends.dialect import Dialect
@@ -179,12 +180,6 @@ class Backend(ABC):
         """`load`, for work that must go on although a blob is lost."""
         return self.load(addresses)
 
-    def check_blobs(
-        self, at: Address, held: Checkpoint | Serialized, metadata: Metadata, blobs: Iterable[tuple[str, Serialized]]
-    ) -> None:
-        """Raise `MissingBlobError` if a checkpoint that was read with these blobs has lost one."""
-        return
-
     def before_losing_parent(self, addresses: Sequence[Address]) -> None:
         """Record what only these checkpoints' ancestors show about them. Raises if one has lost a blob already."""
         return
@@ -210,15 +205,19 @@ class Backend(ABC):
             self.exclude_writers(thread_id)
         return list(thread_ids)
 
+    @staticmethod
     @abstractmethod
-    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
-        """A record's row in `checkpoints`, and its rows in `blobs`."""
+    def bulk_reader() -> type[BulkReader]:
+        """For whole threads, as is `bulk_writer`. Both are imported on first use, since a saver needs neither."""
 
-    def numbered_blobs(
-        self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
-    ) -> list[Row]:
-        """For each namespace, channel and version that has a blob: its number, tag, bytes up to `largest`, and size."""
-        return []
+    @staticmethod
+    @abstractmethod
+    def bulk_writer() -> type[BulkWriter]: ...
+
+    @staticmethod
+    @abstractmethod
+    def rows_of(record: CheckpointRecord) -> tuple[Row, list[Row]]:
+        """A record's row in `checkpoints`, and its rows in `blobs`."""
 
     def parent_sends(self, record: CheckpointRecord) -> list[Serialized]:
         """The Sends of a checkpoint before format 4, if this database keeps them only as writes of its parent."""

@@ -2,17 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
+from langgraph_compat.backends.bulk import TableRows
 from langgraph_compat.db import remnants, sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.database import Database
-from langgraph_compat.db.preloaded import PreloadedConnection, rows_in_memory
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.records import DELTA_COUNTERS, STUB, Address, CheckpointRecord, Query, Serialized, values_in
+
+if TYPE_CHECKING:
+    from langgraph_compat.db.database import Database
 
 Complete: TypeAlias = Callable[[Connection, list[CheckpointRecord]], list[CheckpointRecord]]
 
@@ -37,7 +39,7 @@ def next_page_size(size: int, page: list[CheckpointRecord]) -> int:
 class Pages:
     """Newest first. `next` is a body for `Database.call` or `acall`."""
 
-    def __init__(self, db: Database, query: Query, limit: int | None, complete: Complete) -> None:
+    def __init__(self, db: "Database", query: Query, limit: int | None, complete: Complete) -> None:
         self._database = db
         self._query = query
         self._left = limit
@@ -95,8 +97,8 @@ T = TypeVar("T")
 
 PAGE_BYTES = 4 * 2**20
 PAGE_ROWS = 512
-# A first look brings only values up to this size, and the sizes of the rest.
-_SMALL = PAGE_BYTES // PAGE_ROWS
+# The first statement for a page brings only the values up to this size, and the sizes of the rest.
+SMALL_VALUE = PAGE_BYTES // PAGE_ROWS
 
 
 def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
@@ -121,7 +123,7 @@ def _payload(tables: Tables, values: Sequence[Expression], small_only: bool) -> 
     sizes = [func.length(v) if isinstance(v.type, LargeBinary) else tables.dialect.stored_size(v) for v in values]
     size: Expression = sum((func.coalesce(part, constant(0)) for part in sizes), constant(0))
     shown = [value if isinstance(value.type, LargeBinary) else cast(value, Text) for value in values]
-    return [*(case((size <= constant(_SMALL), value)) if small_only else value for value in shown), size]
+    return [*(case((size <= constant(SMALL_VALUE), value)) if small_only else value for value in shown), size]
 
 
 def _columns(tables: Tables, table: Table, small_only: bool) -> list[Expression]:
@@ -152,60 +154,43 @@ def _page(tables: Tables, name: str, after: int, until: int, small_only: bool) -
     return statement.order_by(*key).limit(sql.int_param("limit"))
 
 
-def pages(
-    conn: Connection, name: str, thread_id: str, after: Row = (), until: Row = ()
-) -> Iterator[tuple[list[Row], bool]]:
-    """Rows of the table with this attribute name, in key order, and whether each page is the last.
+class ThreadRows(NamedTuple):
+    """Where one thread's rows come from: a connection that holds a snapshot, or what `load_threads` gave."""
 
-    `after` and `until` are keys, or their first parts, without the thread id.
-    """
-    if not (after or until) and (rows := rows_in_memory(conn, name, thread_id)) is not None:
-        yield rows, True
-        return
-    width = len(_key(getattr(conn.tables, name)))
+    conn: Connection
+    thread_id: str
+    loaded: TableRows | None = None
 
-    def fetch(limit: int, small_only: bool) -> list[Row]:
-        bounds = {f"after{n}": part for n, part in enumerate(after)} | {f"until{n}": p for n, p in enumerate(until)}
-        return conn.run(_page, name, len(after), len(until), small_only, thread=thread_id, limit=limit, **bounds)
+    def pages(self, name: str, after: Row = (), until: Row = ()) -> Iterator[tuple[list[Row], bool]]:
+        """Rows of the table with this attribute name, in key order, and whether each page is the last.
 
-    while True:
-        look = fetch(PAGE_ROWS, True)
-        is_last = len(look) < PAGE_ROWS
-        if not (is_last or after) and not conn.inherited:
-            conn.backend.plan_by_index()
-        runs = list(batches(look, lambda row: row[-1])) or [[]]
-        for run in runs:
-            yield fetch(len(run), False) if _lacks_values(run) else run, is_last and run is runs[-1]
-            after = run[-1][:width] if run else after
-        if is_last:
+        `after` and `until` are keys, or their first parts, without the thread id.
+        """
+        conn, thread_id, loaded = self
+        if loaded is not None:
+            yield loaded[name], True
             return
+        width = len(_key(getattr(conn.tables, name)))
+
+        def fetch(limit: int, small_only: bool) -> list[Row]:
+            bounds = {f"after{n}": p for n, p in enumerate(after)} | {f"until{n}": p for n, p in enumerate(until)}
+            return conn.run(_page, name, len(after), len(until), small_only, thread=thread_id, limit=limit, **bounds)
+
+        while True:
+            found = fetch(PAGE_ROWS, True)
+            is_last = len(found) < PAGE_ROWS
+            if not (is_last or after) and not conn.inherited:
+                conn.backend.plan_by_index()
+            runs = list(batches(found, lambda row: row[-1])) or [[]]
+            for run in runs:
+                lacks_values = any(row[-1] > SMALL_VALUE for row in run)
+                yield fetch(len(run), False) if lacks_values else run, is_last and run is runs[-1]
+                after = run[-1][:width] if run else after
+            if is_last:
+                return
 
 
-def _lacks_values(rows: list[Row]) -> bool:
-    return any(row[-1] > _SMALL for row in rows)
-
-
-def blobs(conn: Connection, thread_id: str, keys: Sequence[tuple[str, str, str]]) -> Iterator[Row | None]:
-    """For each namespace, channel and version in turn, its tag and bytes if it has a blob."""
-    if (rows := rows_in_memory(conn, "blobs", thread_id)) is not None:
-        yield from map({row[:3]: row[3:5] for row in rows}.get, keys)
-        return
-
-    def fetch(numbers: Iterable[int], small_only: bool) -> dict[int, Row]:
-        wanted = {number: keys[number] for number in numbers}
-        found = conn.backend.numbered_blobs(thread_id, wanted, _SMALL if small_only else None) if wanted else []
-        return {row[0]: row[1:] for row in found}
-
-    for start in range(0, len(keys), 4 * PAGE_ROWS):
-        numbers = range(start, min(start + 4 * PAGE_ROWS, len(keys)))
-        look = fetch(numbers, True)
-        for run in batches([(n, look[n][-1] if n in look else 0) for n in numbers], lambda sized: sized[1]):
-            large = fetch([n for n, size in run if size > _SMALL], False)
-            for n, _ in run:
-                yield row[:2] if (row := large.get(n) or look.get(n)) else None
-
-
-class ThreadSize(NamedTuple):
+class StoredSize(NamedTuple):
     rows: int
     bytes: int
 
@@ -226,7 +211,7 @@ def _with_rows(tables: Tables, names: tuple[str, ...]) -> Any:
 
 
 def threads_with_rows(conn: Connection, thread_ids: Sequence[str]) -> set[str]:
-    """Those that have a row in any table."""
+    """Those of the threads that have a row in any table."""
     return {row[0] for row in conn.run(_with_rows, _table_names(conn), threads=sql.json_text(thread_ids))}
 
 
@@ -238,12 +223,12 @@ def _sizes(tables: Tables, names: tuple[str, ...]) -> Any:
     return union_all(*(sizes(getattr(tables, name)) for name in names))
 
 
-def thread_sizes(conn: Connection, thread_ids: Sequence[str]) -> dict[str, ThreadSize]:
-    """Of those that have a row. No value is read for it."""
-    found: dict[str, ThreadSize] = {}
+def stored_sizes(conn: Connection, thread_ids: Sequence[str]) -> dict[str, StoredSize]:
+    """The size of each of the threads that has a row. No value is read to measure it."""
+    found: dict[str, StoredSize] = {}
     for thread_id, rows, size in conn.run(_sizes, _table_names(conn), threads=sql.json_text(thread_ids)):
-        before = found.get(thread_id, ThreadSize(0, 0))
-        found[thread_id] = ThreadSize(before.rows + rows, before.bytes + int(size))
+        before = found.get(thread_id, StoredSize(0, 0))
+        found[thread_id] = StoredSize(before.rows + rows, before.bytes + int(size))
     return found
 
 
@@ -252,21 +237,26 @@ def _all_rows(tables: Tables, name: str) -> Any:
     return _of_threads(tables, table, *_columns(tables, table, False)).order_by(*table.primary_key)
 
 
-def preloaded(conn: Connection, thread_ids: Sequence[str]) -> PreloadedConnection:
-    """Inside a transaction: fetch every row of these threads, which must be known to be small."""
+def load_threads(conn: Connection, thread_ids: Sequence[str]) -> dict[str, TableRows]:
+    """Inside a transaction: every row of these small threads, in the form of `ThreadRows.pages`.
+
+    The result is empty if the column's collation makes two ids equal, since only the database can then sort the rows.
+    """
+    if not thread_ids:
+        return {}
     names = _table_names(conn)
-    threads: dict[str, dict[str, list[Row]]] = {thread_id: {name: [] for name in names} for thread_id in thread_ids}
-    if thread_ids and not conn.inherited:
+    threads: dict[str, TableRows] = {thread_id: {name: [] for name in names} for thread_id in thread_ids}
+    if not conn.inherited:
         conn.backend.plan_by_index()
-    for name in names if thread_ids else ():
+    for name in names:
         for row in conn.run(_all_rows, name, threads=sql.json_text(thread_ids)):
-            if row[0] not in threads:  # the column's collation makes it equal to another id
-                return PreloadedConnection(conn, {})
+            if row[0] not in threads:
+                return {}
             threads[row[0]][name].append(row[1:])
-    return PreloadedConnection(conn, threads)
+    return threads
 
 
-def tags(conn: Connection, thread_id: str) -> set[str | None]:
-    """The type tags of a small thread's checkpoints, blobs and writes."""
-    places = {"checkpoints": -4, "writes": -3} | ({"blobs": -3} if conn.backend.stores_blobs_separately else {})
-    return {row[at] for name, at in places.items() for page, _ in pages(conn, name, thread_id) for row in page}
+def tags(loaded: TableRows) -> set[str | None]:
+    """The type tags of a loaded thread's checkpoints, blobs and writes."""
+    columns = {"checkpoints": -4, "writes": -3, "blobs": -3}
+    return {row[column] for name, column in columns.items() for row in loaded.get(name, ())}

@@ -9,7 +9,6 @@ from sqlalchemy import delete, func, select
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.db.preloaded import rows_in_memory
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.compact import ID_SIZE
@@ -64,9 +63,6 @@ def rows_of(thread_id: str, pieces: Mapping[PieceId, bytes]) -> list[Row]:
 
 def fetch(conn: Connection, thread_id: str, ids: Sequence[PieceId]) -> dict[PieceId, bytes]:
     """Those of the pieces that are stored."""
-    if (in_memory := rows_in_memory(conn, "pieces", thread_id)) is not None:
-        wanted = set(ids)
-        return {piece_id: data for piece_id, data, _ in in_memory if piece_id in wanted and isinstance(data, bytes)}
     return {
         group[at // size]: data
         for size, group in _by_size(ids)

@@ -26,7 +26,7 @@ from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
 from langgraph_compat.transfer.masking import Masking
-from langgraph_compat.transfer.recoding import Condition, Recoding
+from langgraph_compat.transfer.recoding import Recoding, Staleness
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
@@ -135,10 +135,10 @@ class ParsedFile:
                 item = CheckpointRecord(item.address._replace(checkpoint_id=""), None, values, {}, item.writes)
             return recoding.fingerprint(item)
 
-        condition = Condition()
+        staleness = Staleness()
         with suppress(RefusedError, DamagedDataError), access.transaction(db, write=False) as conn:
-            held = recoding.from_target(read_thread(conn, self.thread_id, split=False), condition)
-            return list(map(state, held)) == list(map(state, records)) and not condition.is_stale
+            held = recoding.from_target(read_thread(conn, self.thread_id, split=False), staleness)
+            return list(map(state, held)) == list(map(state, records)) and not staleness.is_stale
         return False
 
     def _is_in(self, db: Database) -> bool:

@@ -139,19 +139,21 @@ def fetch_trees(
     return pieces, by_height[0]
 
 
-def _in_thread(thread_id: str, error: DamagedDataError) -> DamagedDataError:
-    return DamagedDataError(f"In thread {thread_id!r}: {error}")
-
-
 class PieceResolver:
     """Fetches the pieces of some of a thread's values together, then makes each value whole on demand."""
 
-    def __init__(self, conn: Connection, thread_id: str, values: Iterable[Value]) -> None:
+    def __init__(
+        self, conn: Connection, thread_id: str, values: Iterable[Value], known: Mapping[PieceId, bytes] = {}
+    ) -> None:
+        """`known` has pieces of the thread that need not be fetched."""
         self._thread_id = thread_id
         try:
-            self.pieces = fetch_trees(conn, thread_id, heads_of(values))[0]
+            self.pieces = {
+                **known,
+                **fetch_trees(conn, thread_id, heads_of(values), known_nodes=known, known_leaves=known)[0],
+            }
         except DamagedDataError as error:
-            raise _in_thread(thread_id, error) from None
+            raise error.in_thread(thread_id) from None
         self.opened: dict[PieceId, bytes] = {}
 
     def __call__(self, value: Serialized) -> Serialized:
@@ -161,7 +163,7 @@ class PieceResolver:
         try:
             return self._whole(compact.read_head(value.data))
         except DamagedDataError as error:
-            raise _in_thread(self._thread_id, error) from None
+            raise error.in_thread(self._thread_id) from None
 
     def _whole(self, head: Head | Small) -> Serialized:
         if isinstance(head, Small):
@@ -238,7 +240,7 @@ def read_through(
             cache.set(thread_id, stored.channel, tree)
             whole[stored.value] = _whole(tree)
     except DamagedDataError as error:
-        raise _in_thread(thread_id, error) from None
+        raise error.in_thread(thread_id) from None
     return whole, left
 
 

@@ -1,32 +1,33 @@
 """Putting threads into a database in a layout, for copy and import, and the report of it."""
 
-import copy
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError, SerializationError
+from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
 from langgraph_compat.layouts.base import Layout, layout_named, layout_of
 from langgraph_compat.layouts.js.hints import GraphLike, hints_of
 from langgraph_compat.maintenance.threads import rows_open_to_others
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
-from langgraph_compat.transfer import access, leftovers
+from langgraph_compat.transfer import access, batching, leftovers
 from langgraph_compat.transfer.access import DatabaseLike
-from langgraph_compat.transfer.batching import copy_small_threads
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.sources import other_tables
 from langgraph_compat.transfer.sources.base import Source
-from langgraph_compat.transfer.thread_writer import ThreadResult, write_thread
+from langgraph_compat.transfer.writer import IncomingThread, write_threads
 from langgraph_compat.wire.losses import InterruptChange, Loss, Translation, TranslationReport
-from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Read, ThreadItem
+from langgraph_compat.wire.records import CheckpointRecord, LayoutName, Read, ThreadItem
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -119,7 +120,7 @@ class TransferReport:
 
 
 class ThreadCopier:
-    """Stores threads one by one. A thread that is refused or damaged does not hold up the others."""
+    """Stores threads and keeps the report. A thread that is refused or damaged does not hold up the others."""
 
     def __init__(
         self,
@@ -149,23 +150,6 @@ class ThreadCopier:
         self._renames, self.dry_run = renames, dry_run
         self._used_renames: set[tuple[str, str]] = set()
         self._has_leftovers = False
-        self._write: Callable[..., ThreadResult] = _count_thread if dry_run else write_thread
-
-    def trial(self, write: Callable[..., ThreadResult]) -> "ThreadCopier":
-        """A twin that calls `write` in place of `write_thread`. Its report counts once it is given to `adopt`."""
-        twin = copy.copy(self)
-        twin.report, twin.progress, twin._write, twin._damaged = TransferReport(), None, write, set()
-        return twin
-
-    def adopt(self, report: TransferReport) -> None:
-        for name, part in vars(report).items():
-            total = getattr(self.report, name)
-            if isinstance(part, int):
-                setattr(self.report, name, total + part)
-            else:
-                (total.update if isinstance(part, dict) else total.extend)(part)
-        if self.progress is not None:
-            self.progress(report.checkpoints)
 
     def expect_leftovers(self, source: Database) -> None:
         """In place, an earlier run may have encrypted every thread, and been stopped before it cleared the file."""
@@ -180,27 +164,66 @@ class ThreadCopier:
 
     def move(self, thread_id: str, read: Read, *, stored_as: Layout | None = None) -> None:
         """Store one thread. With a layout, `read` is called several times and must give the same items."""
-        translation, recoding = TranslationReport(), self.recoding(thread_id)
         try:
-            with closing(self._items(thread_id, lambda: recoding.from_source(read()), translation)) as items:
-                result = self._write(
-                    self.db,
-                    thread_id,
-                    items,
-                    layout=self.layout or stored_as,
-                    convert=self.layout is not None,
-                    replace=self._replace,
-                    accept_loss=self.accept_loss,
-                    recoding=recoding,
-                )
+            with self._incoming(thread_id, read, stored_as, self.progress) as (thread, translation):
+                if self.dry_run:
+                    deque(thread.items, maxlen=0)
+                else:
+                    write_threads(self.db, [thread], convert=self.layout is not None, replace=self._replace)
         except (RefusedError, DamagedDataError) as error:
-            self.report.failed[thread_id] = str(error)
-            if isinstance(error, DamagedDataError):
-                self._damaged.add(thread_id)
+            self._fail(thread_id, error)
         except SerializationError as error:
             self.report.failed[thread_id] = f"Thread {thread_id!r} cannot be stored. {error}"
         else:
-            self._record(result, translation)
+            self._record(thread, translation)
+
+    def move_small(self, source: Database, thread_ids: list[str]) -> set[str]:
+        """Store in batches those of the threads that are small and new, and return their ids.
+
+        This is only a shortcut, and reports no failure. `move` decides what becomes of each other thread.
+        """
+        stored = set()
+        for page in batching.small_new_threads(source, self.db, thread_ids, self.layout):
+            while page:
+                batch = self._encode_batch(page)
+                written: Sequence[IncomingThread] = ()
+                with suppress(CompatError):
+                    written = write_threads(self.db, list(batch), read_from=source) if batch else ()
+                for thread in written:
+                    stored.add(thread.id)
+                    self._record(thread, batch[thread])
+                    if self.progress is not None:
+                        self.progress(thread.checkpoints)
+        return stored
+
+    def _encode_batch(self, page: deque[batching.SmallThread]) -> dict[IncomingThread, TranslationReport]:
+        """Take threads off the page for as long as one batch may take."""
+        batch, deadline = {}, time.monotonic() + batching.ENCODING_TIME
+        while page:
+            small = page.popleft()
+            with suppress(CompatError), self._incoming(small.id, small.items.copy, small.layout) as (thread, report):
+                thread.encode_ahead()
+                batch[thread] = report
+            if time.monotonic() >= deadline:
+                break
+        return batch
+
+    @contextmanager
+    def _incoming(
+        self, thread_id: str, read: Read, stored_as: Layout | None, progress: Progress | None = None
+    ) -> Iterator[tuple[IncomingThread, TranslationReport]]:
+        translation, recoding = TranslationReport(), self.recoding(thread_id)
+        layout = self.layout or stored_as or layout_named("python")
+        with (
+            closing(self._items(thread_id, lambda: recoding.from_source(read()), translation, progress)) as items,
+            closing(IncomingThread(self.db, thread_id, items, layout, recoding, self.accept_loss)) as thread,
+        ):
+            yield thread, translation
+
+    def _fail(self, thread_id: str, error: CompatError) -> None:
+        self.report.failed[thread_id] = str(error)
+        if isinstance(error, DamagedDataError):
+            self._damaged.add(thread_id)
 
     def move_from(self, source: Source, thread_id: str) -> None:
         """The thread is read before the target is locked, since the source may need that database too."""
@@ -211,10 +234,7 @@ class ThreadCopier:
                     "the target", "To copy it all the same, pass --accept-loss (accept_loss=True)."
                 )
         except (RefusedError, DamagedDataError, SerializationError) as error:
-            named = "" if f"hread {thread_id!r}" in str(error) else f"In thread {thread_id!r}: "
-            self.report.failed[thread_id] = f"{named}{error}"
-            if isinstance(error, DamagedDataError):
-                self._damaged.add(thread_id)
+            self._fail(thread_id, error.in_thread(thread_id))
             return
         if thread.items:
             self.move(thread_id, lambda: thread.items)
@@ -222,7 +242,9 @@ class ThreadCopier:
             self.report.losses += thread.losses
             self.report.notes[:] = dict.fromkeys([*self.report.notes, *thread.notes])
 
-    def _items(self, thread_id: str, read: Read, translation: TranslationReport) -> Generator[ThreadItem, None, None]:
+    def _items(
+        self, thread_id: str, read: Read, translation: TranslationReport, progress: Progress | None
+    ) -> Generator[ThreadItem, None, None]:
         options = Translation(self._hints, self.accept_loss, translation)
         if self._renames is not None:
             from langgraph_compat.transfer.renaming import renamed_thread
@@ -232,22 +254,22 @@ class ThreadCopier:
             items = iter(read()) if self.layout is None else self.layout.translated(read, self.db.backend, options)
         for item in items:
             yield item
-            if self.progress is not None and isinstance(item, CheckpointRecord):
-                self.progress(1)
+            if progress is not None and isinstance(item, CheckpointRecord):
+                progress(1)
 
-    def _record(self, result: ThreadResult, translation: TranslationReport) -> None:
+    def _record(self, thread: IncomingThread, translation: TranslationReport) -> None:
         report = self.report
-        setattr(report, result.outcome, getattr(report, result.outcome) + 1)
+        setattr(report, thread.outcome, getattr(report, thread.outcome) + 1)
         report.interrupts += translation.interrupts
         self._used_renames.update(translation.used_renames)
-        report.renamed += [result.thread_id] if translation.is_renamed else []
-        report.losses += [*translation.losses, *result.losses]
-        if result.outcome != "unchanged":
-            report.checkpoints += result.checkpoints
-            report.writes += result.writes
-        self._has_leftovers |= result.has_leftovers
-        if result.needs_our_saver:
-            report.needs_our_saver.append(result.thread_id)
+        report.renamed += [thread.id] if translation.is_renamed else []
+        report.losses += [*translation.losses, *thread.losses]
+        if thread.outcome != "unchanged":
+            report.checkpoints += thread.checkpoints
+            report.writes += thread.writes
+        self._has_leftovers |= thread.has_leftovers
+        if thread.encoder.writer.needs_our_saver:
+            report.needs_our_saver.append(thread.id)
 
     def finish(self) -> TransferReport:
         """The report, or an error that lists the threads left out and has the report as `report`."""
@@ -271,15 +293,6 @@ class ThreadCopier:
         error = (DamagedDataError if self._damaged else RefusedError)("\n".join(lines))
         error.report = self.report
         raise error
-
-
-def _count_thread(db: Database, thread_id: str, items: Iterable[ThreadItem], **_: Any) -> ThreadResult:
-    """Takes the place of `write_thread` in a dry run."""
-    result = ThreadResult(thread_id)
-    for item in items:
-        result.checkpoints += isinstance(item, CheckpointRecord)
-        result.writes += len(item.writes) if isinstance(item, CheckpointRecord | LooseWrites) else 0
-    return result
 
 
 def copy_threads(
@@ -392,8 +405,11 @@ def copy_with(
         )
     copier.expect_leftovers(source)
     listed = catalog.thread_ids(source, threads)
-    for thread_id in listed if copier.dry_run else copy_small_threads(copier, source, listed):
-        _copy_live_thread(copier, source, thread_id)
+    while chunk := list(islice(listed, batching.MOST_THREADS)):
+        stored = set() if copier.dry_run else copier.move_small(source, chunk)
+        for thread_id in chunk:
+            if thread_id not in stored:
+                _copy_live_thread(copier, source, thread_id)
 
 
 class _Found(NamedTuple):

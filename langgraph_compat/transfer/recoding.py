@@ -22,7 +22,7 @@ from langgraph_compat.wire.records import (
 
 
 @dataclass
-class Condition:
+class Staleness:
     """What reading the target's thread showed about how it is stored."""
 
     # Some of it is not as the target's serializer would write it, or has a secret in its metadata.
@@ -46,11 +46,11 @@ class Recoding:
     def from_source(self, items: Iterable[ThreadItem]) -> Iterator[ThreadItem]:
         return map(self._masking.item, items)
 
-    def from_target(self, items: Iterable[ThreadItem], condition: Condition | None = None) -> Iterator[ThreadItem]:
+    def from_target(self, items: Iterable[ThreadItem], staleness: Staleness | None = None) -> Iterator[ThreadItem]:
         masking = Masking(self._masking.keep)
         for item in items:
-            if (masked := masking.item(item)) is not item and condition is not None:
-                condition.is_stale = True
+            if (masked := masking.item(item)) is not item and staleness is not None:
+                staleness.is_stale = True
             yield masked
 
     def is_in_place(self) -> bool:
@@ -61,10 +61,10 @@ class Recoding:
         """An opened value as the target's serializer writes it, before its cipher."""
         return value
 
-    def finished(self, channel: str, value: Serialized) -> Serialized:
+    def sealed(self, channel: str, value: Serialized) -> Serialized:
         return value
 
-    def finished_document(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
+    def sealed_checkpoint(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
         """The checkpoint in one piece. It stays a `Checkpoint`, unsealed, if its values cannot share a document."""
         return checkpoint
 

@@ -14,10 +14,11 @@ import ormsgpack
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat.backends.base import Backend
+from langgraph_compat.backends.bulk import SENDS
 from langgraph_compat.errors import CompatError, DamagedDataError, RefusedError, SerializationError
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.transfer.masking import Masking
-from langgraph_compat.transfer.recoding import Condition, Recoding, fingerprint, spelled
+from langgraph_compat.transfer.recoding import Recoding, Staleness, fingerprint, spelled
 from langgraph_compat.transfer.secrecy import DECRYPT
 from langgraph_compat.upgrade import compact_v1
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
@@ -37,7 +38,6 @@ from langgraph_compat.wire.records import (
 )
 from langgraph_compat.wire.session_format import IMPORT_MARK, MARK
 
-_SENDS = "pending_sends"
 _WHOLE = "(the whole checkpoint)"
 # An object on its way to a custom serializer. No reader lets this tag in, so only our own pickles are loaded.
 _OBJECT = "compat-object"
@@ -115,10 +115,10 @@ class SerializerRecoding(Recoding):
             self._opened("source", items, _Opener(self, [self.source, self.target, plain], None))
         )
 
-    def from_target(self, items: Iterable[ThreadItem], condition: Condition | None = None) -> Iterator[ThreadItem]:
+    def from_target(self, items: Iterable[ThreadItem], staleness: Staleness | None = None) -> Iterator[ThreadItem]:
         plain = None if self.target.has_stock_bytes else _stock()
-        opener = _Opener(self, [self.target, self.source, plain], condition)
-        return super().from_target(self._opened("target", items, opener), condition)
+        opener = _Opener(self, [self.target, self.source, plain], staleness)
+        return super().from_target(self._opened("target", items, opener), staleness)
 
     def _opened(self, side: str, items: Iterable[ThreadItem], opener: "_Opener") -> Iterator[ThreadItem]:
         for item in items:
@@ -141,18 +141,18 @@ class SerializerRecoding(Recoding):
             return value
         return self.target.dumps_plain(self._object(channel, value), self._address, channel)
 
-    def finished(self, channel: str, value: Serialized) -> Serialized:
+    def sealed(self, channel: str, value: Serialized) -> Serialized:
         return self.target.encrypt(self.serialized(channel, value))
 
-    def finished_document(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
+    def sealed_checkpoint(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
         if self.target.has_stock_bytes:
             return self.target.encrypt(checkpoint) if isinstance(checkpoint, Serialized) else checkpoint
         split = sqlite_document.split(checkpoint)
         assert isinstance(split, Checkpoint)
         values = {name: self._object(name, value) for name, value in split.channel_values.items()}
         live = {**split.fields, "channel_values": values}
-        if live.get(_SENDS):
-            live[_SENDS] = self._object(TASKS, codec.dump("msgpack", live[_SENDS]))
+        if live.get(SENDS):
+            live[SENDS] = self._object(TASKS, codec.dump("msgpack", live[SENDS]))
         return self.target.dumps_checkpoint(live, self._address)
 
     def fingerprint(self, item: ThreadItem) -> int:
@@ -183,9 +183,9 @@ class _Opener:
     """Takes one thread's items in order, and gives them with no cipher and no custom serializer left on them."""
 
     def __init__(
-        self, recoding: SerializerRecoding, readers: list[Serializer | None], condition: Condition | None
+        self, recoding: SerializerRecoding, readers: list[Serializer | None], staleness: Staleness | None
     ) -> None:
-        self._recoding, self._target, self._condition = recoding, recoding.target, condition
+        self._recoding, self._target, self._staleness = recoding, recoding.target, staleness
         self._readers = [reader for reader in dict.fromkeys(readers) if reader is not None]
         self._has_custom_reader = not all(reader.has_stock_bytes for reader in self._readers)
         self._last: dict[str, tuple[Serialized, Checkpoint | Serialized]] = {}
@@ -207,15 +207,13 @@ class _Opener:
         return self._with_sends(record)
 
     def _note_stale(self, is_stale: bool) -> None:
-        if self._condition is not None:
-            self._condition.is_stale |= is_stale
+        if self._staleness is not None:
+            self._staleness.is_stale |= is_stale
 
     def _checkpoint(self, record: CheckpointRecord) -> Checkpoint | Serialized:
         if isinstance(checkpoint := record.checkpoint, Serialized):
             result = self._opened(checkpoint, record.address, _WHOLE)
-            self._note_stale(
-                self._recoding.backend.stores_blobs_separately and getattr(result, "tag", None) != "pickle"
-            )
+            self._note_stale(self._recoding.backend.bulk_writer().would_split(result))
             return result
         values: dict[str, Value] = {}
         for name, value in checkpoint.channel_values.items():
@@ -231,9 +229,9 @@ class _Opener:
         if own := [write.value for write in record.writes if write.channel == TASKS]:
             self._sends[namespace, checkpoint_id] = own
         sends = self._sends.get((namespace, record.parent_id), [])
-        if _SENDS in checkpoint.fields or not sends or not all(codec.is_readable(send.tag) for send in sends):
+        if SENDS in checkpoint.fields or not sends or not all(codec.is_readable(send.tag) for send in sends):
             return record
-        fields = {**checkpoint.fields, _SENDS: list(map(codec.load, sends))}
+        fields = {**checkpoint.fields, SENDS: list(map(codec.load, sends))}
         return replace(record, checkpoint=Checkpoint(fields, checkpoint.channel_values))
 
     def _value(self, value: Serialized, address: Address, channel: str) -> Serialized:
@@ -258,8 +256,8 @@ class _Opener:
                 )
             if errors:  # a few bytes can parse under two serializers, and the one that just worked is the likelier
                 self._readers.sort(key=lambda other: other is not reader)
-            if self._condition is not None:
-                self._judge(self._condition, reader, value, address, channel)
+            if self._staleness is not None:
+                self._judge(self._staleness, reader, value, address, channel)
             self._last[channel] = value, result
             return result
         ours = next((error for error in errors if isinstance(error, CompatError)), None)
@@ -289,8 +287,8 @@ class _Opener:
         if channel != _WHOLE:
             return self._carried(live, address, channel)
         fields = {**live, "channel_values": None}
-        if fields.get(_SENDS):
-            fields[_SENDS] = msgpack_codec.unpack(_stock().dumps_plain(fields[_SENDS], address, TASKS).data)
+        if fields.get(SENDS):
+            fields[SENDS] = msgpack_codec.unpack(_stock().dumps_plain(fields[SENDS], address, TASKS).data)
         return Checkpoint(fields, {name: self._carried(v, address, name) for name, v in live["channel_values"].items()})
 
     def _loaded(self, reader: Serializer, plain: Serialized, address: Address, channel: str) -> Any:
@@ -312,28 +310,28 @@ class _Opener:
         return Serialized(_OBJECT, pickle.dumps(live))
 
     def _judge(
-        self, condition: Condition, reader: Serializer, value: Serialized, address: Address, channel: str
+        self, staleness: Staleness, reader: Serializer, value: Serialized, address: Address, channel: str
     ) -> None:
         """Write the value again: another tag shows that it is stale, and the same bytes that it is not."""
         target, source = self._target, self._recoding.source
-        condition.is_stale |= reader is not target or compact_v1.may_mix_keys(target, value)
-        if condition.is_stale or not self._recoding.hides:
+        staleness.is_stale |= reader is not target or compact_v1.may_mix_keys(target, value)
+        if staleness.is_stale or not self._recoding.hides:
             return
         written = value
         if value.tag in compact.BUNDLE_TAGS:
             written = compact.bundled_head(value.data).sealed
         again = target.encrypt(target.decrypt(written))
-        condition.is_stale = again.tag != written.tag
+        staleness.is_stale = again.tag != written.tag
         is_current = again == written or has_one_key(target.cipher)
         if not target.has_stock_bytes:
             live = target.loads_plain(plain := target.decrypt(value), address, channel)
             one, other = (target.dumps_plain(live, address, channel) for _ in range(2))
-            condition.is_stale |= one.tag != plain.tag
+            staleness.is_stale |= one.tag != plain.tag
             is_current &= one == other  # a serializer whose bytes vary encrypts by itself
-        if is_current or condition.may_be_stale:
+        if is_current or staleness.may_be_stale:
             return
         try:
             self._read(source or target, value, address, channel)
         except Exception:
             return  # it is under a key that the source lacks, which is the new one
-        condition.may_be_stale = True
+        staleness.may_be_stale = True

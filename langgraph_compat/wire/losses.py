@@ -43,7 +43,9 @@ class Losses:
         lines = [f"  {loss}" for loss in self][:_SHOWN]
         if len(self) > _SHOWN:
             lines.append(f"  and {len(self) - _SHOWN} more")
-        return RefusedError("\n".join([f"This would not reach {reader} unchanged:", *lines, remedy]))
+        error = RefusedError("\n".join([f"This would not reach {reader} unchanged:", *lines, remedy]))
+        error.thread_id = self.thread_id
+        return error
 
 
 class InterruptChange(NamedTuple):

@@ -15,7 +15,7 @@ from sqlalchemy import make_url
 from fixtures.python.scenarios import encrypting, thread
 from langgraph_compat import Retention, SQLSaver, copy_threads, import_archive
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.transfer import batching
+from langgraph_compat.transfer import batching, copy
 from tests.support import ROOT, cli, run_sql
 from tests.support.agents import converse, deep_agent, question, stock_agent, without_ids
 from tests.support.archives import exported
@@ -200,14 +200,16 @@ def test_an_encrypted_deep_agent_is_pruned_by_itself_and_changes_its_key(entranc
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_small_threads_are_copied_in_and_out_in_batches(entrance, layout, sqlite_path, make_database, monkeypatch):
     """A batch that fails is copied thread by thread without a word, so the result alone shows nothing."""
-    commit, batches = batching._Group.commit, []
+    write, batches = copy.write_threads, []
     monkeypatch.setattr(batching, "ENCODING_TIME", 60)
-    monkeypatch.setattr(batching._Group, "commit", lambda *given: batches.append(commit(*given)) or batches[-1])
+    monkeypatch.setattr(
+        copy, "write_threads", lambda *given, **options: batches.append(write(*given, **options)) or batches[-1]
+    )
     with SQLSaver(sqlite_path) as saver:
         messages = {name: converse(stock_agent(saver), 1, name) for name in "abcdefgh"}
     copy_threads(sqlite_path, entrance, layout=layout)
     copy_threads(entrance, back := make_database("sqlite"), layout="python")
-    assert [sorted(batch) for batch in batches] == [[*messages]] * 2
+    assert [sorted(thread.id for thread in batch) for batch in batches] == [[*messages]] * 2
     with SQLSaver(back) as saver:
         assert {name: values_at(saver, config(name))["messages"] for name in messages} == messages
 

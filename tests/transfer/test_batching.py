@@ -12,7 +12,7 @@ from langgraph_compat.db.connect.drivers import SqliteConnection
 from langgraph_compat.db.connect.libpq import PsycopgConnection
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.postgres import PostgresSaver
-from langgraph_compat.transfer import batching
+from langgraph_compat.transfer import batching, copy
 from tests.support import official_saver, run_sql
 from tests.support.agents import converse, stock_agent
 from tests.support.copies import OTHER
@@ -54,8 +54,14 @@ def stored_ids(database):
 
 
 def before_commit(monkeypatch, action):
-    commit = batching._Group.commit
-    monkeypatch.setattr(batching._Group, "commit", lambda *given: (action(), commit(*given))[1])
+    write = copy.write_threads
+
+    def write_after_action(*given, **options):
+        if "read_from" in options:
+            action()
+        return write(*given, **options)
+
+    monkeypatch.setattr(copy, "write_threads", write_after_action)
 
 
 @pytest.mark.parametrize("to", [None, "compact"])
@@ -104,8 +110,8 @@ def test_threads_that_are_refused_or_large_hold_up_no_other(sqlite_path, postgre
         put(saver, {"a\0b": 1}, config("b"))
         put(saver, {"text": [prose(0, 30_000)]}, config("large"))
     monkeypatch.setattr(paging, "PAGE_BYTES", 200_000)
-    preloaded, asked = paging.preloaded, set()
-    monkeypatch.setattr(paging, "preloaded", lambda conn, ids: asked.update(ids) or preloaded(conn, ids))
+    load, asked = paging.load_threads, set()
+    monkeypatch.setattr(paging, "load_threads", lambda conn, ids: asked.update(ids) or load(conn, ids))
     with pytest.raises(RefusedError) as refusal:
         copy_threads(sqlite_path, postgres_url, thread_ids=["a", "b", "c", "e", "large"])
     assert (refusal.value.report.written, sorted(refusal.value.report.failed)) == (3, ["b", "c"])

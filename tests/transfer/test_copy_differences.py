@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from fixtures.js.generate import STOCK, THREADS
 from fixtures.python.scenarios import SCENARIOS, thread
 from langgraph_compat import SQLSaver, copy_threads
+from langgraph_compat.backends.postgres import blob_versions
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.transfer import blob_versions
 from tests.js.scenarios import SCENARIOS as TWINS
 from tests.js.sides import JsSide, ask_node, needs_node
 from tests.support import official_saver, run_sql

@@ -7,7 +7,7 @@ from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver, copy_threads
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.maintenance import threads
-from langgraph_compat.transfer import copy, thread_writer
+from langgraph_compat.transfer import copy, writer
 from tests.support import official_saver
 from tests.support.graphs import log_graph, states, talk
 from tests.support.savers import config, put, values_at
@@ -21,7 +21,7 @@ def before_each(monkeypatch, module, name, action):
 
 
 @pytest.mark.parametrize("replace", [False, True])
-@pytest.mark.parametrize("moment", [(threads, "erase"), (thread_writer, "_store")], ids=["read", "deleted"])
+@pytest.mark.parametrize("moment", [(threads, "erase"), (writer, "_insert")], ids=["read", "deleted"])
 def test_what_an_official_saver_writes_during_a_change_of_key_stays(postgres_url, moment, replace, monkeypatch):
     def write_once():
         if not written:

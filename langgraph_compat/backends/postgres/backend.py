@@ -1,6 +1,6 @@
 """Checkpoints and writes in the official Postgres tables."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +23,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql
 
 from langgraph_compat.backends.base import Backend, Opener, held_lock, lock_lost, tagged_rows
+from langgraph_compat.backends.bulk import BulkReader, BulkWriter
 from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.backends.postgres import losses, reads
@@ -44,7 +45,6 @@ from langgraph_compat.wire.records import (
     BlobKey,
     Checkpoint,
     CheckpointRecord,
-    Metadata,
     Serialized,
     Value,
     Write,
@@ -255,7 +255,7 @@ class PostgresBackend(Backend):
         checkpoint, metadata = postgres_document.from_rows(document, values), metadata_of(text)
         address = Address(thread_id, namespace, checkpoint_id)
         if is_checked:
-            self.check_blobs(address, checkpoint, metadata, values)
+            losses.check(self.conn, address, checkpoint, metadata, values)
         return CheckpointRecord(address, parent_id, checkpoint, metadata, in_order(_writes(writes)))
 
     def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:
@@ -268,11 +268,6 @@ class PostgresBackend(Backend):
 
     def load_unchecked(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
         return self.load(addresses, is_checked=False)
-
-    def check_blobs(
-        self, at: Address, held: Checkpoint | Serialized, metadata: Metadata, blobs: Iterable[tuple[str, Serialized]]
-    ) -> None:
-        losses.check(self.conn, at, held, metadata, blobs)
 
     def before_losing_parent(self, addresses: Sequence[Address]) -> None:
         for record in self.load(addresses):
@@ -288,7 +283,20 @@ class PostgresBackend(Backend):
             reads.several, one_thread, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
         )
 
-    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
+    @staticmethod
+    def bulk_reader() -> type[BulkReader]:
+        from langgraph_compat.backends.postgres.bulk import PostgresBulkReader
+
+        return PostgresBulkReader
+
+    @staticmethod
+    def bulk_writer() -> type[BulkWriter]:
+        from langgraph_compat.backends.postgres.bulk import PostgresBulkWriter
+
+        return PostgresBulkWriter
+
+    @staticmethod
+    def rows_of(record: CheckpointRecord) -> tuple[Row, list[Row]]:
         document, blobs = postgres_document.to_rows(record.checkpoint, record.address.checkpoint_id)
         checkpoint = (
             *record.address,
@@ -298,12 +306,6 @@ class PostgresBackend(Backend):
             json_codec.render(record.metadata).decode(),
         )
         return checkpoint, [(*record.address[:2], channel, version, *value) for channel, version, value in blobs]
-
-    def numbered_blobs(
-        self, thread_id: str, keys: Mapping[int, tuple[str, str, str]], largest: int | None
-    ) -> list[Row]:
-        listed = [{"n": n, "ns": ns, "channel": name, "version": version} for n, (ns, name, version) in keys.items()]
-        return self.conn.run(reads.numbered_blobs, largest, thread=thread_id, keys=sql.json_text(listed))
 
     def inline_sizes(self, thread_id: str) -> dict[str, int]:
         return {channel: int(size) for channel, size in self.conn.run(reads.inline_sizes, thread=thread_id)}

@@ -233,5 +233,5 @@ def check(
             f"{lost[channel]!r}. Restore the row from a backup or, to go on without the value, insert it with the "
             "type 'empty'."
         )
-        error.lost = lost
+        error.lost, error.thread_id = lost, address.thread_id
         raise error

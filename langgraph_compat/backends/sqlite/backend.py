@@ -14,6 +14,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects import sqlite
 
 from langgraph_compat.backends.base import Backend, Opener, tagged_rows
+from langgraph_compat.backends.bulk import BulkReader, BulkWriter
 from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.backends.sqlite.admin import SqliteAdmin
@@ -109,7 +110,20 @@ class SqliteBackend(Backend):
     def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
         self.conn.execute_many(sql.compiled(_insert_row, self.conn.tables, (table, conflict)).text, rows)
 
-    def rows_of(self, record: CheckpointRecord) -> tuple[Row, list[Row]]:
+    @staticmethod
+    def bulk_reader() -> type[BulkReader]:
+        from langgraph_compat.backends.sqlite.bulk import SqliteBulkReader
+
+        return SqliteBulkReader
+
+    @staticmethod
+    def bulk_writer() -> type[BulkWriter]:
+        from langgraph_compat.backends.sqlite.bulk import SqliteBulkWriter
+
+        return SqliteBulkWriter
+
+    @staticmethod
+    def rows_of(record: CheckpointRecord) -> tuple[Row, list[Row]]:
         return _row_of(record), []
 
     def newest(self, thread_id: str, namespace: str, before: str | None, limit: int) -> list[CheckpointRecord]:

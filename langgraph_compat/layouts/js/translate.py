@@ -30,7 +30,6 @@ from langgraph_compat.wire.records import (
     LooseWrites,
     Read,
     ThreadItem,
-    Value,
     Write,
 )
 
@@ -169,17 +168,16 @@ class _Translation:
         assert isinstance(checkpoint, Checkpoint)
         if is_latest and checkpoint.v < 4:
             self._lose("*", OLD_FORMAT)
-        values: dict[str, Value] = {}
-        for channel, value in checkpoint.channel_values.items():
+        writer = self._target.bulk_writer()
+        if from_js:  # JS on SQLite also stores the defaults of channels that were never written
+            values = {name: v for name, v in checkpoint.channel_values.items() if name in checkpoint.channel_versions}
+        else:
+            values = writer.values_for_js(checkpoint, self._lose)
+        for channel, value in values.items():
             if self._to == "js" and (pointer := codec.transcript_ref(value)):
-                value = self._resolver.messages(record.address.namespace, *pointer)
-            if channel in checkpoint.channel_versions or (not self._target.stores_blobs_separately and not from_js):
-                values[channel] = value
-            elif not from_js:  # JS on SQLite also stores the defaults of channels that were never written.
-                self._lose(channel, "a value with no version, which the JS Postgres saver cannot find")
+                values[channel] = self._resolver.messages(record.address.namespace, *pointer)
         result = checkpoints.translated_checkpoint(
             Checkpoint(checkpoint.fields, values), self._to, self._lose, from_js=from_js
         )
-        if not self._target.stores_blobs_separately:
-            result.fields["channel_values"] = None
+        result.fields.update(writer.placeholder_fields())
         return result

@@ -178,7 +178,7 @@ class _ThreadTs(_OtherTables):
             return stored
         if not self._allow_pickle:
             raise RefusedError(
-                f"Thread {address.thread_id!r} was left out: it is stored as pickles, and loading a pickle runs "
+                "It is stored as pickles, and loading a pickle runs "
                 "whatever code it names. If you trust the file, pass --allow-pickle (allow_pickle=True)."
             )
         from langgraph_compat.transfer.sources.old_pickles import repacked

@@ -136,13 +136,13 @@ class SaverSource(Source):
                     return self._completed(thread_id, records, stored)
         except NotImplementedError:
             raise RefusedError(
-                f"Thread {thread_id!r} was left out: the source lacks `list`, `get_tuple` or `get_transcript`, so it "
+                "The source lacks `list`, `get_tuple` or `get_transcript`, so it "
                 "cannot give the whole thread. Add the method to it."
             ) from None
         finally:
             self._seen.clear()
         raise RefusedError(
-            f"Thread {thread_id!r} was left out: the source's latest checkpoint is not the newest that it lists. If "
+            "The source's latest checkpoint is not the newest that it lists. If "
             "the thread is running, copy it again when it has stopped."
         )
 
@@ -156,8 +156,7 @@ class SaverSource(Source):
         listed = self._caller.listed(self._config(thread_id), keep)
         if self._may_be_cut(len(listed)):
             raise RefusedError(
-                f"Thread {thread_id!r} was left out: the source lists only {len(listed):,} of its checkpoints. "
-                "Prune it there, and copy it again."
+                f"The source lists only {len(listed):,} of its checkpoints. Prune it there, and copy it again."
             )
         records: _Records = {}
         for record, has_writes in filter(None, listed):

@@ -3,14 +3,14 @@
 import gzip
 import io
 import json
-from functools import cache
+from functools import cache, partial, partialmethod
 
 import pytest
 import zstandard
 from langgraph.checkpoint.memory import InMemorySaver
 
 from fixtures.python.scenarios import encrypting
-from fixtures.released.threads import FOLDER, SESSION_PENDING, SESSION_STATE, THREADS, calls, make, write
+from fixtures.released.threads import FOLDER, SESSION_PENDING, SESSION_STATE, THREADS, Thread, calls, make, write
 from fixtures.sessions.generate import SAMPLES, STATE
 from langgraph_compat import Sessions, SQLSaver, export_archive, import_archive, import_file
 from tests.js.scenarios import SCENARIOS, uncrossed
@@ -122,15 +122,19 @@ def test_the_session_loads_and_is_saved_again(restored, layout):
 
 
 def test_the_database_verifies_clean_and_exports_the_golden_archive(database, kind):
-    with SQLSaver(load(database, golden(kind))) as saver:
+    with SQLSaver(load(database, golden(kind)), serde=encrypting()) as saver:
         saver.setup()
         assert saver.verify([name for name in THREADS if name not in named("unplaced")]) == []
         assert [finding for finding in saver.verify() if finding.is_damage] == []
-        export_archive(saver, archive := io.BytesIO())
+    export_archive(database, archive := io.BytesIO())
     assert archive.getvalue().splitlines() == golden_archive(kind).splitlines()
 
 
-def test_the_same_calls_store_the_same_bytes(database, kind, make_database):
+def test_the_same_calls_store_the_same_bytes(database, kind, make_database, monkeypatch):
+    # The released code, which `write` also serves, has no such option and mixes plain and encrypted threads.
+    mixing = partial(SQLSaver, require_encryption=False)
+    monkeypatch.setattr("fixtures.released.threads.SQLSaver", mixing)
+    monkeypatch.setattr(Thread, "open", partialmethod(Thread.open, saver_class=mixing))
     write(database, make_database("sqlite" if kind == "postgres" else "postgres"))
     tables = [table for table, rows in golden(kind)["rows"].items() if rows and "thread_id" in rows[0]]
     written = rows_of(database, tables)

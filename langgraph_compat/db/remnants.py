@@ -55,9 +55,11 @@ def find(conn: Connection, thread_id: str, namespace: str) -> dict[str, set[str]
         return None
 
     def is_stored(checkpoint_id: str, channel: str) -> bool:
-        if counters_in(metadata[checkpoint_id], channel) != (0, 0):
+        """On Postgres, a snapshot's blob also serves the later checkpoints that did not write its channel."""
+        updates, steps = counters_in(metadata[checkpoint_id], channel)
+        if updates:
             return False
-        return (found := summary(checkpoint_id)) is None or channel in found[1]
+        return steps == 0 if (found := summary(checkpoint_id)) is None else channel in found[1]
 
     def is_cut(checkpoint_id: str, parent_id: str | None, channel: str) -> bool:
         parent = None if parent_id is None else metadata[parent_id]

@@ -140,8 +140,9 @@ def test_a_pending_command_update_is_a_loss(saver, sqlite, postgres, thread):
 
 
 @pytest.mark.parametrize("source_kind", ["postgres", "sqlite"])
-def test_an_encrypted_thread_is_refused_even_with_losses_accepted(postgres, sqlite, thread, source_kind):
-    source, target = (postgres, sqlite) if source_kind == "postgres" else (sqlite, postgres)
+def test_an_encrypted_thread_is_refused_even_with_losses_accepted(postgres, sqlite, make_database, thread, source_kind):
+    # Not the shared database, where an encrypted thread would stop the savers that have no key.
+    source, target = make_database(source_kind), sqlite if source_kind == "postgres" else postgres
     with official_saver(source, EncryptedSerializer.from_pycryptodome_aes(key=b"k" * 16)) as saver:
         PythonSide(saver, "single", thread).act(start())
     with pytest.raises(RefusedError, match=r"msgpack\+aes.*encrypted"):

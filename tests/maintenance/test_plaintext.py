@@ -8,7 +8,8 @@ from tests.support.savers import config, put
 
 
 def test_one_value_in_the_clear_is_enough(kind, database, layout):
-    with SQLSaver(database, layout=layout, serde=encrypting()) as saver, SQLSaver(database, layout=layout) as plain:
+    plain = SQLSaver(database, layout=layout, require_encryption=False)
+    with SQLSaver(database, layout=layout, serde=encrypting()) as saver, plain:
         talk(delta_graph(saver, 2), 2, "sealed")
         assert saver.stats().plaintext_threads == 0
         plain.put_writes(put(saver, {"n": 1}, config("a write")), [("n", 2)], "task")

@@ -67,5 +67,6 @@ def test_what_only_the_applications_serializer_reads_is_checked_by_it(database, 
         saver.put_writes(put(saver, {"n": value}), [("n", value)], "task")
         assert saver.verify() == [] != other.verify()
         table, column = ("checkpoint_writes", "blob") if kind == "postgres" else ("writes", "value")
-        run_sql(database, f"UPDATE {table} SET {column} = substr({column}, 1, length({column}) - 3)")
+        start = 4 if isinstance(serde, ReversingSerializer) else 1  # so that the value loses its end
+        run_sql(database, f"UPDATE {table} SET {column} = substr({column}, {start}, length({column}) - 3)")
         assert [(finding.channel, finding.is_damage) for finding in saver.verify()] == [("n", True)]

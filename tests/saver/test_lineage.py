@@ -72,9 +72,10 @@ def test_a_thread_can_be_stored_newest_first(saver):
     assert damage(saver) == []
 
 
-def test_ids_that_tell_no_time_are_not_damage_in_any_order(saver):
+def test_ids_that_tell_no_time_are_not_damage_in_any_order(saver, database):
     where, checkpoint, *rest = put_arguments({})
-    saver.put(saver.put(where, checkpoint | {"id": "b"}, *rest), checkpoint | {"id": "a"}, *rest)
+    with official_saver(database) as official:
+        official.put(official.put(where, checkpoint | {"id": "b"}, *rest), checkpoint | {"id": "a"}, *rest)
     assert [(finding.kind, finding.is_damage) for finding in saver.verify()] == [("lineage", False)]
 
 
@@ -132,6 +133,7 @@ def test_storing_a_checkpoint_again_under_its_child_closes_no_loop(saver):
 
     first = stored(config(), "a")
     second = stored(first, "b")
-    stored(second, "a")
+    with pytest.raises(RefusedError, match="sorts before its parent"):
+        stored(second, "a")
     assert saver.get_tuple(first).parent_config is None
     assert saver.get_delta_channel_history(config=second, channels=["log"]) == {"log": {"writes": []}}

@@ -45,7 +45,7 @@ def test_a_serializer_that_leaves_some_values_plain_cannot_store_them(database):
 @pytest.mark.parametrize("layout", ["python", "compact"])
 @pytest.mark.parametrize("value", [1, ["small"], LARGE], ids=["inline", "small", "large"])
 def test_plaintext_is_refused_until_it_is_encrypted_in_place(database, layout, value):
-    with SQLSaver(database, layout=layout) as plain, requiring(database, layout) as saver:
+    with SQLSaver(database, layout=layout, require_encryption=False) as plain, requiring(database, layout) as saver:
         stored = put(plain, {"value": value})
         for read in values_at, values_at, lambda saver: list(saver.list(config())):
             with pytest.raises(RefusedError, match=PLAINTEXT):

@@ -1,6 +1,7 @@
 """Small memories of recent facts. They are safe to share between threads."""
 
 import os
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,6 +9,12 @@ from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+_PASSWORD = re.compile(r"(?P<start>://?[^\s:/]*:)\S*(?=@)|(?P<key>(?i:password|pwd) ?= ?)('[^']*'|\S+)")
+
+
+def without_passwords(text: str) -> str:
+    """The text with `***` in place of the password of each URL and connection string in it."""
+    return _PASSWORD.sub(r"\g<start>\g<key>***", text)
 
 
 class LRUCache(Generic[K, V]):

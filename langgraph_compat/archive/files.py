@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import os
 import re
 import secrets
@@ -23,12 +24,6 @@ File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 MAX_LINE = ARCHIVE.record_size
 _PIPE = "-"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {b"SQLi": "a SQLite database", b"PK\x03\x04": "a zip file", b"\x28\xb5\x2f\xfd": "compressed with zstd"}
 _CONTROLS = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNDECODABLE = "\udc00\0\udc00"
@@ -64,16 +59,6 @@ class _Rewound(io.RawIOBase):
         return len(data)
 
 
-def _encoding(start: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    # JSON starts with an ASCII character, so a zero byte beside it means UTF-16.
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def _binary(file: File, stack: ExitStack, mode: str) -> IO[bytes]:
     if file == _PIPE:
         return (sys.stdin if mode == "rb" else sys.stdout).buffer
@@ -103,7 +88,7 @@ def read_lines(
                 stream = _Rewound(cast(IO[bytes], gzip.GzipFile(fileobj=io.BufferedReader(stream))))
             if kind := _NOT_TEXT.get(stream.start):
                 raise InvalidInputError(f"Could not read {name}: it is {kind}. Give a JSON file, plain or gzipped.")
-            encoding = _encoding(stream.start)
+            encoding = json.detect_encoding(stream.start)
             # Bad bytes are marked instead of raised, since the decoder runs ahead of the line that has them.
             text = io.TextIOWrapper(io.BufferedReader(stream, 2**16), encoding, "langgraph-compat-mark")
             size = blank = 0

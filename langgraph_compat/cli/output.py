@@ -11,12 +11,11 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from langgraph_compat._util import without_passwords
 from langgraph_compat.archive.files import without_controls
 
 # Control characters, those that reorder text or break a line, and surrogates, which cannot be encoded.
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# An address given in the wrong place is quoted as a thread id, a file name or an extra argument.
-_PASSWORD = re.compile(r"(?P<start>://?[^\s:/]*:)\S*(?=@)|(?P<key>(?i:password|pwd) ?= ?)('[^']*'|\S+)")
 
 
 def safe(text: object) -> str:
@@ -45,7 +44,8 @@ def say(line: str | Text = "", style: str = "") -> None:
 
 def note(message: str, style: str = "") -> None:
     """A warning or a remark, on standard error. It may have several lines."""
-    for line in _PASSWORD.sub(r"\g<start>\g<key>***", message).split("\n"):
+    # An address given in the wrong place is quoted as a thread id, a file name or an extra argument.
+    for line in without_passwords(message).split("\n"):
         _print(styled((line, style)), True)
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import exc
 
+from langgraph_compat._util import without_passwords
 from langgraph_compat.db import advice, driver_classes
 from langgraph_compat.errors import CompatError, DatabaseError
 
@@ -35,7 +36,6 @@ _WORKER_LOST = re.compile(r"could not commit transaction for shard|failure on co
 _SHARD_MOVED = re.compile(r'relation "\S*(checkpoint|compat_)\w+_\d{6,}" does not exist')
 # libpq quotes the part of a connection string that it cannot parse, which can be the password.
 _UNPARSED = re.compile(r"connection info string|invalid connection option|percent-encoded|\bURI\b|unexpected spaces")
-_CREDENTIAL = re.compile(r"(?P<start>://[^\s:/@]*:)\S*(?=@)|(?P<key>password ?= ?)('[^']*'|\S+)")
 
 
 def _package(error: BaseException) -> str:
@@ -159,7 +159,7 @@ def _reason(error: BaseException, secrets: tuple[str, ...]) -> str:
     # reader knows, would spell it out.
     for secret in secrets:
         reason = reason.replace(f":{secret}@", ":***@").replace(f"password={secret}", "password=***")
-    return _CREDENTIAL.sub(r"\g<start>\g<key>***", reason) or type(error).__name__
+    return without_passwords(reason) or type(error).__name__
 
 
 def _make_printable(error: BaseException, reason: str) -> None:
@@ -189,7 +189,7 @@ def translate_errors(database: str, secrets: tuple[str, ...] = (), *, borrowed: 
             _make_printable(each, reason)
         if kind == advice.POOL_BUSY:
             reason = "every connection of the pool stayed busy"
-        database = _CREDENTIAL.sub(r"\g<start>\g<key>***", database)  # a URL given where a path belongs
+        database = without_passwords(database)  # a URL given where a path belongs
         state = f" ({_full_code(cause)})" if code(cause) else ""
         message = f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, borrowed)}"
         raise driver_classes.like(DatabaseError(message), cause, reason) from cause

@@ -1,29 +1,14 @@
 """The `AgentState` JSON of @compilr-dev/agents. Its messages have no tool role: calls and results are blocks."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.formats import base, validation
+from langgraph_compat.formats import base
 from langgraph_compat.formats.base import SingleState
+from langgraph_compat.formats.fields import Fields, Time, chosen_by, fits, record
 from langgraph_compat.formats.state import Snapshot
-from langgraph_compat.formats.validation import (
-    FLAG,
-    NUMBER,
-    OBJECT,
-    TEXT,
-    TIME,
-    Fields,
-    Kind,
-    Note,
-    fits,
-    ignore,
-    list_of,
-    one_of,
-    optional,
-    record,
-    utc_text,
-)
+from langgraph_compat.formats.validation import Note, ignore, utc_text
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message, is_text
@@ -32,26 +17,24 @@ from langgraph_compat.wire.plain import plain
 # A key of `response_metadata`. It travels with its message, so a signature outlives later turns and prunes.
 _KEPT = "compat_agent_state_1"
 _BLOCKS = {
-    "text": record({"text": TEXT}),
-    "tool_use": record({"id": TEXT, "name": TEXT, "input": OBJECT}),
-    "tool_result": record({"toolUseId": TEXT, "content": TEXT, "isError": optional(FLAG)}),
-    "thinking": OBJECT,
-    "image": OBJECT,
+    "text": record({"text": str}),
+    "tool_use": record({"id": str, "name": str, "input": dict}),
+    "tool_result": record({"toolUseId": str, "content": str, "isError": bool | None}),
+    "thinking": dict,
+    "image": dict,
 }
 
 
-def _check_block(block: dict[str, Any], path: str) -> None:
-    validation.check(block, record({"type": TEXT}), path)
-    validation.check(block, _BLOCKS.get(block["type"], OBJECT), path)
+_ANY_BLOCK = record({"type": str})
 
 
-def _check_content(content: Any, path: str) -> None:
-    if type(content) is list:
-        validation.check(content, list_of(OBJECT._replace(inside=_check_block)), path)
+def _block_type(block: Any) -> Any:
+    return _BLOCKS.get(block["type"], dict) if fits(block, _ANY_BLOCK) else _ANY_BLOCK
 
 
-_CONTENT = Kind("a string or a list of blocks", lambda value: type(value) in (str, list), _check_content)
-MESSAGE = record({"role": one_of("user", "assistant", "system"), "content": _CONTENT})
+_Block: Any = chosen_by(_block_type)
+_CONTENT = chosen_by(lambda content: str if type(content) is str else list[_Block])
+MESSAGE: Any = record({"role": Literal["user", "assistant", "system"], "content": _CONTENT})
 
 
 def to_langchain(originals: list[dict[str, Any]]) -> list[Message]:
@@ -86,7 +69,7 @@ def from_langchain(stored: Any, note: Note) -> list[dict[str, Any]]:
 
 def _is_native(item: Any) -> bool:
     """A loop that saves through `Sessions` may keep its messages in this format already."""
-    if not validation.fits(item, MESSAGE) or len(item) > 2:
+    if not fits(item, MESSAGE) or len(item) > 2:
         return False
     return type(item["content"]) is str or all(block["type"] in _BLOCKS for block in item["content"])
 
@@ -124,7 +107,7 @@ def _written(group: list[Message], note: Note) -> dict[str, Any]:
         known = ("text",) if message.role == "tool" else ("text", "thinking", "image")
         kept = []
         for block in _blocks(message):
-            if block.get("type") in known and validation.fits(block, _BLOCKS[block["type"]]):
+            if block.get("type") in known and fits(block, _BLOCKS[block["type"]]):
                 kept.append(block)
             else:
                 note(f"content blocks of type {block.get('type')!r} in {message.role} messages are dropped")
@@ -139,24 +122,25 @@ def _written(group: list[Message], note: Note) -> dict[str, Any]:
     return {"role": "user" if first.role == "tool" else first.role, "content": content}
 
 
-_TASK = {"content": TEXT, "status": one_of("pending", "in_progress", "completed")}
-_TODO = record({"id": TEXT, **_TASK, "createdAt": TIME, "updatedAt": TIME})
+_TASK = {"content": str, "status": Literal["pending", "in_progress", "completed"]}
+_LANGCHAIN_TODO: Any = record(_TASK)
+_TODO: Any = record({"id": str, **_TASK, "createdAt": Time, "updatedAt": Time})
 
 
 class AgentState(SingleState):
     name = "agent-state"
     FIELDS: ClassVar[Fields] = {
-        "sessionId": TEXT,
-        MESSAGES: list_of(MESSAGE),
-        "systemPrompt": TEXT,
-        "model": optional(TEXT),
-        "todos": list_of(_TODO),
-        "currentIteration": NUMBER,
-        "turnCount": NUMBER,
-        "totalTokensUsed": NUMBER,
-        "createdAt": TIME,
-        "updatedAt": TIME,
-        "version": NUMBER,
+        "sessionId": str,
+        MESSAGES: list[MESSAGE],
+        "systemPrompt": str,
+        "model": str | None,
+        "todos": list[_TODO],
+        "currentIteration": float,
+        "turnCount": float,
+        "totalTokensUsed": float,
+        "createdAt": Time,
+        "updatedAt": Time,
+        "version": float,
     }
     ID = "sessionId"
     SAVED, STARTED = "updatedAt", "createdAt"
@@ -191,10 +175,10 @@ class AgentState(SingleState):
 
 def _todos(todos: Any, now: str) -> list[Any]:
     """LangChain's own to-do lists have the same statuses, but no ids or times."""
-    if not fits(todos, list_of(record(_TASK))):
+    if not fits(todos, list[_LANGCHAIN_TODO]):
         return []
     filled = [{"id": str(n), "createdAt": now, "updatedAt": now} | todo for n, todo in enumerate(todos, 1)]
-    return filled if fits(filled, list_of(_TODO)) else []
+    return filled if fits(filled, list[_TODO]) else []
 
 
 def _tokens(message: Any) -> int:

@@ -5,13 +5,13 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from hashlib import sha256
 from typing import Any, ClassVar, TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.formats import validation
+from langgraph_compat.formats import fields, validation
+from langgraph_compat.formats.fields import Fields, fits, record
 from langgraph_compat.formats.state import Builder, Snapshot, clamped, import_mark, note_dropped_rows, snapshot_of
-from langgraph_compat.formats.validation import Note, ignore, storable
+from langgraph_compat.formats.validation import Note, digest, ignore, storable
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import session_format
@@ -24,10 +24,6 @@ from langgraph_compat.wire.records import CheckpointRecord, Metadata
 # applied only to that same output, so they never undo a later change.
 
 Patch: TypeAlias = dict[str, str]
-
-
-def digest(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _changes(old: Any, new: Any, path: list[Any]) -> Iterator[list[Any]]:
@@ -98,11 +94,14 @@ class Format(ABC):
 class SingleState(Format):
     """One JSON object. It is stored as a session with one save, in which each key is a channel."""
 
-    FIELDS: ClassVar[validation.Fields]
+    FIELDS: ClassVar[Fields]
     ID: ClassVar[str | None] = None
     # The key with the time of saving, and the one with the time at which the work began.
     SAVED: ClassVar[str]
     STARTED: ClassVar[str | None] = None
+
+    def __init__(self) -> None:
+        self._document_type = record(self.FIELDS)
 
     @abstractmethod
     def derive(self, snapshot: Snapshot, own: dict[str, Any], note: Note) -> dict[str, Any]:
@@ -120,7 +119,7 @@ class SingleState(Format):
     def check(self, document: Any) -> None:
         if type(document) is dict and "version" in self.FIELDS:
             validation.require_version(document, 1)
-        validation.check(document, validation.record(self.FIELDS))
+        fields.check(document, self._document_type)
 
     def thread_id(self, document: Any) -> str | None:
         return document[self.ID] if self.ID else None
@@ -172,7 +171,7 @@ class SingleState(Format):
         own = {}
         for key, kind in self.FIELDS.items():
             if key in snapshot.state and key != MESSAGES:
-                if validation.fits(value := plain(snapshot.state[key], note), kind):
+                if fits(value := plain(snapshot.state[key], note), kind):
                     own[key] = value
                 else:
                     note(f"the state's {key!r} is not as this format needs it, and is replaced or adapted")

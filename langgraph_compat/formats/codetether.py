@@ -7,19 +7,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats.base import SingleState
+from langgraph_compat.formats.fields import Fields, Time, UInt64
 from langgraph_compat.formats.state import Snapshot, snapshot_of
-from langgraph_compat.formats.validation import (
-    TEXT,
-    TIME,
-    UNSIGNED,
-    Fields,
-    Note,
-    ignore,
-    list_of,
-    one_of,
-    optional,
-    utc_text,
-)
+from langgraph_compat.formats.validation import Note, ignore, utc_text
 from langgraph_compat.thread.messages import MESSAGES, MessageEntry, Update, add_messages, entries_at
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages, msgpack_codec
@@ -89,24 +79,24 @@ def _last_url(text: str) -> str | None:
     return None
 
 
-_REASON = "max_steps_exhausted"
+_Reason = Literal["max_steps_exhausted"]
 _DEFAULT_BUDGET = 50
 
 
 class Codetether(SingleState):
     name = "codetether"
     FIELDS: ClassVar[Fields] = {
-        "reason": one_of(_REASON),
-        "original_objective": TEXT,
-        "max_step_budget": UNSIGNED,
-        "session_id": TEXT,
-        "workspace": optional(TEXT),
-        "message_count": UNSIGNED,
-        "current_browser_url": optional(TEXT),
-        "completed_actions": list_of(TEXT),
-        "blockers": list_of(TEXT),
-        "next_intended_action": TEXT,
-        "created_at": TIME,
+        "reason": _Reason,
+        "original_objective": str,
+        "max_step_budget": UInt64,
+        "session_id": str,
+        "workspace": str | None,
+        "message_count": UInt64,
+        "current_browser_url": str | None,
+        "completed_actions": list[str],
+        "blockers": list[str],
+        "next_intended_action": str,
+        "created_at": Time,
     }
     ID = "session_id"
     SAVED = "created_at"
@@ -135,7 +125,7 @@ class Codetether(SingleState):
             )
         digest = digest_of(chat)
         settled = {
-            "reason": _REASON,
+            "reason": "max_steps_exhausted",
             "original_objective": digest.objective,
             "max_step_budget": _DEFAULT_BUDGET,
             "session_id": snapshot.thread_id,

@@ -4,25 +4,26 @@ from typing import Any, ClassVar
 
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats.base import SingleState
+from langgraph_compat.formats.fields import Fields, Int64, Time
 from langgraph_compat.formats.state import Snapshot
-from langgraph_compat.formats.validation import INTEGER, TEXT, TIME, Fields, Note, ignore, optional, utc_text
+from langgraph_compat.formats.validation import Note, ignore, utc_text
 from langgraph_compat.wire import messages
 
 
 class Ralph(SingleState):
     name = "ralph"
     FIELDS: ClassVar[Fields] = {
-        "version": INTEGER,
-        "saved_at": TIME,
-        "prompt": TEXT,
-        "model": TEXT,
-        "working_dir": TEXT,
-        "promise_phrase": optional(TEXT),
-        "iteration": INTEGER,
-        "max_iterations": INTEGER,
-        "last_summary": optional(TEXT),
-        "consecutive_errors": optional(INTEGER),
-        "consecutive_no_changes": optional(INTEGER),
+        "version": Int64,
+        "saved_at": Time,
+        "prompt": str,
+        "model": str,
+        "working_dir": str,
+        "promise_phrase": str | None,
+        "iteration": Int64,
+        "max_iterations": Int64,
+        "last_summary": str | None,
+        "consecutive_errors": Int64 | None,
+        "consecutive_no_changes": Int64 | None,
     }
     SAVED = "saved_at"
 

@@ -4,10 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-from langgraph_compat.formats import base, validation
+from langgraph_compat.formats import base, fields, validation
 from langgraph_compat.formats.base import Format
+from langgraph_compat.formats.fields import Fields, Int32, Time, UInt64, chosen_by, fits, record
 from langgraph_compat.formats.state import (
     Builder,
     Snapshot,
@@ -17,21 +18,7 @@ from langgraph_compat.formats.state import (
     note_dropped_rows,
     snapshot_of,
 )
-from langgraph_compat.formats.validation import (
-    ANYTHING,
-    I32,
-    OBJECT,
-    TEXT,
-    TIME,
-    UNSIGNED,
-    Note,
-    ignore,
-    nanoseconds,
-    optional,
-    record,
-    storable,
-    utc_text,
-)
+from langgraph_compat.formats.validation import Note, ignore, nanoseconds, storable, utc_text
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages
@@ -47,30 +34,34 @@ KEPT = "rust:"
 WHOLE_STATE = "__state__"
 
 _CHECKPOINT = {
-    "v": I32,
-    "id": TEXT,
-    "ts": TIME,
-    "channel_values": OBJECT,
-    "channel_versions": validation.map_of(I32),
-    "versions_seen": validation.map_of(validation.map_of(I32)),
-    "thread_id": optional(TEXT),
-    "parent_id": optional(TEXT),
+    "v": Int32,
+    "id": str,
+    "ts": Time,
+    "channel_values": dict,
+    "channel_versions": dict[str, Int32],
+    "versions_seen": dict[str, dict[str, Int32]],
+    "thread_id": str | None,
+    "parent_id": str | None,
 }
-_TUPLE: validation.Fields = {
-    "checkpoint": record(_CHECKPOINT),
-    "metadata": record({"created_at": TIME, "step": UNSIGNED, "source": TEXT, "extra": OBJECT}),
-    "config": record({"thread_id": optional(TEXT)}),
-    "parent": optional(OBJECT._replace(inside=lambda parent, path: validation.check(parent, record(_TUPLE), path))),
+_Checkpoint: Any = record(_CHECKPOINT)
+_TUPLE: Fields = {
+    "checkpoint": _Checkpoint,
+    "metadata": record({"created_at": Time, "step": UInt64, "source": str, "extra": dict}),
+    "config": record({"thread_id": str | None}),
+    "parent": chosen_by(lambda _: _Tuple) | None,
 }
-_CALLS = validation.list_of(record({"id": TEXT, "name": TEXT, "arguments": ANYTHING}))
+_Tuple: Any = record(_TUPLE)
+_Entry: Any = chosen_by(lambda entry: _Tuple if type(entry) is dict and is_tuple(entry) else _Checkpoint)
+_Call: Any = record({"id": str, "name": str, "arguments": Any})
 _MESSAGE = {
-    "role": validation.one_of("user", "assistant", "system", "tool"),
-    "content": TEXT,
-    "name": optional(TEXT),
-    "tool_calls": optional(_CALLS),
-    "tool_call_id": optional(TEXT),
-    "metadata": optional(OBJECT),
+    "role": Literal["user", "assistant", "system", "tool"],
+    "content": str,
+    "name": str | None,
+    "tool_calls": list[_Call] | None,
+    "tool_call_id": str | None,
+    "metadata": dict | None,
 }
+_Message: Any = record(_MESSAGE)
 
 
 def is_tuple(entry: dict[str, Any]) -> bool:
@@ -89,13 +80,8 @@ def likeness(document: Any) -> int:
     return len(_TUPLE.keys() & entry) + (len(_CHECKPOINT.keys() & inner) if type(inner) is dict else 0)
 
 
-def _check_entry(entry: dict[str, Any], path: str) -> None:
-    validation.check(entry, record(_TUPLE if is_tuple(entry) else _CHECKPOINT), path)
-
-
 def check(document: Any) -> None:
-    entry = OBJECT._replace(inside=_check_entry)
-    validation.check(document, validation.list_of(entry) if type(document) is list else entry)
+    fields.check(document, list[_Entry] if type(document) is list else _Entry)
     if document == []:
         raise validation.FieldError("the list has no checkpoint")
     if len(named := thread_ids(document)) > 1:
@@ -125,9 +111,7 @@ def thread_ids(document: Any) -> list[str]:
 
 def as_langchain(value: Any, thread_id: str, note: Note) -> Any:
     """A list of Rust's own `Message`s as LangChain messages. Any other value stays as it is."""
-    if not validation.fits(value, validation.list_of(record(_MESSAGE))) or any(
-        item.keys() - _MESSAGE for item in value
-    ):
+    if not fits(value, list[_Message]) or any(item.keys() - _MESSAGE for item in value):
         return value
     chat = messages.read_all(value, note)
     for message in chat:

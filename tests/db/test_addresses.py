@@ -2,13 +2,14 @@
 
 import traceback
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, make_url
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.connect.conninfo import parse, url_text
+from langgraph_compat.db.connect.conninfo import parse
 from langgraph_compat.errors import DatabaseError, InvalidInputError
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import PostgresServer
@@ -30,8 +31,7 @@ SECRET = "".join(["hunter", "2"])
         "app@db:5432/agents?application_name=a:b@host",
         "db:5432/agents?user=app@corp&password=p@ss",
         "[::1]:5432,db2/agents?application_name=app@host",
-        "app:pw@db/my@agents",
-        "/my@agents",
+        "app:pw@db/my%40agents",
         "app:p?s=s#@db/agents",
         "app:p%40ss+@%2Frun%2Fpostgresql/a%20b",
         "app:old@db/agents?password=n+ew&user=other",
@@ -47,24 +47,38 @@ def test_a_url_is_read_as_libpq_reads_it(rest):
     assert parse(f"postgresql://{rest}") == conninfo_to_dict(f"postgresql://{rest}")
 
 
-@pytest.mark.parametrize(
-    "password", ["p@ss", "p/ss", "12/ss", "p@s/s", "p@s?s=1", "50%", "a b", "p@", "@:/?#[]", "p@s:s"]
-)
+@pytest.mark.parametrize("scheme", ["postgresql", "postgresql+asyncpg"])
+@pytest.mark.parametrize("form", ["p@{}", "{}@", "{}@s/s", "p@s?{}=1", "@:/?#[]{}", "p@{}:s", "p/{}@"])
 @pytest.mark.parametrize("query", ["", "?application_name=app@host"])
-def test_a_password_need_not_be_escaped(password, query):
-    expected = conninfo_to_dict(f"postgresql://app@db:5432/agents{query}") | {"password": password}
-    assert parse(f"postgresql://app:{password}@db:5432/agents{query}") == expected
+def test_a_password_with_an_unescaped_at_sign_is_refused_unprinted(scheme, form, query):
+    password = form.format(SECRET)
+    with pytest.raises(InvalidInputError, match="write @ as %40") as raised:
+        parse(f"{scheme}://app:{password}@db:5432/agents{query}")
+    assert SECRET not in "".join(traceback.format_exception(raised.value))
+    assert parse(f"{scheme}://app:{quote(password, safe='')}@db:5432/agents{query}")["password"] == password
+
+
+@pytest.mark.parametrize("password", ["p/ss", "12/ss", "50%"])
+def test_only_sqlalchemy_takes_a_slash_or_a_percent_sign_unescaped(password):
+    assert parse(f"postgresql+psycopg://app:{password}@db/agents")["password"] == password
+    with pytest.raises(InvalidInputError, match="/ as %2F"):
+        parse(f"postgresql://app:{password}@db/agents")
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(InvalidInputError, match="no option 'pgbouncer'"):
+        parse("postgresql://app:pw@db/agents?sslmode=require&pgbouncer=true")
 
 
 @pytest.mark.parametrize(
     ("query", "expected"),
     [
         ("host=a:1&host=b%3A2", "host=a,b port=1,2"),
-        ("host=a&host=[::1]:2", "host=a,::1 port=,2"),
-        ("host=a&host=b", "host=a,b"),
+        ("host=a&host=b:2", "host=a,b port=,2"),
+        ("host=a&host=b", "host=a,b port=,"),
         ("ssl=verify-full", "sslmode=verify-full"),
         ("ssl=False", "sslmode=disable"),
-        ("options=-c+statement_timeout%3D5000&password=a+b", "options='-c statement_timeout=5000' password=a+b"),
+        ("options=-c+statement_timeout%3D5000&password=a%2Bb", "options='-c statement_timeout=5000' password=a+b"),
         ("prepared_statement_cache_size=0&timeout=2.5&database=d", "connect_timeout=3 dbname=d"),
         ("command_timeout=1.5&options=-cjit=off", "options='-c statement_timeout=1500 -cjit=off'"),
     ],
@@ -73,16 +87,18 @@ def test_sqlalchemys_and_asyncpgs_spellings(query, expected):
     assert parse(f"postgresql+asyncpg://?{query}") == conninfo_to_dict(expected)
 
 
-def test_a_query_that_follows_the_host_is_no_login():
-    assert parse("postgresql://db:5432?password=p@ss") == {"host": "db", "port": "5432", "password": "p@ss"}
-    assert parse("postgresql://app:/pw@db") == {"user": "app", "password": "/pw", "host": "db"}
+def test_sqlalchemys_spellings_need_no_driver():
+    assert parse("postgresql:///d?host=a:1&host=b:2&ssl=true") == conninfo_to_dict(
+        "dbname=d host=a,b port=1,2 sslmode=require"
+    )
+    assert parse("postgresql+asyncpg://db:5432/d?application_name=a@b")["host"] == "db"
 
 
 def test_a_url_object_keeps_every_character():
     odd = "a b+c@d/e?f%20&="
     url = URL.create("postgresql", odd, odd, "::1", 5, odd, {"application_name": odd, "sslkey": odd})
     expected = dict.fromkeys(["user", "password", "dbname", "application_name", "sslkey"], odd)
-    assert parse(url_text(url)) == expected | {"host": "::1", "port": "5"}
+    assert parse(url) == expected | {"host": "::1", "port": "5"}
 
 
 def test_options_reach_the_server(postgres_url):
@@ -116,6 +132,10 @@ def test_options_reach_the_server(postgres_url):
         f"//app:{SECRET}@db/agents",
         f"sqlite://app:{SECRET}/agents",
         f"postgresql://app:{SECRET}/agents",
+        f"postgresql://db:5432?password=p@{SECRET}",
+        f"postgresql://db?user=app@corp&password={SECRET}",
+        f"//app:{SECRET}@db",
+        f"sslmode=require;Host=db;Password={SECRET}",
         f"postgresql://app:{SECRET}@db/agents?aplication_name=app@host",
         f"postgresql://app:{SECRET}@db/agents?no_such=1&application_name=app@host/db",
         Path(f"postgresql://app:{SECRET}@db/agents"),

@@ -112,7 +112,10 @@ def changed(name, *path, to=...):
 BAD_FILES = [
     (changed("rust-checkpoint", "ts"), "`ts` is missing"),
     (changed("rust-checkpoint", "ts", to="2026-13-01T00:00:00Z"), "`ts` is .* must be a time"),
-    (changed("rust-checkpoint", "channel_versions", "log", to=2**31), "`channel_versions.log` is 2147483648.*32 bits"),
+    (
+        changed("rust-checkpoint", "channel_versions", "log", to=2**31),
+        "`channel_versions.log` is 2147483648.*less than",
+    ),
     (changed("rust-checkpoint", "versions_seen", "write", "count", to="1"), "`versions_seen.write.count`"),
     (changed("rust-tuples", 1, "metadata", "step", to=-1), r"`\[1\].metadata.step` is -1"),
     (changed("rust-tuples", 0, "config"), r"`\[0\].config` is missing"),
@@ -122,7 +125,7 @@ BAD_FILES = [
     (changed("ralph", "version", to=True), "unsupported version"),
     (changed("ralph", "version"), "unsupported version: `version` is missing"),
     (changed("ralph", "prompt"), "`prompt` is missing"),
-    (changed("ralph", "iteration", to="3"), '`iteration` is "3", and must be a whole number'),
+    (changed("ralph", "iteration", to="3"), '`iteration` is "3", and it must be a valid integer'),
     (changed("codetether", "reason", to="bored"), "`reason`.*max_steps_exhausted"),
     (changed("codetether", "blockers", 0, to={}), r"`blockers\[0\]` is an object"),
     (changed("agent-state", "version", to=2), "unsupported version"),

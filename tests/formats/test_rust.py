@@ -137,7 +137,7 @@ def versions_in(checkpoints):
 
 @pytest.mark.parametrize("release", ["langgraph-0.2.60", goldens.CURRENT])
 def test_exporting_the_official_savers_threads(database, release):
-    with SQLSaver(goldens.restore(release, database)) as saver:
+    with SQLSaver(goldens.restore(release, database), require_encryption=False) as saver:
         notes = {}
         for thread in ("chat", "fork", "failed-send", "subgraphs", "join"):
             document, notes[thread] = exported(saver, "rust", thread)
@@ -168,7 +168,7 @@ def test_what_json_cannot_hold_is_reported(sqlite_path):
     assert (values["raw"], values["text"], "nothing" in values) == ("AP8=", "é 🙂", False)
     assert "in 'raw', bytes are written as base64 text" in notes
     assert "in 'samples', a uuid.UUID is written without its class" in notes
-    with SQLSaver(sqlite_path) as saver:
+    with SQLSaver(sqlite_path, require_encryption=False) as saver:
         put(saver, {"ratio": float("nan"), "by_number": {1: "a"}})
     document, notes = exported(sqlite_path, "rust")
     assert document[0]["checkpoint"]["channel_values"]["__state__"] == {"ratio": None, "by_number": {"1": "a"}}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sqlalchemy import URL
 from sqlalchemy.util import await_only
 
 from langgraph_compat.backends.postgres.backend import PostgresBackend
@@ -136,7 +137,7 @@ class PostgresConnector(Connector):
     backend = PostgresBackend
     reconnects = True
 
-    def __init__(self, target: str, options: Options) -> None:
+    def __init__(self, target: str | URL, options: Options) -> None:
         given = conninfo.parse(target)
         if not any(given.get(key) or os.environ.get(variable) for key, variable in _PLACE.items()):
             raise InvalidInputError(_NO_PLACE)

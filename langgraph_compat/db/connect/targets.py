@@ -25,11 +25,11 @@ _LIBPQ = re.compile(
     r"(^|\s)(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name|connect_timeout)\s*="
 )
 _SQLITE_URL = re.compile(r"sqlite(\+\w+)?://")
-# A mistyped URL must not become a file, nor have its password printed as part of a path.
-_OTHER_URL = re.compile(r"[\w+.-]{2,}://|(?i:postgres(ql)?(\+\w+)?|jdbc):|[^/\\]{2,}:[^/\\]*@")
-_OTHER_KEYS = re.compile(r"data ?source\s*=|(?=\w+\s*=)[^/\\]*\b(password|pwd|dbname|database)\s*=", re.IGNORECASE)
-_PART_OF_ADDRESS = re.compile(r"://|:.*@|(password|pwd)\s*=", re.IGNORECASE | re.DOTALL)
-_QUOTES = "\"'`\u2018\u201c<\ufeff"
+# A mistyped address must not become a file, nor have its password printed as part of a path.
+_ADDRESS = re.compile(
+    r"://|:.*@|(password|pwd)\s*=|^\W*(postgres(ql)?(\+\w+)?|jdbc):|^[^/\\]*\b(host|dbname|database|data ?source)\s*=",
+    re.IGNORECASE | re.DOTALL,
+)
 _ACCEPTED = "Pass a postgresql:// or sqlite:/// URL, a libpq connection string, a file path or an engine."
 
 
@@ -40,12 +40,13 @@ def _is(target: object, module: str, name: str) -> bool:
 
 def connector_for(target: Any, options: Options) -> Connector:
     if isinstance(target, URL):
-        is_postgres = conninfo.POSTGRES_URL.match(f"{target.drivername}://")
-        target = conninfo.url_text(target) if is_postgres else target.render_as_string(hide_password=False)
+        if conninfo.POSTGRES_URL.match(f"{target.drivername}://"):
+            return PostgresConnector(target, options)
+        target = target.render_as_string(hide_password=False)
     if isinstance(target, str):
         return _from_text(target, options)
     if isinstance(target, os.PathLike):
-        _refuse_address_in_path(os.fsdecode(target))
+        require_path(os.fsdecode(target))
         return SqliteConnector(os.fsdecode(target), options)
     if _is(target, "sqlalchemy.ext.asyncio", "AsyncEngine"):
         target = target.sync_engine
@@ -70,7 +71,7 @@ def _from_text(target: str, options: Options) -> Connector:
     text = target.strip()
     if not text or "\0" in text:
         raise InvalidInputError(f"The database is an empty string, or holds a NUL. {_ACCEPTED}")
-    if _is_postgres(text):
+    if conninfo.POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)):
         return PostgresConnector(text, options)
     if _SQLITE_URL.match(text):
         try:
@@ -87,28 +88,12 @@ def _from_text(target: str, options: Options) -> Connector:
     return SqliteConnector(target, options)
 
 
-def _is_postgres(text: str) -> bool:
-    return bool(conninfo.POSTGRES_URL.match(text) or (_LIBPQ.search(text) and re.match(r"\w+\s*=", text)))
-
-
 def require_path(target: str) -> None:
     """Refuse an address of any other kind, which SQLite would take for a new file's name."""
-    text = target.strip()
-    if text.startswith("file:"):
-        return
-    unquoted = text.lstrip(_QUOTES)
-    conninfo.refuse_semicolons(unquoted)
-    if _OTHER_URL.match(unquoted) or _OTHER_KEYS.match(unquoted) or (unquoted != text and _is_postgres(unquoted)):
-        if unquoted != text:
-            raise InvalidInputError(f"The database has a quote or a mark in front. Take it off. {_ACCEPTED}")
-        if text.lower().startswith("jdbc:"):
-            raise InvalidInputError(f"The database is a JDBC URL. Take off `jdbc:`. {_ACCEPTED}")
-        raise InvalidInputError(f"The database URL is not one of Postgres or SQLite. {_ACCEPTED}")
-    _refuse_address_in_path(target)
-
-
-def _refuse_address_in_path(path: str) -> None:
-    if _PART_OF_ADDRESS.search(path) and not os.path.isdir(os.path.dirname(os.path.expanduser(path)) or "."):
+    folder = os.path.dirname(os.path.expanduser(target))
+    is_in_a_folder = os.path.isdir(folder) and not target.startswith("//")  # `//app:pw@db` is in the root folder
+    if _ADDRESS.search(target) and not target.lstrip().startswith("file:") and not is_in_a_folder:
         raise InvalidInputError(
-            f"The database is neither a URL that can be read nor a path in a folder that exists. {_ACCEPTED}"
+            "The database is not a URL of Postgres or SQLite, nor a path in a folder that exists. Take off any quotes "
+            f"or `jdbc:` in front, and rewrite a .NET or ODBC string as a URL. {_ACCEPTED}"
         )

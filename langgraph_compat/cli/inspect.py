@@ -66,7 +66,7 @@ def _iso(time: datetime | None) -> str | None:
     return None if time is None else time.isoformat()
 
 
-def _clock(time: datetime | None) -> str:
+def _timestamp(time: datetime | None) -> str:
     return "" if time is None else f"{time:%Y-%m-%d %H:%M:%S%z}".replace("+0000", "Z")
 
 
@@ -108,7 +108,7 @@ def threads(
         output.print_json([asdict(t) | {name: _iso(getattr(t, name)) for name in times} for t in page.threads])
     elif page.threads:
         rows = [
-            (t.thread_id, _clock(t.last_activity), t.checkpoints, t.status or "?", shortened(t.title or "", 60))
+            (t.thread_id, _timestamp(t.last_activity), t.checkpoints, t.status or "?", shortened(t.title or "", 60))
             for t in page.threads
         ]
         output.print_table(["THREAD", "LAST ACTIVITY", "CHECKPOINTS", "STATUS", "TITLE"], rows, right=["CHECKPOINTS"])
@@ -130,7 +130,7 @@ def history(
     if mermaid and as_json:
         raise typer.BadParameter("give --mermaid or --json, not both.")
     database, thread_id = shifted(database, thread, names="THREAD")
-    steps = _read(database, schema, thread_id, lambda stored: steps_to(stored, lineage(stored)))
+    steps = _read(database, schema, thread_id, lambda view: steps_to(view, lineage(view)))
     nodes = list(steps)
     if as_json:
         output.print_json([_as_json(node, steps[node]) for node, _, _ in walk(nodes)])
@@ -160,17 +160,17 @@ def _as_json(node: Node, step: Step) -> dict[str, Any]:
     }
 
 
-def _step(node: Node) -> str:
+def _step_label(node: Node) -> str:
     step, source = node.metadata.get("step"), node.metadata.get("source")
     return " ".join([*([] if step is None else [f"step {step}"]), *([] if source in (None, "loop") else [str(source)])])
 
 
-def _tally(names: Iterable[object]) -> str:
+def _with_counts(names: Iterable[object]) -> str:
     return ", ".join(f"{name}" + (f" x{n}" if n > 1 else "") for name, n in Counter(names).items())
 
 
-def _ran(step: Step) -> str:
-    return _tally(task.node for task in step.tasks if task.node)
+def _nodes_run(step: Step) -> str:
+    return _with_counts(task.node for task in step.tasks if task.node)
 
 
 def _outcome(result: dict[str, Any]) -> str:
@@ -186,7 +186,7 @@ def _duration(seconds: float | None) -> str:
 
 
 def _stop_lines(stops: dict[str, Any], *, brief: bool) -> Iterator[tuple[str, str]]:
-    """Each line with its style."""
+    """A line for each interrupt and error, with its style."""
 
     def line(kind: str, stop: dict[str, Any], text: str) -> str:
         place = f" in {shortened(place_of(stop), _LONGEST_LINE) if brief else place_of(stop)}" if place_of(stop) else ""
@@ -199,7 +199,7 @@ def _stop_lines(stops: dict[str, Any], *, brief: bool) -> Iterator[tuple[str, st
 
 
 def _notes(step: Step) -> Iterator[tuple[str, str]]:
-    """What the step went through, and what holds up the next."""
+    """Lines on the step's earlier interrupts and errors, and on the tasks that follow it, each with its style."""
     for task in step.stopped:
         place = shortened(place_of({"inside": [], "node": task.node, "calls": task.calls}), _LONGEST_LINE) or "a task"
         for interrupt in task.interrupts:
@@ -207,14 +207,14 @@ def _notes(step: Step) -> Iterator[tuple[str, str]]:
         if task.error:
             yield f"{place} had raised: {shortened(task.error, _LONGEST_LINE)}", "dim"
     if step.pending:
-        if done := _tally(
+        if done := _with_counts(
             task.calls[0]["name"] if task.calls else task.node
             for task in step.pending.tasks
             if task.finished and task.node
         ):
             yield f"done: {done}", ""
         if step.pending.next:
-            yield f"next: {_tally(step.pending.next)}", ""
+            yield f"next: {_with_counts(step.pending.next)}", ""
         yield from _stop_lines(stops_json(step.pending), brief=True)
 
 
@@ -226,24 +226,24 @@ def _print_tree(nodes: list[Node], steps: dict[Node, Step]) -> None:
             named = call if call.partition(":")[0] == node.name else f"{node.name} ({call})"
             title = f"subgraph {named}" if branch == "subgraph" else branch
             output.say(output.styled((f"{indent[:-2]}├─╮ ", "dim"), (title, "magenta")))
-        results = _tally(f"{result['name'] or 'a tool'} ({_outcome(result)})" for result in step.results)
-        calls = _tally(call["name"] for call in step.calls)
+        results = _with_counts(f"{result['name'] or 'a tool'} ({_outcome(result)})" for result in step.results)
+        calls = _with_counts(call["name"] for call in step.calls)
         facts = [
-            _clock(node.time),
-            _step(node),
-            _ran(step),
+            _timestamp(node.time),
+            _step_label(node),
+            _nodes_run(step),
             calls and f"calls {calls}",
             results,
             _duration(step.seconds),
         ]
-        told = "".join(f"  {fact}" for fact in facts if fact)
-        output.say(output.styled((indent, "dim"), "● ", (node.address.checkpoint_id, "cyan"), told))
+        details = "".join(f"  {fact}" for fact in facts if fact)
+        output.say(output.styled((indent, "dim"), "● ", (node.address.checkpoint_id, "cyan"), details))
         for text, style in _notes(step):
             output.say(output.styled((indent, "dim"), "  ", (text, style)))
 
 
 def _label(*lines: str) -> str:
-    """Anything but letters, digits and a few marks becomes an entity, so stored text is never syntax or HTML."""
+    """A Mermaid label. All but letters, digits and a few marks is escaped, so stored text is never syntax or HTML."""
     short = [line if len(line) <= _LONGEST_LABEL else f"{line[: _LONGEST_LABEL - 3]}..." for line in lines if line]
     return "<br>".join(re.sub(r"[^A-Za-z0-9 ,.?-]", lambda c: f"#{ord(c[0])};", output.safe(line)) for line in short)
 
@@ -259,7 +259,9 @@ def _flowchart(nodes: list[Node], steps: dict[Node, Step]) -> Iterator[str]:
             yield f'  subgraph s{number}["{_label(path) or "subgraph"}"]'
         for node in group:
             waiting = [text for text, _ in _stop_lines(_without_ids(steps[node]), brief=True)]
-            label = _label(_step(node), _ran(steps[node]), node.address.checkpoint_id, *waiting) or "checkpoint"
+            label = (
+                _label(_step_label(node), _nodes_run(steps[node]), node.address.checkpoint_id, *waiting) or "checkpoint"
+            )
             yield f'  {"  " if namespace else ""}{names[node]}["{label}"]{":::waiting" if waiting else ""}'
         if namespace:
             yield "  end"
@@ -285,10 +287,8 @@ def messages(
 ) -> None:
     """Print a thread's conversation."""
 
-    def read(stored: Thread) -> list[dict[str, Any]]:
-        return conversation(
-            stored, checkpoints.find(stored, namespace, checkpoint), channel, pending=checkpoint is None
-        )
+    def read(view: Thread) -> list[dict[str, Any]]:
+        return conversation(view, checkpoints.find(view, namespace, checkpoint), channel, pending=checkpoint is None)
 
     database, thread_id = shifted(database, thread, names="THREAD")
     found = _read(database, schema, thread_id, read)
@@ -300,7 +300,7 @@ def messages(
         if message is not found[0]:
             output.say()
         who = " ".join(filter(None, [message["role"], message["name"], message["status"] and f"({_outcome(message)})"]))
-        time = _clock(message["created_at"] and datetime.fromisoformat(message["created_at"]))
+        time = _timestamp(message["created_at"] and datetime.fromisoformat(message["created_at"]))
         output.say(
             output.styled((who, "bold red" if message["status"] == "error" else "bold"), (f"  {time}".rstrip(), "dim"))
         )
@@ -336,15 +336,18 @@ def show(
 ) -> None:
     """Show one checkpoint: its state, next nodes, pending writes, interrupts and errors."""
 
-    def read(stored: Thread) -> dict[str, Any]:
-        return checkpoints.describe(stored, checkpoints.find(stored, namespace, checkpoint))
+    def read(view: Thread) -> dict[str, Any]:
+        return checkpoints.describe(view, checkpoints.find(view, namespace, checkpoint))
 
     database, thread_id = shifted(database, thread, names="THREAD")
     shown = _read(database, schema, thread_id, read)
     if as_json:
         output.print_json(shown)
         return
-    texts = shown | {"metadata": shown["metadata"] and json_text(shown["metadata"]), "next": _tally(shown["next"])}
+    texts = shown | {
+        "metadata": shown["metadata"] and json_text(shown["metadata"]),
+        "next": _with_counts(shown["next"]),
+    }
     for label, key in _HEADING.items():
         if texts[key]:
             output.say(output.styled((f"{label:<11}", "bold"), str(texts[key])))
@@ -374,7 +377,7 @@ def _print_value(channel: str, value: Any, indent: str) -> None:
 
 
 def _diff_arguments(given: list[str]) -> list[str]:
-    """DB, THREAD and up to two checkpoints. With the variable set, DB is left out unless the first looks like one."""
+    """DB, THREAD and up to two checkpoints. DB comes from the environment unless the first argument looks like one."""
     is_database = bool(given) and ("://" in given[0] or os.path.isfile(given[0]))
     if DB_VARIABLE in os.environ and len(given) < 4 and not (is_database and len(given) > 1):
         given = [database_of(None), *given]
@@ -398,13 +401,13 @@ def diff(
     """Compare two checkpoints of a thread, channel by channel."""
     database, thread_id, *named = _diff_arguments([one for one in (database, thread, old, new) if one is not None])
 
-    def read(stored: Thread) -> list[dict[str, Any]]:
-        last = checkpoints.find(stored, namespace, named[-1] if named else None)
+    def read(view: Thread) -> list[dict[str, Any]]:
+        last = checkpoints.find(view, namespace, named[-1] if named else None)
         if len(named) == 2:
-            before = state.shown_values(stored, checkpoints.find(stored, namespace, named[0]))
+            before = state.shown_values(view, checkpoints.find(view, namespace, named[0]))
         else:
-            before = state.parent_values(stored, last)
-        return state.changes(before, state.shown_values(stored, last))
+            before = state.parent_values(view, last)
+        return state.changes(before, state.shown_values(view, last))
 
     changes = _read(database, schema, thread_id, read)
     if as_json:
@@ -418,12 +421,12 @@ def diff(
 
 def _print_change(entry: dict[str, Any]) -> None:
     output.say(output.styled((entry["channel"], "cyan"), f" ({entry['change']})"))
-    for unchanged, gone, come in state.hunks(entry):
+    for unchanged, removed, added in state.hunks(entry):
         if unchanged:
             output.say(f"    ({unchanged:,} unchanged)", "dim")
         # Messages can differ in a field that their brief form leaves out.
-        look_alike = {in_brief(item) for _, item in gone} & {in_brief(item) for _, item in come}
+        look_alike = {in_brief(item) for _, item in removed} & {in_brief(item) for _, item in added}
         render = json_text if look_alike else in_brief
-        for sign, style, parts in ("-", "red", gone), ("+", "green", come):
+        for sign, style, parts in ("-", "red", removed), ("+", "green", added):
             for prefix, item in parts:
                 output.say(f"  {sign} {prefix}{render(item)}", style)

@@ -18,7 +18,7 @@ from langgraph_compat.wire.records import (
     RESUME,
 )
 
-_DIGEST = (
+_CODETETHER_KEYS = (
     "original_objective",
     "message_count",
     "completed_actions",
@@ -41,15 +41,15 @@ class _Review:
             [(_, writes)] = thread.writes("", [checkpoint_id], [RESUME, EDITS, MESSAGES])
             edits += [thread.raw(EDITS, write.value) for write in writes if write.channel == EDITS]
             for own in tasks.by_task(writes).values():
-                # LangGraph.js marks a rejection only in the answer, which the task that asked stores.
+                # LangGraph.js records a rejection only in the resume value, which is a write of the interrupted task.
                 if any(
                     '"type": "reject"' in as_json(as_plain(thread.raw(RESUME, w.value)))
                     for w in own
                     if w.channel == RESUME
                 ):
                     updates = (update_of(thread, MESSAGES, w.value) for w in own if w.channel == MESSAGES)
-                    said = flattened(entry for update in updates for entry in update.entries)
-                    self.decisions |= {m["tool_call_id"]: "reject" for m in said if m["status"] == "error"}
+                    results = flattened(entry for update in updates for entry in update.entries)
+                    self.decisions |= {m["tool_call_id"]: "reject" for m in results if m["status"] == "error"}
         for item in listed if isinstance(listed, list) else ():
             match messages.fields_of(item):
                 case {"tool_call_id": str(call_id), "additional_kwargs": {"lc_data": {"decision": str(decision)}}}:
@@ -83,18 +83,18 @@ def _asked_about(stop: dict[str, Any], call: messages.ToolCall) -> bool:
     return False
 
 
-def _is_unsettled(error: dict[str, Any]) -> bool:
-    """Whether a node raised after it had asked a person. A tool that did so has had its answer."""
+def _may_have_lost_answer(error: dict[str, Any]) -> bool:
+    """Whether a node raised after an interrupt, so that the answer may be lost. A tool has taken its answer."""
     return bool(error["had_asked"] and not error["calls"])
 
 
 def _open_outcome(call: messages.ToolCall, run: RunState, is_only: bool) -> str:
-    """For a call of the last step that has no result."""
+    """The outcome of a call in the last step that has no result. `is_only` says that it is the only such call."""
     own = {task.id for task in run.tasks if any(sent["id"] == call.id for sent in task.calls)}
     # A node that runs all of a message's calls stores no Send that names them.
     own |= {task.id for task in run.tasks if is_only and task.node == "tools" and not task.calls}
     # A review that raised, as over an answer in the wrong form, has approved nothing.
-    broken = {stop["task_id"] for stop in run.errors if _is_unsettled(stop) and not stop["inside"]} - own
+    broken = {stop["task_id"] for stop in run.errors if _may_have_lost_answer(stop) and not stop["inside"]} - own
     asked = [stop for task in run.tasks if task.id in broken for stop in task.interrupts]
     if any(_asked_about(stop, call) for stop in [*asked, *run.interrupts] if not stop.get("inside")):
         return "awaiting approval"
@@ -106,7 +106,7 @@ def _open_outcome(call: messages.ToolCall, run: RunState, is_only: bool) -> str:
 
 
 def _raised_earlier(thread: Thread) -> Iterator[str]:
-    """The ids of the calls whose error a later input left behind, with no result."""
+    """The ids of the calls that raised at an earlier checkpoint. A new input leaves such a call with no result."""
     for address in thread.roots[:-1]:
         if ERROR in thread.index.writes[address]:
             run = tasks.run_state(thread, thread.at(address))
@@ -143,7 +143,7 @@ def summary_of(thread: Thread) -> dict[str, Any]:
     codetether = Codetether()
     snapshot, _ = codetether.latest(thread, ignore)
     document = codetether.derive(snapshot, codetether.own_fields(snapshot, ignore), ignore)
-    summary = {"thread_id": thread.thread_id, **{key: document[key] for key in _DIGEST}}
+    summary = {"thread_id": thread.thread_id, **{key: document[key] for key in _CODETETHER_KEYS}}
     record = thread.at(thread.roots[-1])
     run, review = tasks.run_state(thread, record), _Review(thread, snapshot.state, snapshot.messages)
     chat, status = review.as_run(messages.read_all(snapshot.messages, ignore)), run.status
@@ -159,7 +159,7 @@ def summary_of(thread: Thread) -> dict[str, Any]:
     if status == "finished":
         summary["next_intended_action"] = None
     elif latest is not None:
-        # An answer to an earlier request is no plan for this one.
+        # Only messages since the latest request count, as an earlier answer says nothing about what comes next.
         summary["next_intended_action"] = digest_of(chat[latest:]).next_action
     summary |= {
         "status": status,
@@ -199,29 +199,29 @@ _FRAMES = {
         f"{_GO_ON} One that failed may have run in part.",
     ),
 }
-_UNSETTLED = (
+_ANSWER_LOST = (
     "An earlier run failed with an error, in a step that had asked a person. This is where it stood.",
     "The answer may not have been taken, so get it again before you go on. Do not answer for the person, and do not "
     "run a call that awaits approval. Do not repeat a call that succeeded.",
 )
 _STOPPED = "An earlier run stopped before it finished. This is where it stood.", _GO_ON
-_AT_A_NODE = (
+_STOPPED_AT_A_NODE = (
     "An earlier run stopped before it finished, or is still running. This is where it stood.",
     "If it is at a breakpoint, get a person's consent first. Otherwise go on. Do not repeat a call that succeeded. "
     "A call that is unanswered may or may not have run, so check before you repeat it.",
 )
 
 
-def _located(stop: dict[str, Any], text: str) -> str:
+def _bullet(stop: dict[str, Any], text: str) -> str:
     place = shortened(place_of(stop), _LONGEST_QUESTION)
     return f"- In {place}: {text}" if place else f"- {text}"
 
 
 def _prompt(summary: dict[str, Any], run: RunState) -> str:
     request, status = summary["latest_request"], summary["status"]
-    opening, closing = _FRAMES.get(status, _AT_A_NODE if run.next else _STOPPED)
-    if status == "failed" and any(map(_is_unsettled, run.errors)):
-        opening, closing = _UNSETTLED
+    opening, closing = _FRAMES.get(status, _STOPPED_AT_A_NODE if run.next else _STOPPED)
+    if status == "failed" and any(map(_may_have_lost_answer, run.errors)):
+        opening, closing = _ANSWER_LOST
     if any(action["outcome"] == "rejected" for action in summary["actions"]):
         closing += " A reviewer refused each call that is rejected: do not make it again."
     sections = {
@@ -230,14 +230,14 @@ def _prompt(summary: dict[str, Any], run: RunState) -> str:
         "Tool calls so far": [f"- {line}" for line in counted_actions(summary)],
         "Problems on the way" if status == "finished" else "Blockers": [
             *(f"- {line}" for line in dict.fromkeys(summary["blockers"])),
-            *(_located(stop, first_line(stop["message"])) for stop in run.errors),
+            *(_bullet(stop, first_line(stop["message"])) for stop in run.errors),
         ],
         "Waiting for an answer to": [
-            _located(stop, shortened(as_json(stop["value"]), _LONGEST_QUESTION)) for stop in run.interrupts
+            _bullet(stop, shortened(as_json(stop["value"]), _LONGEST_QUESTION)) for stop in run.interrupts
         ],
         "Last URL": [summary["current_browser_url"]],
         "Next intended action": [None if status == "interrupted" else summary["next_intended_action"]],
         "Final answer": [summary["final_answer"]],
     }
-    told = ("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if any(lines))
-    return "\n\n".join([opening, *told, closing])
+    paragraphs = ("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if any(lines))
+    return "\n\n".join([opening, *paragraphs, closing])

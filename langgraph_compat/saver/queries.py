@@ -112,7 +112,7 @@ def _list_threads(
 
 
 def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRecord, stored: RunState) -> RunState:
-    """This saver's graph knows the nodes and interrupts of a thread in JS form by their Python names and ids."""
+    """Give a JS thread's next nodes and interrupts the Python names and ids that this saver's graph uses."""
     if stored.status == "finished" or language_of(record) != "js":
         return stored
     try:

@@ -1,4 +1,4 @@
-"""Values in tagged JSON, and what stops a run, as lines for a person to read."""
+"""Short lines of text for values in tagged JSON, and for the place where a run stopped."""
 
 import json
 from typing import Any
@@ -20,7 +20,7 @@ def _message(value: Any) -> tuple[str, dict[str, Any]] | None:
 
 
 def in_brief(value: Any) -> str:
-    """A message as its role, text and tool calls. Anything else in full."""
+    """A message as its role, text and tool calls. Any other value as JSON."""
     if (found := _message(value)) is None:
         return as_json(value)
     kind, fields = found
@@ -35,7 +35,7 @@ def in_brief(value: Any) -> str:
 
 
 def parts_of(value: Any) -> list[tuple[str, Any]] | None:
-    """The items of a list, a dict or a DeltaChannel, each with a prefix. None if it takes one line."""
+    """The items of a list, a dict or a DeltaChannel, each with a prefix. None for any other value."""
     match value:
         case {"$delta": {"snapshot": snapshot, "writes": list(writes)}}:
             labelled = [*([] if snapshot is None else [("snapshot ", snapshot)]), *(("write ", w) for w in writes)]

@@ -88,7 +88,7 @@ def _presence(tables: Tables, has_extra_tables: bool) -> Any:
 
 
 def look(conn: Connection, thread_id: str) -> tuple[bool, bool]:
-    """Whether there is such a thread, and whether there are values under its id, which can outlast it."""
+    """Whether the thread exists, and whether blobs or pieces are stored under its id, which can outlast it."""
     is_storable = thread_id == thread_id.encode(errors="replace").decode()
     if not is_storable or ("\0" in thread_id and not conn.backend.stores_any_text):
         return False, False
@@ -101,7 +101,7 @@ def has_thread(conn: Connection, thread_id: str) -> bool:
 
 
 class OneOf(tuple[Any, ...]):
-    """A wanted metadata value that any of several satisfies."""
+    """A value in a metadata filter that matches any of its items."""
 
 
 def parse_metadata(pairs: Iterable[str]) -> Metadata:
@@ -111,7 +111,7 @@ def parse_metadata(pairs: Iterable[str]) -> Metadata:
         if not equals or key in wanted or not survives_jsonb(key + text):
             raise InvalidInputError("Give each metadata key once, as KEY=VALUE, in valid Unicode.")
         try:
-            orjson.loads(text)  # strict, where the parser that keeps long integers exact is not
+            orjson.loads(text)  # only to validate: `json_codec.parse` keeps long integers exact, but is lenient
         except orjson.JSONDecodeError:
             wanted[key] = text
         else:
@@ -145,14 +145,14 @@ def _spellings(choices: list[Any]) -> list[str]:
 
 
 def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among: bool, limited: bool) -> Any:
-    """`keys` has each key that an index could hold, or "", with its numbers of spellings and of choices."""
+    """`keys` has, for each wanted key, its name ("" if no index can hold it) and its counts of spellings and values."""
     row, dialect = tables.checkpoints.c, tables.dialect
     statement = select(row.thread_id).where(row.checkpoint_ns == constant("''"))
     for at, (key, spellings, choices) in enumerate(keys):
         if key:
             texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
             text = indexes.metadata_text(tables, row.metadata, key)
-            # Given threads are found by their ids. Spelled so, the test cannot draw the planner to the key's index.
+            # Given threads are best found by their ids. Appending '' keeps the planner from using the key's index.
             statement = statement.where((text.op("||")(constant("''")) if among else text).self_group().in_(texts))
         if tables.backend.filters_metadata:
             documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
@@ -184,11 +184,11 @@ def _matching(rows: list[Row], wanted: Metadata) -> set[str]:
 
 
 def threads_with_metadata(conn: Connection, wanted: Metadata, among: Sequence[str] | None = None) -> set[str]:
-    """The threads, of all or of those `among`, of which one root checkpoint has all of `wanted`."""
+    """The threads in which one root checkpoint has all of `wanted`. `among` limits the search to those threads."""
     return _matching(_metadata_rows(conn, wanted, among, None), wanted)
 
 
 def candidates_for(conn: Connection, wanted: Metadata, most_rows: int) -> set[str] | None:
-    """`threads_with_metadata` and perhaps some others, or None if that takes more rows."""
+    """A superset of `threads_with_metadata`, or None if finding it takes more than `most_rows` rows."""
     rows = _metadata_rows(conn, wanted, None, most_rows + 1)
     return {row[0] for row in rows} if len(rows) <= most_rows else None

@@ -13,25 +13,32 @@ from langgraph_compat.thread.messages import MESSAGES, skips_steps
 from langgraph_compat.thread.tasks import EDITS, RunState, Task, subgraph_name
 from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write
+from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write, parents_of
 from langgraph_compat.wire.triggers import START, sent_tasks
+
+# The number of checkpoints whose writes are fetched together.
+_PAGE = 60
+# A step that writes more messages than this is taken to write old ones again, so its states are compared instead.
+_MOST_NEW = 200
 
 
 @dataclass(eq=False)
 class Node:
+    """A checkpoint in the thread's tree."""
+
     address: Address
     parent_id: str | None
     metadata: Metadata
-    # The state channels that its tasks wrote.
+    # The state channels that the tasks after this checkpoint wrote.
     written: list[str]
-    # Whether any of its tasks asked or raised.
+    # Whether any of those tasks was interrupted or raised.
     has_stopped: bool
     parent: "Node | None" = field(default=None, repr=False)
     # In a subgraph: the subagent's name, or else the node that runs it.
     name: str | None = None
     # For a subgraph's first checkpoint: the checkpoint whose task started it.
     started_by: "Node | None" = None
-    # The one that leads to the newest checkpoint comes last.
+    # The child that leads to the newest checkpoint comes last.
     children: list["Node"] = field(default_factory=list)
     subgraphs: list["Node"] = field(default_factory=list)
 
@@ -63,8 +70,8 @@ def lineage(thread: Thread) -> list[Node]:
     for address, node in nodes.items():
         is_first = address._replace(checkpoint_id=node.parent_id or "") not in nodes
         # With durability="exit", a delta channel's writes hang on a first checkpoint that names no parents.
-        told = node.children[0] if node.children and "parents" not in node.metadata else node
-        if is_first and (starter := nodes.get(_starter(address, told.metadata.get("parents")))):
+        with_parents = node.children[0] if node.children and "parents" not in node.metadata else node
+        if is_first and (starter := nodes.get(_starter(address, parents_of(with_parents.metadata)))):
             node.started_by = starter
             starter.subgraphs.append(node)
         if address.namespace:
@@ -73,9 +80,9 @@ def lineage(thread: Thread) -> list[Node]:
     return list(nodes.values())
 
 
-def _starter(address: Address, parents: Any) -> Address:
-    """`parents` has a checkpoint id for each enclosing graph. The nearest has the longest namespace."""
-    enclosing = [name for name in parents if len(name) < len(address.namespace)] if isinstance(parents, dict) else []
+def _starter(address: Address, parents: dict[str, str]) -> Address:
+    """The checkpoint that started a subgraph: that of the enclosing graph with the longest namespace."""
+    enclosing = [name for name in parents if len(name) < len(address.namespace)]
     if not enclosing:
         return address._replace(checkpoint_id="")
     namespace = max(enclosing, key=len)
@@ -104,23 +111,23 @@ def walk(nodes: list[Node]) -> Iterator[tuple[Node, int, str | None]]:
 
 @dataclass
 class Step:
-    """What made a checkpoint, and at the end of a line, what follows it."""
+    """The step that made a checkpoint. At the end of a branch, `pending` is what follows the checkpoint."""
 
     tasks: list[Task] = field(default_factory=list)
-    # The tool calls that its messages ask for, and the tool results among them.
+    # The tool calls and the tool results in the messages that the step wrote.
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
-    # Since the checkpoint before, so with any wait for an answer or a retry. None if that spans the wait for an input.
+    # The time since the parent, including any wait for an answer or a retry. None if it includes a wait for input.
     seconds: float | None = None
     pending: RunState | None = None
-    # The tasks that had asked or raised at the checkpoint before, whether they then went on or were left behind.
+    # The tasks that were interrupted or raised at the parent, whether they then went on or were abandoned.
     stopped: list[Task] = field(default_factory=list)
-    # By the id of each call that its messages hold, the id of the message.
-    held: dict[str, str | None] = field(default_factory=dict, repr=False)
+    # For each tool call in the step's messages, the id of its message, by the id of the call.
+    message_ids: dict[str, str | None] = field(default_factory=dict, repr=False)
 
 
 def steps_to(thread: Thread, nodes: Sequence[Node]) -> dict[Node, Step]:
-    """The cost follows the number of `nodes`. States are read only where the writes do not tell."""
+    """The step that made each node. States are read only where the writes do not tell what happened."""
     found = {node: Step() for node in nodes}
     by_namespace = defaultdict[str, list[Node]](list)
     for node in sorted(nodes, key=lambda node: node.address):
@@ -132,12 +139,12 @@ def steps_to(thread: Thread, nodes: Sequence[Node]) -> dict[Node, Step]:
                 if record and (pending := tasks.run_state(thread, record)).status not in ("finished", None):
                     found[node].pending = pending
     for namespace, made in by_namespace.items():
-        for start in range(0, len(made), _AT_ONCE):
-            page = made[start : start + _AT_ONCE]
+        for start in range(0, len(made), _PAGE):
+            page = made[start : start + _PAGE]
             earlier = [other for node in page for other in (node.parent, node.parent and node.parent.parent) if other]
             writes = dict(thread.writes(namespace, (other.address.checkpoint_id for other in earlier)))
             for node in page:
-                _add_tools(node, found, _fill(thread, node, found[node], writes))
+                _add_tool_calls(node, found, _fill_step(thread, node, found[node], writes))
     for node, step in found.items():
         step.stopped = _stopped_before(thread, node, step)
     name_subagents(thread, nodes)
@@ -148,10 +155,11 @@ def _stopped_before(thread: Thread, node: Node, step: Step) -> list[Task]:
     if (parent := node.parent) is None or not parent.has_stopped:
         return []
     ran = step.tasks
-    # A new input, an update, or steps that stored no writes. The stop belongs to the first branch that followed it.
+    # A new input, an update or a step that stored no writes has no task ids, so the parent's tasks are read.
+    # Their interrupts and errors are shown only on the first branch that followed them.
     if not any(task.id for task in ran) and all(node.address <= other.address for other in parent.children):
         with suppress(*UNREADABLE):
-            ran = _from_plan(thread, parent)
+            ran = _tasks_from_plan(thread, parent)
     return [task for task in ran if task.interrupts or task.error]
 
 
@@ -168,7 +176,7 @@ def name_subagents(thread: Thread, nodes: Iterable[Node]) -> None:
             if starter not in started:
                 started[starter] = []
                 with suppress(*UNREADABLE):
-                    started[starter] = _from_plan(thread, starter)
+                    started[starter] = _tasks_from_plan(thread, starter)
             task_id = first.address.namespace.rpartition(":")[2]
             if name := next((tasks.subagent_type(task) for task in started[starter] if task.id == task_id), None):
                 following = [first]
@@ -177,62 +185,56 @@ def name_subagents(thread: Thread, nodes: Iterable[Node]) -> None:
                     following += inside.children
 
 
-_AT_ONCE = 60
-
-
-def _fill(thread: Thread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> list[dict[str, Any]]:
-    """Gives the messages that the step wrote."""
+def _fill_step(thread: Thread, node: Node, step: Step, writes: dict[str, tuple[Write, ...]]) -> list[dict[str, Any]]:
+    """Set the step's tasks and duration, and return the messages that it wrote."""
     parent = node.parent
     if parent and node.time and parent.time:
         step.seconds = (node.time - parent.time).total_seconds()
     with suppress(*UNREADABLE):
         if parent is None:
-            # Only a first run with durability="exit", or a prune, leaves this. It stands for every step so far.
-            return _from_states(thread, None, node, step, with_nodes=True)
+            # A first run with durability="exit", or a prune, leaves one checkpoint that stands for all steps so far.
+            return _compare_states(thread, None, node, step, with_nodes=True)
         own = writes[parent.address.checkpoint_id]
         if (skips := skips_steps(parent.metadata, node.metadata)) or not own:
-            said = _from_states(thread, parent, node, step, with_nodes=True)
+            written = _compare_states(thread, parent, node, step, with_nodes=True)
             if skips and "source" in parent.metadata and any(task.node == START for task in step.tasks):
                 step.seconds = None
-            return said
-        step.tasks = _from_paths(thread, parent, writes) or _from_plan(thread, parent)
-        # A replayed task keeps the writes of its first run, so those are not a later branch's.
+            return written
+        step.tasks = _tasks_from_paths(thread, parent, writes) or _tasks_from_plan(thread, parent)
+        # A replayed task keeps the writes of its first run, so a later branch has to compare states.
         if any(other.address < node.address and other.metadata.get("source") == "loop" for other in parent.children):
-            return _from_states(thread, parent, node, step, with_nodes=False)
+            return _compare_states(thread, parent, node, step, with_nodes=False)
         updates = [messages.update_of(thread, MESSAGES, write.value) for write in own if write.channel == MESSAGES]
         entries = [entry for update in updates for entry in update.entries]
-        said = list(messages.flattened(entries[:2] if len(entries) > _MOST_NEW else entries))
+        written = list(messages.flattened(entries[:2] if len(entries) > _MOST_NEW else entries))
         # A subgraph, or a node that rewrites the list, writes the old messages again.
-        repeats = any(entry.is_removal for entry in entries) or any(m["role"] == "user" for m in said[:-1])
+        repeats = any(entry.is_removal for entry in entries) or any(m["role"] == "user" for m in written[:-1])
         repeats |= any(update.overwrites for update in updates)
         if parent.metadata.get("source") == "input":
             return []
         if len(entries) > _MOST_NEW or repeats:
-            return _from_states(thread, parent, node, step, with_nodes=False)
-        return said
+            return _compare_states(thread, parent, node, step, with_nodes=False)
+        return written
     return []
 
 
-_MOST_NEW = 200
-
-
-def _held_before(node: Node, found: dict[Node, Step]) -> dict[str, str | None]:
-    """The calls of the nearest earlier step that has any."""
-    while node.parent in found and node.parent.address < node.address and not found[node.parent].held:
+def _earlier_calls(node: Node, found: dict[Node, Step]) -> dict[str, str | None]:
+    """`message_ids` of the nearest earlier step that has tool calls."""
+    while node.parent in found and node.parent.address < node.address and not found[node.parent].message_ids:
         node = node.parent
-    return found[node.parent].held if node.parent in found else {}
+    return found[node.parent].message_ids if node.parent in found else {}
 
 
-def _add_tools(node: Node, found: dict[Node, Step], said: list[dict[str, Any]]) -> None:
+def _add_tool_calls(node: Node, found: dict[Node, Step], written: list[dict[str, Any]]) -> None:
     step = found[node]
     names = {call["id"]: call["name"] for task in step.tasks for call in task.calls}
-    # A reviewer's node writes the model's message again, and so asks for nothing itself.
-    known = _held_before(node, found) if any(message["tool_calls"] for message in said) else {}
+    # The approval node writes the model's message again, so calls that an earlier step made do not count twice.
+    known = _earlier_calls(node, found) if any(message["tool_calls"] for message in written) else {}
     has_asked = node.parent is not None and node.parent.has_stopped
-    for message in said:
+    for message in written:
         for call in message["tool_calls"]:
             names[call["id"]] = call["name"]
-            step.held[call["id"]], first = message["id"], known.get(call["id"], "")
+            step.message_ids[call["id"]], first = message["id"], known.get(call["id"], "")
             # Some models number their calls afresh in each message, and JS can write a message before it has an id.
             if not (has_asked if first is None else first == message["id"]):
                 step.calls.append(call)
@@ -241,8 +243,8 @@ def _add_tools(node: Node, found: dict[Node, Step], said: list[dict[str, Any]]) 
             step.results.append({"name": name} | {key: message[key] for key in ("status", "rejected", "tool_call_id")})
 
 
-def _from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
-    """The tasks by their stored paths, and the Sends of the step before. Empty if that does not name them all."""
+def _tasks_from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:
+    """The tasks after `parent`, named by their paths and the earlier step's Sends. Empty if any stays unnamed."""
     before, sends, edits = parent.parent, [], []
     with suppress(*UNREADABLE):
         if before and len(before.children) == 1 and not skips_steps(before.metadata, parent.metadata):
@@ -259,7 +261,7 @@ def _from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...
     return found
 
 
-def _from_plan(thread: Thread, parent: Node) -> list[Task]:
+def _tasks_from_plan(thread: Thread, parent: Node) -> list[Task]:
     if (record := thread.record(*parent.address[1:])) is None:
         return []
     planned = []
@@ -268,7 +270,7 @@ def _from_plan(thread: Thread, parent: Node) -> list[Task]:
     return tasks.tasks_at(thread, record, planned)
 
 
-def _from_states(
+def _compare_states(
     thread: Thread, parent: Node | None, node: Node, step: Step, *, with_nodes: bool
 ) -> list[dict[str, Any]]:
     before, after = parent and thread.record(*parent.address[1:]), thread.record(*node.address[1:])

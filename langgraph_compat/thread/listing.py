@@ -1,4 +1,4 @@
-"""Pages of threads, each with its status and a glimpse of its conversation."""
+"""Pages of threads, each with its status and its title and its last message."""
 
 import math
 import re
@@ -26,10 +26,10 @@ from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-_GLIMPSE = 120
+_EXCERPT_LENGTH = 120
 _NUMBER = re.compile(r"[-+.e0-9]+")
-# The write without which a thread cannot have a status.
-_MARKS = {"interrupted": INTERRUPT, "failed": ERROR}
+# A thread with one of these statuses has a write to this channel, so SQL can rule out the others.
+_REQUIRED_WRITE = {"interrupted": INTERRUPT, "failed": ERROR}
 
 # Corrects the status of a root checkpoint for the runtime that would continue it.
 Adapter: TypeAlias = Callable[[Thread, CheckpointRecord, RunState], RunState]
@@ -46,18 +46,18 @@ class ThreadInfo:
     checkpoints: int
     status: Status | None = None
     next: tuple[str, ...] = ()
-    # Each has `id`, `value` and `node`.
+    # Each interrupt has `id`, `value` and `node`.
     interrupts: list[dict[str, Any]] = field(default_factory=list, hash=False)
-    # Each has `error` and `node`.
+    # Each error has `error` and `node`.
     errors: list[dict[str, Any]] = field(default_factory=list, hash=False)
     # The start of the first user message, and of the last message.
     title: str | None = None
     preview: str | None = None
-    # The latest root checkpoint's.
+    # The metadata of the latest root checkpoint.
     metadata: Metadata = field(default_factory=dict, hash=False)
     # When the oldest checkpoint that is still stored was made.
     created_at: datetime | None = None
-    # As `after`, with the same order, it gives the threads that follow this one.
+    # Pass this as `after`, with the same order, to get the threads that follow this one.
     cursor: str = ""
 
 
@@ -72,7 +72,7 @@ class ThreadQuery(NamedTuple):
 
 class Page(NamedTuple):
     threads: list[ThreadInfo]
-    # Why threads were left out that a filter could not judge, one error for each.
+    # One error for each thread that was left out because the filter could not read it.
     errors: list[CompatError]
     # If the time ran out: the cursor from which to go on looking.
     stopped_at: str | None = None
@@ -91,7 +91,7 @@ def _check(query: ThreadQuery) -> None:
         raise InvalidInputError(f"`search` is a {type(query.search).__name__}. Give the text to look for.")
 
 
-def _folded(text: str) -> str:
+def _casefolded(text: str) -> str:
     # Turkish pairs its dotted and dotless I otherwise than `casefold` does, so all four count as one letter.
     return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
 
@@ -105,43 +105,46 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _has_text(entries: Sequence[MessageEntry], search: str) -> bool:
-    wanted = _folded(search)
+    wanted = _casefolded(search)
     is_number = _NUMBER.fullmatch(wanted)
     for entry in entries:
-        # Text is in the bytes as it is, so most messages need no decoding. A number among arguments is not.
-        is_hidden = "\n" in wanted or (is_number and b"args" in entry.data)
-        if not is_hidden and wanted not in _folded(entry.data.decode(errors="replace")):
+        # msgpack holds text verbatim, so the bytes rule out most messages. They do not show a number in a call's
+        # arguments, or the line break that joins two blocks.
+        needs_decoding = "\n" in wanted or (is_number and b"args" in entry.data)
+        if not needs_decoding and wanted not in _casefolded(entry.data.decode(errors="replace")):
             continue
         for message in entry.messages:
             texts = [message["text"], *_strings([[call["name"], call["args"]] for call in message["tool_calls"]])]
-            if any(wanted in _folded(text) for text in texts):
+            if any(wanted in _casefolded(text) for text in texts):
                 return True
     return False
 
 
-def _glimpse(message: dict[str, Any] | None) -> str | None:
+def _excerpt(message: dict[str, Any] | None) -> str | None:
     if message is None:
         return None
     calls = ", ".join(call["name"] for call in message["tool_calls"])
-    return shortened(message["text"], _GLIMPSE) or (f"[calls {shortened(calls, _GLIMPSE - 8)}]" if calls else "")
+    return shortened(message["text"], _EXCERPT_LENGTH) or (
+        f"[calls {shortened(calls, _EXCERPT_LENGTH - 8)}]" if calls else ""
+    )
 
 
-def _requests(entries: Sequence[MessageEntry]) -> Iterator[tuple[MessageEntry, dict[str, Any]]]:
+def _user_messages(entries: Sequence[MessageEntry]) -> Iterator[tuple[MessageEntry, dict[str, Any]]]:
     return ((e, m) for e in entries for m in e.messages if m["role"] == "user" and m["text"].strip())
 
 
 def _title(thread: Thread, first_id: str, entries: Sequence[MessageEntry]) -> str | None:
-    """Every summary starts with the same words, so the title comes from before it, or after a prune from after it."""
-    entry, first = next(_requests(entries), (None, None))
+    """The first user message. A summary is passed over if possible, since all summaries start with the same words."""
+    entry, first = next(_user_messages(entries), (None, None))
     if entry is None or not entry.is_summary:
-        return _glimpse(first)
+        return _excerpt(first)
     with suppress(*UNREADABLE):
         if oldest := thread.record("", first_id):
             entries = [*messages.entries_at(thread, oldest), *entries]
-    return _glimpse(next((message for entry, message in _requests(entries) if not entry.is_summary), first))
+    return _excerpt(next((message for entry, message in _user_messages(entries) if not entry.is_summary), first))
 
 
-def _latest(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
+def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
     """Each thread's latest root checkpoint, a bounded page at a time. None if it has none, or a damaged one."""
     start, size = 0, paging.FIRST_PAGE
     while page := outlines[start : start + size]:
@@ -163,7 +166,7 @@ class _Describer:
 
     def page(self, outlines: Sequence[Outline], limit: int, conn: Connection) -> Page:
         found, errors = [], list[CompatError]()
-        for outline, record in zip(outlines, _latest(conn, outlines), strict=True):
+        for outline, record in zip(outlines, _latest_records(conn, outlines), strict=True):
             try:
                 if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record):
                     found.append(info)
@@ -174,10 +177,10 @@ class _Describer:
         return Page(found, errors)
 
     def _info(self, thread: Thread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
-        """None if the thread does not match. It raises if a filter needs what cannot be read."""
+        """The thread's entry, or None if it does not match. It raises if a filter needs a value that is unreadable."""
         status, search = self._query.status, self._query.search
         if record is None and outline.root_id and (status or search):
-            record = thread.record("", outline.root_id)  # raises for the damage; None if it was deleted meanwhile
+            record = thread.record("", outline.root_id)  # read again, to raise the error for its damage
         # A run that is stored only inside a subgraph has not ended.
         run = RunState(None if outline.root_id else "unfinished")
         with suppress(*(() if status else UNREADABLE)):
@@ -194,7 +197,7 @@ class _Describer:
             if search and not _has_text(entries, search):
                 return None
             title = _title(thread, outline.first_id, entries)
-            preview = _glimpse(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
+            preview = _excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
         metadata = secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
         return ThreadInfo(
             outline.thread_id,
@@ -225,16 +228,18 @@ def page(
     """Each batch of threads is read in a snapshot of its own, so a long search holds no transaction open."""
     _check(query)
     describer, found, errors = _Describer(query, key, adapt), list[ThreadInfo](), list[CompatError]()
-    candidates = ordering.outlines(db, query.order, after, query.metadata, _MARKS.get(query.status or ""), limit)
+    candidates = ordering.outlines(
+        db, query.order, after, query.metadata, _REQUIRED_WRITE.get(query.status or ""), limit
+    )
     deadline = time.monotonic() + seconds
-    is_exact = query.status is None and not query.search
+    all_match = query.status is None and not query.search
     while (wanted := limit - len(found)) > 0 and (
-        batch := list(islice(candidates, min(wanted, 128) if is_exact else 64))
+        batch := list(islice(candidates, min(wanted, 128) if all_match else 64))
     ):
         more = db.snapshot(partial(describer.page, batch, wanted))
         found += more.threads
         errors += more.errors
-        if not is_exact and len(found) < limit and time.monotonic() > deadline:
+        if not all_match and len(found) < limit and time.monotonic() > deadline:
             return Page(found, errors, ordering.cursor_of(query.order, batch[-1]))
     return Page(found, errors)
 
@@ -254,13 +259,13 @@ def count(db: Database, status: Status, key: "Key | None" = None, at_most: int =
 
     def matching(batch: list[Outline], conn: Connection) -> int:
         others = 0
-        for record in filter(None, _latest(conn, batch)):
+        for record in filter(None, _latest_records(conn, batch)):
             thread = Thread(conn, record.address.thread_id, key)
             with suppress(*UNREADABLE):
                 others += tasks.run_state(thread, thread.opened(record)).status not in (status, None)
         return len(batch) - others
 
-    candidates, total = ordering.outlines(db, "id", None, None, _MARKS.get(status), at_most), 0
+    candidates, total = ordering.outlines(db, "id", None, None, _REQUIRED_WRITE.get(status), at_most), 0
     while total < at_most and (batch := list(islice(candidates, 128))):
         total += db.snapshot(partial(matching, batch))
     return min(total, at_most)

@@ -51,8 +51,8 @@ class MessageEntry:
         return shapes.fields_of(self.raw)
 
     @cached_property
-    def _outline(self) -> dict[str, Any]:
-        """The fields with nothing inside them opened, which is many times faster."""
+    def _shallow_fields(self) -> dict[str, Any]:
+        """The top-level fields, with nested objects left undecoded, which is many times faster than `_fields`."""
         try:
             match msgpack.unpackb(self.data, ext_hook=lambda _, data: msgpack.unpackb(data, ext_hook=RawExt)):
                 case [str(), str(), {"type": _, "content": _} as fields, *_]:
@@ -63,36 +63,36 @@ class MessageEntry:
 
     @cached_property
     def id(self) -> str | None:
-        found = self._outline.get("id")
+        found = self._shallow_fields.get("id")
         return found if found and type(found) is str else None
 
     @property
     def is_removal(self) -> bool:
-        return self._outline.get("type") == "remove"
+        return self._shallow_fields.get("type") == "remove"
 
     @property
     def is_summary(self) -> bool:
-        """Whether LangChain's summarization put it in the place of earlier messages."""
+        """Whether LangChain's summarization put this message in the place of earlier ones."""
         match self._fields:
             case {"additional_kwargs": {"lc_source": "summarization"}}:
                 return True
         return False
 
     def _is_rejection(self, message: shapes.Message) -> bool:
-        """LangGraph.js marks a reviewer's refusal, and Python only words it."""
+        """LangGraph.js marks a reviewer's rejection in a field. Python shows it only in the message's text."""
         match self._fields:
             case {"additional_kwargs": {"lc_data": {"decision": "reject"}}}:
                 return True
         return message.role == "tool" and message.text.startswith(REJECTION)
 
     @cached_property
-    def likeness(self) -> Hashable:
-        """What is the same in an input such as `("user", "hi")` and in the message that the reducer makes of it."""
+    def content_key(self) -> Hashable:
+        """A key that matches an input such as `("user", "hi")` with the message that the reducer makes of it."""
         return tuple((message["role"], message["text"], message["tool_call_id"]) for message in self.messages)
 
     @cached_property
     def messages(self) -> list[dict[str, Any]]:
-        """Several where one entry holds tool results as blocks, and none if it is no message."""
+        """The entry as plain messages: several if it holds tool results as blocks, and none if it is no message."""
         fields, role = self._fields, None
         if not (found := shapes.read(fields, ignore)) and isinstance(role := fields.get("role"), str):
             found = shapes.read(fields | {"role": "system"}, ignore)  # a ChatMessage may have any role
@@ -114,7 +114,7 @@ class MessageEntry:
         ]
 
 
-def _split(data: bytes) -> list[MessageEntry] | None:
+def _split_list(data: bytes) -> list[MessageEntry] | None:
     """The items of a msgpack array. None for anything else."""
     if not data or not (0x90 <= data[0] <= 0x9F or data[0] in (0xDC, 0xDD)):
         return None
@@ -129,7 +129,7 @@ def _split(data: bytes) -> list[MessageEntry] | None:
     return entries
 
 
-def _packed(thread: Thread, channel: str, value: Value) -> bytes:
+def _msgpack_of(thread: Thread, channel: str, value: Value) -> bytes:
     stored = codec.as_serialized(thread.in_python_form(channel, value))
     if not codec.is_delta_snapshot(stored):
         return stored.data if stored.tag == "msgpack" else b"\xc0"
@@ -142,9 +142,9 @@ class Update(NamedTuple):
 
 
 def update_of(thread: Thread, channel: str, value: Value) -> Update:
-    """A write to a channel of messages."""
-    data = _packed(thread, channel, value)
-    if (entries := _split(data)) is not None:
+    """The messages in one write, which may be a list, a single message or an `Overwrite`."""
+    data = _msgpack_of(thread, channel, value)
+    if (entries := _split_list(data)) is not None:
         return Update(entries)
     match msgpack_codec.unpack(data):
         case None:
@@ -154,12 +154,12 @@ def update_of(thread: Thread, channel: str, value: Value) -> Update:
             | {"__overwrite__": new}
             | {"type": "__overwrite__", "value": new}
         ):
-            return Update(_split(msgpack_codec.pack(new)) or [], overwrites=True)
+            return Update(_split_list(msgpack_codec.pack(new)) or [], overwrites=True)
     return Update([MessageEntry(data)])
 
 
 def add_messages(entries: list[MessageEntry], updates: Sequence[Update]) -> list[MessageEntry]:
-    """By the rules of LangGraph's `add_messages`."""
+    """The list after these updates, by the rules of LangGraph's `add_messages`."""
     if not updates:
         return entries
     by_id: dict[object, MessageEntry] = {entry.id or entry: entry for entry in entries}
@@ -181,7 +181,7 @@ def _channel_in(thread: Thread, record: CheckpointRecord, channel: str) -> str:
     return _ROOT if channel == MESSAGES and MESSAGES not in versions and _ROOT in versions else channel
 
 
-def _stored(thread: Thread, record: CheckpointRecord, channel: str) -> list[MessageEntry]:
+def _checkpointed(thread: Thread, record: CheckpointRecord, channel: str) -> list[MessageEntry]:
     checkpoint, address = thread.checkpoint(record.checkpoint), record.address
     counters = record.metadata.get(DELTA_COUNTERS)
     if channel in checkpoint.channel_values:
@@ -198,21 +198,21 @@ def replayed(thread: Thread, namespace: str, channel: str, history: ChannelHisto
     (seed, writes), entries = history, list[MessageEntry]()
     for value in map(thread.decrypted, seed):
         if (transcript := thread.transcript(namespace, value)) is None:
-            entries = _split(_packed(thread, channel, value)) or []
+            entries = _split_list(_msgpack_of(thread, channel, value)) or []
         else:
-            entries = [MessageEntry(_packed(thread, channel, entry)) for entry in transcript]
+            entries = [MessageEntry(_msgpack_of(thread, channel, entry)) for entry in transcript]
     return add_messages(entries, [update_of(thread, channel, write.value) for write in writes])
 
 
 def entries_at(
     thread: Thread, record: CheckpointRecord, channel: str = MESSAGES, *, pending: bool = True
 ) -> list[MessageEntry]:
-    """With `pending`, what the open step's finished tasks wrote is added, as `get_state` adds it."""
+    """The list at a checkpoint. With `pending`, the writes of its finished tasks are applied, as in `get_state`."""
     channel = _channel_in(thread, record, channel)
-    entries = _stored(thread, record, channel)
+    entries = _checkpointed(thread, record, channel)
     updates = [update_of(thread, channel, w.value) for w in record.writes if pending and w.channel == channel]
     for at, update in enumerate(updates):
-        # A channel with no reducer is written whole.
+        # A write that starts with the whole list, in which messages have no ids, is to a channel with no reducer.
         if (
             entries
             and not entries[0].id
@@ -232,8 +232,8 @@ def _ancestry(tables: Tables) -> Any:
     return select(*columns).where(sql.in_namespace(tables.checkpoints))
 
 
-def line_to(thread: Thread, record: CheckpointRecord) -> dict[str, Metadata]:
-    """The checkpoint's stored ancestors and itself, oldest first."""
+def _ancestors(thread: Thread, record: CheckpointRecord) -> dict[str, Metadata]:
+    """The metadata of the checkpoint's stored ancestors and of itself, by id and oldest first."""
     found = thread.conn.run(_ancestry, thread=thread.thread_id, ns=record.address.namespace)
     rows, line, current = {row[0]: row for row in found}, {}, record.address.checkpoint_id
     while current in rows and current not in line:
@@ -249,7 +249,7 @@ def skips_steps(before: Metadata, after: Metadata) -> bool:
 
 
 def _identities(entries: Sequence[MessageEntry]) -> list[Hashable]:
-    """The id or, for a message that has none, its bytes and how many of its kind came before."""
+    """A key for each entry: its id or, if it has none, its bytes and the number of equal entries so far."""
     counts, found = Counter[bytes](), list[Hashable]()
     for entry in entries:
         counts[entry.data] += 1
@@ -258,18 +258,18 @@ def _identities(entries: Sequence[MessageEntry]) -> list[Hashable]:
 
 
 class _FirstSeen:
-    """For each of some messages, the first checkpoint of a line that has it.
+    """Finds the first checkpoint, among a checkpoint's ancestors, that holds each message.
 
-    The writes tell most, and are small. States repeat each other, so they are read only for the rest, by bisection.
+    Writes are small and explain most messages. States are large, so they are read only for the rest, by bisection.
     """
 
     def __init__(self, thread: Thread, record: CheckpointRecord, channel: str) -> None:
         self._thread, self._record, self._channel = thread, record, channel
-        self._metadata = line_to(thread, record)
+        self._metadata = _ancestors(thread, record)
         self.line = list(self._metadata)
 
     def places(self, entries: list[MessageEntry], wanted: Iterable[int]) -> dict[int, int]:
-        """From a place in `entries` to one in `line`."""
+        """For each `wanted` index of `entries`, the index in `line` of the first checkpoint that holds it."""
         names, last = _identities(entries), len(self.line) - 1
         written, gaps = self._from_writes(entries)
         found = {at: written[at] for at in wanted if at in written}
@@ -280,8 +280,8 @@ class _FirstSeen:
         return found
 
     def _from_writes(self, entries: list[MessageEntry]) -> tuple[dict[int, int], list[int]]:
-        """Also the checkpoints whose state the stored writes may not explain."""
-        by_id, by_likeness, gaps = dict[str, int](), defaultdict[Hashable, list[int]](list), []
+        """The places that the writes give, and the checkpoints whose state the stored writes may not explain."""
+        by_id, by_content, gaps = dict[str, int](), defaultdict[Hashable, list[int]](list), []
         places, last = {name: at for at, name in enumerate(self.line)}, len(self.line) - 1
         for name, writes in self._thread.writes(self._record.address.namespace, self.line, [self._channel]):
             following = min(places[name] + 1, last)
@@ -291,18 +291,18 @@ class _FirstSeen:
             for write in writes:
                 for entry in update_of(self._thread, self._channel, write.value).entries:
                     if entry.id is None:
-                        by_likeness[entry.likeness].append(following)
+                        by_content[entry.content_key].append(following)
                     elif not entry.is_removal:
                         by_id[entry.id] = min(following, by_id.get(entry.id, following))
         found = {at: by_id[entry.id] for at, entry in enumerate(entries) if entry.id in by_id}
         # The reducer gives an id to a message that was written without one.
         alike = defaultdict[Hashable, list[int]](list)
-        for at, entry in enumerate(entries if by_likeness else ()):
+        for at, entry in enumerate(entries if by_content else ()):
             if at not in found:
-                alike[entry.likeness].append(at)
-        for likeness, held in alike.items():
-            if len(held) == len(by_likeness[likeness]):
-                found |= zip(held, sorted(by_likeness[likeness]), strict=True)
+                alike[entry.content_key].append(at)
+        for content_key, held in alike.items():
+            if len(held) == len(by_content[content_key]):
+                found |= zip(held, sorted(by_content[content_key]), strict=True)
         return found, sorted(gaps)
 
     def _bisect(self, candidates: list[int], names: dict[int, Hashable], found: dict[int, int]) -> None:
@@ -320,7 +320,7 @@ class _FirstSeen:
     def _held_at(self, place: int) -> set[Hashable]:
         record = self._thread.record(self._record.address.namespace, self.line[place])
         try:
-            return set(_identities(_stored(self._thread, record, self._channel))) if record else set()
+            return set(_identities(_checkpointed(self._thread, record, self._channel))) if record else set()
         except DamagedDataError:
             return set()  # only the time of a message depends on it
 
@@ -333,7 +333,7 @@ def conversation(
     pending: bool = True,
     timed: slice = slice(None),
 ) -> list[dict[str, Any]]:
-    """Plain JSON. Only the messages in `timed` get their `created_at`."""
+    """The messages in plain JSON. Only those in `timed` get a `created_at`, which takes more reads."""
     entries = entries_at(thread, record, channel, pending=pending)
     owners = [at for at, entry in enumerate(entries) for _ in entry.messages]
     if wanted := set(owners[timed]):

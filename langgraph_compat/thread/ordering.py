@@ -1,6 +1,6 @@
 """Threads in the order of their ids or of their last activity, narrowed in SQL before any state is read.
 
-Across threads, each statement either finds ids or takes a list of them, so none needs a correlated subquery.
+Each statement either finds thread ids or takes a list of them, so none needs a correlated subquery.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -23,13 +23,13 @@ from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Metadata
 
 Order: TypeAlias = Literal["id", "recent"]
-# A checkpoint's id and its thread's. Recency is the reverse of their order, byte by byte.
+# A checkpoint id and a thread id. The order "recent" sorts these pairs byte by byte, descending.
 Position: TypeAlias = tuple[str, str]
 
 _MOST_IDS = 1000
 _LONGEST_WALK = 2**16
-# The rows of a filter that are read before a walk in order is tried instead.
-_FIRST_TRY = 4000
+# How many rows of a filter's matches are read before a walk through the threads in order is tried instead.
+_FIRST_ALLOWANCE = 4000
 
 
 class Outline(NamedTuple):
@@ -80,7 +80,7 @@ def _by_id(tables: Tables, resumes: bool, among: bool) -> Any:
 
 
 def _by_recency(tables: Tables, resumes: bool, among: bool, by_index: bool) -> Any:
-    """By the index, checkpoints in its order. Otherwise one pass that finds each thread's newest."""
+    """With `by_index`, a page of the recency index. Without, a scan that finds each thread's newest checkpoint."""
     row = tables.checkpoints.c
     key, thread_id = map(tables.dialect.in_byte_order, (row.checkpoint_id, row.thread_id))
     newest = key if by_index else func.max(key)
@@ -90,18 +90,18 @@ def _by_recency(tables: Tables, resumes: bool, among: bool, by_index: bool) -> A
     return statement.where(*follows) if by_index else statement.group_by(row.thread_id).having(*follows)
 
 
-def _marked(tables: Tables, channel: str) -> Any:
+def _with_write(tables: Tables, channel: str) -> Any:
     return select(tables.writes.c.thread_id, tables.writes.c.checkpoint_id).where(
         indexes.is_root_stop(tables), tables.writes.c.channel == constant(f"'{channel}'")
     )
 
 
-def _first_marked(tables: Tables, channel: str) -> Any:
-    return _marked(tables, channel).limit(sql.int_param("limit"))
+def _first_with_write(tables: Tables, channel: str) -> Any:
+    return _with_write(tables, channel).limit(sql.int_param("limit"))
 
 
-def _marked_among(tables: Tables, channel: str) -> Any:
-    return _marked(tables, channel).where(tables.dialect.one_of(tables.writes.c.thread_id, "threads"))
+def _with_write_among(tables: Tables, channel: str) -> Any:
+    return _with_write(tables, channel).where(tables.dialect.one_of(tables.writes.c.thread_id, "threads"))
 
 
 def _chunks(thread_ids: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -109,7 +109,7 @@ def _chunks(thread_ids: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def outlines_of(conn: Connection, thread_ids: Sequence[str]) -> list[Outline]:
-    """Those that exist, in the order asked for."""
+    """The outlines of those threads that exist, in the order of `thread_ids`."""
     rows = (row for chunk in _chunks(thread_ids) for row in conn.run(_outlines, threads=sql.json_text(chunk)))
     found = {row[0]: Outline(*row) for row in rows}
     return [found[thread_id] for thread_id in thread_ids if thread_id in found]
@@ -122,22 +122,24 @@ class _Listing:
     rows, so the cost is near that of the better one.
     """
 
-    def __init__(self, order: Order, after: str | None, metadata: Metadata | None, mark: str | None, size: int) -> None:
-        self._order, self._metadata, self._mark = order, metadata, mark
+    def __init__(
+        self, order: Order, after: str | None, metadata: Metadata | None, channel: str | None, size: int
+    ) -> None:
+        self._order, self._metadata, self._channel = order, metadata, channel
         self._position = None if after is None else _position(after) if order == "recent" else ("", after)
         self._size = min(max(size, 16), _MOST_IDS)
         self._is_indexed: bool | None = None
-        self._allowance = _FIRST_TRY
+        self._allowance = _FIRST_ALLOWANCE
         self._candidates: str | None = None
 
     def batches(self, db: Database) -> Iterator[list[Outline]]:
         has_more = True
         while has_more:
             positions, has_more = db.read(self._walk)
-            # The index has a thread at each of its checkpoints. It belongs where its newest one is.
+            # The index lists a thread once for each checkpoint, and only the newest gives the thread's place.
             first = {thread_id: (key, thread_id) for key, thread_id in reversed(positions)}
             for chunk in _chunks(list(dict.fromkeys(thread_id for _, thread_id in positions))):
-                found = db.read(partial(self._passing, chunk))
+                found = db.read(partial(self._matching, chunk))
                 yield [one for one in found if self._order == "id" or one.position == first[one.thread_id]]
             self._position = positions[-1] if positions else self._position
             self._size, self._allowance = min(self._size * 4, _LONGEST_WALK), self._allowance * 4
@@ -158,34 +160,37 @@ class _Listing:
         return rows, len(rows) == size
 
     def _find_candidates(self, conn: Connection) -> set[str] | None:
-        """The threads that may pass, if there are few, or if a walk would scan the table anyway."""
+        """The threads that may match, if there are few or a walk would scan the table anyway. Otherwise None."""
         if self._metadata:
             if self._is_indexed is False:
                 return catalog.threads_with_metadata(conn, self._metadata)
             return catalog.candidates_for(conn, self._metadata, self._allowance)
-        if self._mark and len(rows := conn.run(_first_marked, self._mark, limit=self._allowance)) < self._allowance:
+        if (
+            self._channel
+            and len(rows := conn.run(_first_with_write, self._channel, limit=self._allowance)) < self._allowance
+        ):
             return {row[0] for row in rows}
         return None
 
-    def _passing(self, thread_ids: Sequence[str], conn: Connection) -> list[Outline]:
+    def _matching(self, thread_ids: Sequence[str], conn: Connection) -> list[Outline]:
         if self._metadata:
             matching = catalog.threads_with_metadata(conn, self._metadata, thread_ids)
             thread_ids = [thread_id for thread_id in thread_ids if thread_id in matching]
-        if not self._mark:
+        if not self._channel:
             return outlines_of(conn, thread_ids)
-        marks = set(map(tuple, conn.run(_marked_among, self._mark, threads=sql.json_text(thread_ids))))
-        marked = {thread_id for thread_id, _ in marks}
-        found = outlines_of(conn, [thread_id for thread_id in thread_ids if thread_id in marked])
-        return [one for one in found if (one.thread_id, one.root_id) in marks]
+        writes = set(map(tuple, conn.run(_with_write_among, self._channel, threads=sql.json_text(thread_ids))))
+        writers = {thread_id for thread_id, _ in writes}
+        found = outlines_of(conn, [thread_id for thread_id in thread_ids if thread_id in writers])
+        return [one for one in found if (one.thread_id, one.root_id) in writes]
 
 
 def outlines(
-    db: Database, order: Order, after: str | None, metadata: Metadata | None, mark: str | None, size: int
+    db: Database, order: Order, after: str | None, metadata: Metadata | None, channel: str | None, size: int
 ) -> Iterator[Outline]:
-    """The threads after a cursor that have this metadata, and a write to `mark` at their latest root checkpoint.
+    """The threads after a cursor that have this metadata, and a write to `channel` at their latest root checkpoint.
 
     `size` is about how many will be taken. A thread that is written meanwhile moves to the front of the order
     "recent", and no other thread changes its place.
     """
-    batches = _Listing(order, after, metadata, mark, size).batches(db)
+    batches = _Listing(order, after, metadata, channel, size).batches(db)
     return (outline for batch in batches for outline in batch)

@@ -57,7 +57,7 @@ def shown_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
     deltas = [name for name in counters if name not in values] if isinstance(counters, dict) else []
     for channel, (seed, writes) in (thread.history(record.address, deltas) if deltas else {}).items():
         parts = [_shown(thread, namespace, value) for value in (*seed, *(write.value for write in writes))]
-        if parts:  # only the graph's reducer can fold them into one value
+        if parts:  # they stay apart, since only the graph's reducer can fold them into one value
             values[channel] = {"$delta": {"snapshot": parts[0] if seed else None, "writes": parts[len(seed) :]}}
     return dict(sorted(values.items()))
 
@@ -88,7 +88,7 @@ def _exact(value: Any) -> str:
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[dict[str, Any]]:
-    """For two results of `shown_values`: each channel that was added, removed or changed, with its sides."""
+    """Each channel that differs between two results of `shown_values`, with its `old` and `new` value."""
     found = []
     for channel in sorted(before.keys() | after.keys()):
         sides = {side: held[channel] for side, held in (("old", before), ("new", after)) if channel in held}

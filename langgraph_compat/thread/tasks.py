@@ -49,29 +49,29 @@ EDITS = "hitl_edited_tool_calls"
 _PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 _HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
-# LangGraph makes the first kind with durability="exit", and the JS layout the second.
+# Ids that only order a task's delta writes: LangGraph's with durability="exit", and then the JS layout's.
 _ORDERING_ID = re.compile(r"0000\d{4}-[0-9a-f-]{27}|order-\d+-.+")
 _INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 _CANCELLED = ("CancelledError(", "AbortError(")
-_UNREAD = "(encrypted, or in a custom format)"
+_UNREADABLE_ERROR = "(encrypted, or in a custom format)"
 
 
 @dataclass
 class Task:
-    # None until it has stored a write, and so its id.
+    # None until the task has stored a write, since only writes record the id.
     id: str | None
     # None where the rows do not tell, as for a function of the functional API.
     node: str | None
-    # The tool calls that it was sent to run, each with id, name and args.
+    # The tool calls in the task's Send, each with id, name and args.
     calls: list[dict[str, Any]] = field(default_factory=list)
     finished: bool = False
-    # The last error and the last questions stay stored, even if the task has finished since.
+    # The last error and the last interrupts stay stored, even if the task has finished since.
     error: str | None = None
     interrupts: list[dict[str, Any]] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list, repr=False)
 
 
-def _target(channel: str) -> str | None:
+def _triggered_node(channel: str) -> str | None:
     return channel.rpartition(":")[2] if channel.startswith(TRIGGER_PREFIXES) else None
 
 
@@ -79,6 +79,7 @@ def _is_ready(thread: Thread, channel: str, stored: Value) -> bool:
     try:
         value = thread.raw(channel, stored)
     except SealedError:
+        # Any trigger with a value is ready, except a join, whose value says which nodes have arrived.
         if channel.startswith(JOIN_PREFIX):
             raise
         return True
@@ -86,16 +87,16 @@ def _is_ready(thread: Thread, channel: str, stored: Value) -> bool:
     return is_ready(channel, codec.load(thread.decrypted(stored)) if value is None else value)
 
 
-def _pulled(thread: Thread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    """Each node that a channel triggers, with that channel."""
+def _ready_nodes(thread: Thread, checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Each node that is ready to run, with the channel that triggers it."""
     seen = {node: held for node, held in checkpoint.versions_seen.items() if node != INTERRUPT}
     for channel, stored in checkpoint.channel_values.items():
         if channel == START:
             nodes = [node for node in seen if START in seen[node]] or [START]
-        elif (target := _target(channel)) is not None:
+        elif (target := _triggered_node(channel)) is not None:
             nodes = [target]
         else:
-            # Before LangGraph 0.4 an edge was a channel with its source's name, and shows once it has been taken.
+            # Before LangGraph 0.4 an edge was a channel with its source's name. Its target is known once that has run.
             nodes = [node for node in seen if channel in seen[node]] if checkpoint.v < 4 and channel in seen else []
         for node in nodes:
             if is_unseen(checkpoint, node, channel) and _is_ready(thread, channel, stored):
@@ -124,7 +125,7 @@ def _started_by(thread: Thread, writes: Sequence[Write]) -> list[PlannedTask]:
     pulled = [
         PlannedTask(node, triggers=(write.channel,))
         for write in writes
-        if write.channel.startswith("branch:") and (node := _target(write.channel))
+        if write.channel.startswith("branch:") and (node := _triggered_node(write.channel))
     ]
     return [*sent_tasks([thread.raw(TASKS, write.value) for write in writes if write.channel == TASKS]), *pulled]
 
@@ -132,12 +133,12 @@ def _started_by(thread: Thread, writes: Sequence[Write]) -> list[PlannedTask]:
 def plan(thread: Thread, record: CheckpointRecord) -> list[PlannedTask]:
     """The tasks that LangGraph would start from this checkpoint, in its order."""
     checkpoint = thread.checkpoint(record.checkpoint)
-    commanded = _started_by(thread, [write for write in record.writes if write.task_id == NULL_TASK])
+    gotos = _started_by(thread, [write for write in record.writes if write.task_id == NULL_TASK])
     fired = defaultdict[str, tuple[str, ...]](tuple)
-    for node, channel in [*_pulled(thread, checkpoint), *((p.node, *p.triggers) for p in commanded if p.triggers)]:
+    for node, channel in [*_ready_nodes(thread, checkpoint), *((p.node, *p.triggers) for p in gotos if p.triggers)]:
         fired[node] += (channel,)
     pulled = [PlannedTask(node, triggers=triggers) for node, triggers in sorted(fired.items())]
-    return [*sent_tasks(_sends(thread, record, checkpoint)), *(p for p in commanded if not p.triggers), *pulled]
+    return [*sent_tasks(_sends(thread, record, checkpoint)), *(p for p in gotos if not p.triggers), *pulled]
 
 
 def _hashed_ids(record: CheckpointRecord, planned: Sequence[PlannedTask]) -> dict[str, PlannedTask]:
@@ -155,7 +156,7 @@ def _hashed_ids(record: CheckpointRecord, planned: Sequence[PlannedTask]) -> dic
     for task in planned:
         if task.place is not None:
             found |= dict.fromkeys(namer.send(task.node, task.place).id, task)
-        joins = (name for name in channels if name.startswith(JOIN_PREFIX) and _target(name) == task.node)
+        joins = (name for name in channels if name.startswith(JOIN_PREFIX) and _triggered_node(name) == task.node)
         triggers = (START,) if task.node == START else (BRANCH_PREFIX + task.node, *joins)
         for fired in task.triggers:
             found |= dict.fromkeys(namer.pull(task.node, triggers, fired).id, task)
@@ -165,11 +166,11 @@ def _hashed_ids(record: CheckpointRecord, planned: Sequence[PlannedTask]) -> dic
 def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     found = defaultdict[str, list[Write]](list)
     for write in writes:
-        # Our note of a JS task's Python id is no task, and neither is an answer under its interrupt's id.
+        # Two kinds of write belong to no task: our note of a JS task's Python id, and an answer by interrupt id.
         is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
         if write.task_id != NULL_TASK and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
-    # A task's writes to a delta channel can be under a second id, which orders them. It shares the end or the path.
+    # A task's delta writes can be under an ordering id, which has the task's path or the end of the task's id.
     own = [task_id for task_id in found if not _ORDERING_ID.fullmatch(task_id)]
     owners = {mark: task_id for task_id in own for mark in (task_id[-28:], found[task_id][0].task_path) if mark}
     for task_id in [task_id for task_id in found if _ORDERING_ID.fullmatch(task_id)]:
@@ -190,7 +191,7 @@ def at_path(path: str, sends: Sequence[PlannedTask]) -> PlannedTask | None:
 
 
 def _calls_in(argument: Any) -> list[dict[str, Any]]:
-    """Each stock agent, in each language, wraps the call in its own way."""
+    """The tool calls in a Send's argument. Each stock agent, in each language, wraps them in its own way."""
     match argument:
         case {"tool_call": dict(call)} | {"lg_tool_call": dict(call)}:
             argument = [call]
@@ -202,18 +203,18 @@ def _calls_in(argument: Any) -> list[dict[str, Any]]:
 
 
 def _interrupts(thread: Thread, write: Write) -> list[dict[str, Any]]:
-    """Each with its `id`, its `value` in plain JSON, and that value as it is stored, in `tagged` JSON."""
+    """A write's interrupts. Each has its `id`, its `value` in plain JSON, and the stored form in `tagged` JSON."""
     try:
         raised, stored = thread.raw(INTERRUPT, write.value), codec.load(thread.decrypted(write.value))
     except UNREADABLE:
         return [{"id": None, "value": None, "tagged": thread.shown(write.value)}]
     return [
         {"id": as_plain(name), "value": as_plain(value), "tagged": to_json(exact)}
-        for (name, value), (_, exact) in zip(_questions(raised), _questions(stored), strict=False)
+        for (name, value), (_, exact) in zip(_ids_and_values(raised), _ids_and_values(stored), strict=False)
     ]
 
 
-def _questions(raised: Any) -> Iterator[tuple[Any, Any]]:
+def _ids_and_values(raised: Any) -> Iterator[tuple[Any, Any]]:
     for item in raised if isinstance(raised, list) else [raised]:
         match item:
             case Ext(payload=[_, _, {"value": value} as fields, *_]) | ({"value": value} as fields):
@@ -228,7 +229,7 @@ def task_of(thread: Thread, task_id: str | None, planned: PlannedTask | None, wr
         if write.channel == INTERRUPT:
             task.interrupts += _interrupts(thread, write)
         elif write.channel == ERROR:
-            task.error = _UNREAD
+            task.error = _UNREADABLE_ERROR
             with suppress(*UNREADABLE):
                 error = as_plain(thread.raw(ERROR, write.value))
                 task.error = str(error.get("message", error) if isinstance(error, dict) else error)
@@ -238,7 +239,7 @@ def task_of(thread: Thread, task_id: str | None, planned: PlannedTask | None, wr
 
 
 def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[PlannedTask]) -> list[Task]:
-    """Those that are planned, then any others that have stored a write."""
+    """The planned tasks, each matched with its stored writes, and then any other task that has stored a write."""
     writers, named, others = by_task(record.writes), dict[int, str](), dict[str, PlannedTask | None]()
     hashed = _hashed_ids(record, planned) if any(not writes[0].task_path for writes in writers.values()) else {}
     places = {task[:2]: at for at, task in enumerate(planned)}
@@ -249,7 +250,8 @@ def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned
         else:
             others[task_id] = found
     planned, free = list(planned), [at for at in range(len(planned)) if at not in named]
-    # A function that a task calls returns a value, or waits. An entrypoint is what `__start__` triggers.
+    # The writers that are left are matched by elimination. One that wrote `__return__` is a called function and no
+    # node. The task that is planned as `__start__` may be an entrypoint, whose name its path gives.
     nodes = [task_id for task_id in others if others[task_id]] or [
         task_id for task_id in others if all(write.channel != "__return__" for write in writers[task_id])
     ]
@@ -257,7 +259,7 @@ def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned
         named[free[0]] = nodes[0]
         planned[free[0]] = others.pop(nodes[0]) or planned[free[0]]
     elif len({planned[at].node for at in free}) == 1 and len(nodes) <= len(free) and not any(others.values()):
-        # Old releases hash ids in another way. Among Sends to one node, only which argument was whose is lost.
+        # Old releases hash ids differently. If all Sends go to one node, the node is known but the arguments are not.
         for at, task_id in zip(free, nodes, strict=False):
             named[at], planned[at] = task_id, others.pop(task_id) or PlannedTask(planned[at].node)
     tasks = [
@@ -271,7 +273,7 @@ def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned
 
 
 def apply_edits(tasks: Sequence[Task], edits: Any) -> None:
-    """Python's Send keeps the call that the model made, while the reviewer's runs."""
+    """Put a reviewer's edits into the calls, since Python's Send keeps the call that the model made."""
     for call in (call for task in tasks for call in task.calls):
         if isinstance(edits, dict) and isinstance(edit := as_plain(edits.get(str(call["id"]))), dict):
             call |= {key: edit[key] for key in ("name", "args") if key in edit}
@@ -279,13 +281,15 @@ def apply_edits(tasks: Sequence[Task], edits: Any) -> None:
 
 @dataclass
 class RunState:
+    """Where a run stands at one checkpoint."""
+
     # None if the checkpoint cannot be read, and its writes do not tell.
     status: Status | None
     next: tuple[str, ...] = ()
     tasks: list[Task] = field(default_factory=list)
-    # Each has the `task_id` here, the `node` and `calls` of the innermost task, and the subgraphs that it is `inside`.
+    # An interrupt has this graph's `task_id`, the innermost task's `node` and `calls`, and the subgraphs `inside`.
     interrupts: list[dict[str, Any]] = field(default_factory=list)
-    # An error also says whether the task that raised it `had_asked` a person first.
+    # An error has the same keys, and `had_asked`: whether its task had called `interrupt()` first.
     errors: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -295,20 +299,22 @@ def _namespaces(tables: Tables) -> Any:
 
 
 def subgraph_name(namespace: str, metadata: dict[str, Any], outer_metadata: dict[str, Any]) -> str:
-    """An agent's own name, which a plain subgraph only inherits, or else the node that runs it."""
+    """The agent's name, or else the node that runs the subgraph. A name inherited from the caller does not count."""
     name = metadata.get("lc_agent_name")
     if isinstance(name, str) and name != outer_metadata.get("lc_agent_name"):
         return name
     return next((part.partition(":")[0] for part in reversed(namespace.split("|")) if not part.isdigit()), namespace)
 
 
-def _subgraph(thread: Thread, record: CheckpointRecord, task: Task, namespaces: list[str]) -> CheckpointRecord | None:
+def _called_subgraph(
+    thread: Thread, record: CheckpointRecord, task: Task, namespaces: list[str]
+) -> CheckpointRecord | None:
     """The latest checkpoint of the last graph that a task called."""
     own = record.address.namespace
     called = re.compile(rf".*:{re.escape(task.id or '')}(\|\d+)?", re.DOTALL)
     # A subgraph with its own memory has no task ids in its namespace.
-    remembering = re.sub(r":[^|]*", "", f"{own}|{task.node}" if own else task.node or "")
-    wanted = [name for name in namespaces if name != own and name and (name == remembering or called.fullmatch(name))]
+    persistent = re.sub(r":[^|]*", "", f"{own}|{task.node}" if own else task.node or "")
+    wanted = [name for name in namespaces if name != own and name and (name == persistent or called.fullmatch(name))]
     found = [
         inner
         for name in wanted
@@ -318,7 +324,7 @@ def _subgraph(thread: Thread, record: CheckpointRecord, task: Task, namespaces: 
 
 
 def _was_answered(thread: Thread, record: CheckpointRecord, task: Task) -> bool:
-    """For a task that has both asked and raised: whether the error came last. A question's id counts the answers."""
+    """Whether a task raised after its interrupt was answered. An interrupt's id hashes the count of answers."""
     for write in (write for write in task.writes if write.channel == RESUME):
         with suppress(*UNREADABLE):
             answers = thread.raw(RESUME, write.value)
@@ -335,7 +341,7 @@ def is_cancelled(error: dict[str, Any]) -> bool:
 
 
 def run_state(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] = ()) -> RunState:
-    """Where a run stands at a checkpoint that `thread` has opened."""
+    """Where the run stands at a record from `thread.record`. `_outer` has the namespaces of the calling graphs."""
     try:
         planned, is_known = plan(thread, record), True
     except UNREADABLE:
@@ -354,9 +360,9 @@ def run_state(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] 
     found.next = tuple(task.node for task in found.tasks if task.node and not task.finished)
     is_open = any(not task.finished for task in found.tasks)
     if not is_open and not found.errors:
-        # The step has ended, and the checkpoint after it was not stored.
+        # Every task has finished, but the next checkpoint is not stored, so their writes say what comes next.
         outputs = [write for task in found.tasks for write in task.writes]
-        is_open = any(write.channel == TASKS or _target(write.channel) for write in outputs)
+        is_open = any(write.channel == TASKS or _triggered_node(write.channel) for write in outputs)
         with suppress(SealedError):
             found.next = tuple(task.node for task in _started_by(thread, outputs))
     found.status = (
@@ -391,9 +397,9 @@ def _add_stop(
     outer: tuple[str, ...],
     found: RunState,
 ) -> None:
-    """A subgraph's interrupt or error is stored again with each task around it. The innermost says most."""
+    """Add a task's error or interrupts. Each enclosing task stores them again, so the innermost gives the node."""
     inner, inside = RunState(None), []
-    if subgraph := _subgraph(thread, record, task, namespaces):
+    if subgraph := _called_subgraph(thread, record, task, namespaces):
         inner = run_state(thread, subgraph, outer)
         name = subgraph_name(subgraph.address.namespace, subgraph.metadata, record.metadata)
         inside = [subagent_type(task) or name if name == task.node else name]
@@ -410,7 +416,7 @@ def _add_stop(
         return
     for interrupt in task.interrupts:
         source = next((stop for stop in inner.interrupts if stop["id"] == interrupt["id"]), None)
-        # A function of the functional API and its caller both store the function's question.
+        # In the functional API, a function and its caller both store the function's interrupt.
         if interrupt["id"] is None or all(known["id"] != interrupt["id"] for known in found.interrupts):
             found.interrupts.append({"task_id": task.id, **interrupt, **_origin(task), **origin(source)})
 

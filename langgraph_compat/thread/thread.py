@@ -1,4 +1,4 @@
-"""One thread's rows as raw values, whichever language wrote them, decrypted if there is a key."""
+"""The read-only view of one thread: its rows as raw values, whichever language and layout wrote them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -37,7 +37,7 @@ from langgraph_compat.wire.values import Code, Ext
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
 
-# What opens encrypted values. Only a serializer with a format of its own is ever asked to build an object.
+# The serializer that decrypts values. It builds objects only from pickles that it allows, or from its own format.
 Key: TypeAlias = "Serializer"
 KEY_VARIABLE = "LANGGRAPH_AES_KEY"
 
@@ -47,7 +47,7 @@ class NotFoundError(InvalidInputError):
 
 
 class SealedError(RefusedError):
-    """A value is encrypted or in a custom format and the key, if any, does not open it, or it should be encrypted."""
+    """The key cannot read an encrypted or custom value, or a value is plaintext where encryption is required."""
 
     # The type tag under which the value is stored.
     tag = ""
@@ -56,12 +56,12 @@ class SealedError(RefusedError):
 UNREADABLE = (SealedError, DamagedDataError)
 
 
-class _Opened(Serialized):
-    """Opened by the key already. A custom serializer must not get it again, and it is no stored plaintext."""
+class _Plaintext(Serialized):
+    """A value that the key has decrypted. It must not be decrypted again, or be mistaken for stored plaintext."""
 
 
 def ignore(_: str) -> None:
-    """What is only shown may lose its classes."""
+    """Takes the reports of lossy conversions, which do not matter for a value that is only shown."""
 
 
 def as_plain(raw: Any) -> Any:
@@ -77,7 +77,7 @@ def _writes(tables: Tables, by_channel: bool) -> Any:
 
 
 class Thread:
-    """`conn` holds a snapshot. Values stay as they are stored until one is asked for."""
+    """`conn` must hold a snapshot. A value is fetched, decrypted and decoded only when it is asked for."""
 
     def __init__(self, conn: Connection, thread_id: str, key: "Key | None" = None) -> None:
         self.conn, self.thread_id, self._key = conn, thread_id, key
@@ -101,12 +101,12 @@ class Thread:
         return self.opened(self.conn.backend.load([address])[0])
 
     def record(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
-        """Without an id, the latest."""
+        """The checkpoint with this id, or without one the latest of the namespace."""
         found = self.conn.backend.get(self.thread_id, namespace, checkpoint_id)
         return found and self.opened(found)
 
     def opened(self, record: CheckpointRecord) -> CheckpointRecord:
-        """The record with its values apart, unless it is sealed whole."""
+        """The record with its checkpoint split into channels, or unchanged if the key cannot read the checkpoint."""
         record = with_open_container(record)
         with suppress(SealedError):
             return replace(record, checkpoint=self.checkpoint(record.checkpoint))
@@ -116,14 +116,14 @@ class Thread:
         if isinstance(stored, Checkpoint):
             return stored
         if stored.tag not in sqlite_document.CONTAINER_TAGS:
-            stored = self._decrypted(stored)
+            stored = self._decrypt(stored)
         opened = sqlite_document.split(stored)
         if isinstance(opened, Serialized):
-            raise self._sealed(opened)
-        if not isinstance(stored, _Opened):
+            raise self._sealed_error(opened)
+        if not isinstance(stored, _Plaintext):
             return opened
         values = opened.channel_values.items()
-        return Checkpoint(opened.fields, {name: _Opened(*codec.as_serialized(value)) for name, value in values})
+        return Checkpoint(opened.fields, {name: _Plaintext(*codec.as_serialized(value)) for name, value in values})
 
     def resolved(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """The values with each compact one made whole. The pieces of all of them are fetched together."""
@@ -131,32 +131,32 @@ class Thread:
         return {name: resolve(value) if isinstance(value, Serialized) else value for name, value in values.items()}
 
     def decrypted(self, value: Value) -> Value:
-        """The value in one of LangGraph's own encodings."""
+        """The whole value in one of LangGraph's own encodings. It raises `SealedError` if the key cannot read it."""
         if not isinstance(value, Serialized):
             self._check_encrypted(value)
             return value
-        return self._decrypted(self._reader.values([value])[0] if compact.is_compact(value) else value)
+        return self._decrypt(self._reader.values([value])[0] if compact.is_compact(value) else value)
 
-    def _decrypted(self, value: Serialized) -> Serialized:
+    def _decrypt(self, value: Serialized) -> Serialized:
         key, opened = self._key, value
-        if key is not None and not isinstance(value, _Opened):
+        if key is not None and not isinstance(value, _Plaintext):
             self._check_encrypted(value)
             try:
                 opened = key.decrypt(value)
             except DamagedDataError:
                 raise
             except Exception:  # each cipher has its own errors
-                raise self._sealed(value) from None
+                raise self._sealed_error(value) from None
             if not key.has_stock_bytes or (opened.tag == "pickle" and key.reads_pickles):
-                from langgraph_compat.thread.live import in_stock_bytes
+                from langgraph_compat.thread.reencoding import as_msgpack
 
-                # Where that fails, an official saver may have written the row before the serializer came into use.
+                # The serializer may fail on a row that an official saver wrote before it came into use.
                 with suppress(SerializationError, DamagedDataError):
-                    opened = _Opened(*in_stock_bytes(key.loads(value, Address(self.thread_id, "", ""), None)))
+                    opened = _Plaintext(*as_msgpack(key.loads(value, Address(self.thread_id, "", ""), None)))
             elif opened is not value or isinstance(value, compact.Decrypted):
-                opened = _Opened(*opened)
+                opened = _Plaintext(*opened)
         if not codec.is_readable(opened.tag):
-            raise self._sealed(opened)
+            raise self._sealed_error(opened)
         return opened
 
     def _check_encrypted(self, value: Value) -> None:
@@ -166,7 +166,7 @@ class Thread:
                 "the database in place with `copy_threads(SQLSaver(db), SQLSaver(db, serde=encrypting))`."
             )
 
-    def _sealed(self, value: Serialized) -> SealedError:
+    def _sealed_error(self, value: Serialized) -> SealedError:
         if "+" in value.tag or value.tag in compact.BUNDLE_TAGS:
             wrong = self._key is not None and self._key.cipher is not None
             error = SealedError(
@@ -214,7 +214,7 @@ class Thread:
         return self._reader.history(address, channels, self.checkpoint)
 
     def transcript(self, namespace: str, value: Value) -> list[Serialized] | None:
-        """The entries that a decrypted value points at, if it is a pointer."""
+        """The entries of the transcript that a decrypted value points at. None for any other value."""
         if (pointer := codec.transcript_ref(value)) is None or not self.conn.has_extra_tables:
             return None
         return [entry.value for entry in self._reader.transcript(namespace, *pointer)]
@@ -222,7 +222,7 @@ class Thread:
     def writes(
         self, namespace: str, checkpoint_ids: Iterable[str], channels: Sequence[str] | None = None
     ) -> Iterator[tuple[str, tuple[Write, ...]]]:
-        """The writes of neighbouring checkpoints, oldest first, without the cost of reading their states."""
+        """Each checkpoint's writes, oldest first. One query reads a range of ids, so they should be close together."""
         wanted = sorted(set(checkpoint_ids))
         for start in range(0, len(wanted), paging.LARGEST_PAGE):
             page, found = wanted[start : start + paging.LARGEST_PAGE], defaultdict[str, list[Write]](list)

@@ -19,7 +19,7 @@ from langgraph_compat.ui.guards import HEADERS, Access
 from langgraph_compat.ui.overview import Opener, Overview
 from langgraph_compat.ui.thread_page import VIEWS, thread_page
 
-# The first that matches gives the status and the heading.
+# The first class that matches an error gives the status and the heading.
 _ERRORS: list[tuple[type[CompatError], int, str]] = [
     (NotFoundError, 404, "Not found"),
     (InvalidInputError, 400, "That did not work"),
@@ -27,7 +27,7 @@ _ERRORS: list[tuple[type[CompatError], int, str]] = [
     (SchemaError, 503, "The tables cannot be read"),
     (CompatError, 500, "This cannot be read"),
 ]
-# What the templates call.
+# The functions that templates may call.
 _HELPERS: list[Callable[..., Any]] = [
     captions.as_message,
     captions.is_quiet,
@@ -46,7 +46,7 @@ _HELPERS: list[Callable[..., Any]] = [
 
 
 def create_app(open_database: Opener, access: Access, key: "Key | None" = None, label: str | None = None) -> Flask:
-    """Each request opens the database anew, so a slow one holds up no other, and a migration is noticed."""
+    """Each request opens the database anew, so a slow request holds up no other, and a migration is noticed."""
     with open_database() as db:
         db.read(lambda conn: None)  # a wrong address fails now, in the terminal
         label = label or db.connector.description
@@ -73,7 +73,7 @@ def create_app(open_database: Opener, access: Access, key: "Key | None" = None, 
         try:
             return access.check(request)
         except HTTPException as refusal:
-            # Plain text, since the pages name the database.
+            # A refusal is plain text, since the HTML pages would reveal the database's name.
             headers = [header for header in refusal.get_headers() if header[0] != "Content-Type"]
             return Response(f"{refusal.description}\n", refusal.code, headers, mimetype="text/plain")
 

@@ -1,4 +1,4 @@
-"""The few words that stand for a thread, a step or a value."""
+"""Short captions for threads, steps and values."""
 
 import json
 from typing import Any
@@ -15,8 +15,8 @@ from langgraph_compat.wire.triggers import START
 # The metadata that LangGraph and its agents put in every thread.
 _BUILT_IN = ("source", "step", "parents", "writes", "thread_id", "run_id", DELTA_COUNTERS)
 _BUILT_IN_PREFIXES = ("langgraph_", "checkpoint_", "ls_", "lc_", "__")
-# These look like scheduling channels, and hold what a reader came for.
-_TELLING = (START, "__root__", "__return__", ERROR, INTERRUPT, RESUME)
+# These channels have the names of scheduling channels, but hold input, output or errors, so they are shown.
+_ALWAYS_SHOWN = (START, "__root__", "__return__", ERROR, INTERRUPT, RESUME)
 _MOST_NODES = 3
 
 
@@ -30,14 +30,14 @@ def labels(metadata: dict[str, Any]) -> list[tuple[str, Any, str | None]]:
 
 
 def _filter_for(key: str, value: Any) -> str | None:
-    # A form changes line breaks, which JSON spells as escapes.
+    # A browser's form changes line breaks, so text that has any is written as JSON, which escapes them.
     is_plain = isinstance(value, str) and value.isprintable() and value[:1].isalnum()
     pair = f"{key}={value if is_plain else json.dumps(value)}"
     return pair if key.isprintable() and "=" not in key and len(pair) <= 1000 else None
 
 
 def thread_line(thread: ThreadInfo) -> str | None:
-    """What stops the thread, or else its last message."""
+    """A line for the list: the thread's interrupt, error or next nodes, or else its last message."""
     for interrupt in thread.interrupts:
         names = [brief(call.name) for call in approvals(interrupt["value"])]
         return f"Needs approval for {', '.join(names)}" if names else f"Asks: {brief(interrupt['value'])}"
@@ -61,24 +61,24 @@ def step_caption(node: Node, step: Step) -> tuple[str, str]:
 
 
 def stop_caption(step: Step) -> tuple[str, str]:
-    """The nodes that asked or raised after a checkpoint, and the tools that they were running."""
+    """The nodes that were interrupted or raised after a checkpoint, and the tools that they were running."""
     stopped = [task for task in (step.pending.tasks if step.pending else ()) if task.interrupts or task.error]
     tools = [call["name"] for task in stopped for call in task.calls]
     return ", ".join(dict.fromkeys(task.node or "a task" for task in stopped)) or "end", ", ".join(map(brief, tools))
 
 
 def is_quiet(node: Node) -> bool:
-    """Whether the step that made it wrote no state, as most of a stock agent's middleware does."""
+    """Whether the step that made this checkpoint wrote no state, like most of a stock agent's middleware."""
     return node.metadata.get("source") == "loop" and node.parent is not None and not node.parent.written
 
 
 def is_scheduling(channel: str) -> bool:
-    return channel.startswith(SCHEDULING) and channel not in _TELLING
+    return channel.startswith(SCHEDULING) and channel not in _ALWAYS_SHOWN
 
 
 def as_message(value: Any) -> tuple[str, str] | None:
     """The kind and the text of a value in tagged JSON, if it is a message."""
     if not isinstance(value, dict) or (line := in_brief(value)).startswith("{"):
         return None
-    kind, _, said = line.partition(":")
-    return kind, said.removeprefix(" ")
+    kind, _, text = line.partition(":")
+    return kind, text.removeprefix(" ")

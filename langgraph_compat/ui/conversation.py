@@ -26,14 +26,14 @@ class Call:
 
     @property
     def outcome(self) -> tuple[str, str]:
-        """A word for what became of it, and the status whose colour that word has."""
-        if self.result is None or NO_RESULT.match(said := self.result["text"]):
+        """A label for the call's outcome, and the status whose colour the label has."""
+        if self.result is None or NO_RESULT.match(text := self.result["text"]):
             if self.is_waiting:
                 return "Waiting", "interrupted"
             return ("Raised", "failed") if self.error else ("No result", "neutral")
         if self.result["rejected"]:
             return "Rejected", "neutral"
-        edited = "Edited · " if EDIT_NOTICE.match(said[:_LONGEST_NOTICE]) else ""
+        edited = "Edited · " if EDIT_NOTICE.match(text[:_LONGEST_NOTICE]) else ""
         return (f"{edited}Error", "failed") if self.result["status"] == "error" else (f"{edited}Done", "finished")
 
 
@@ -44,8 +44,8 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
 
 
-def turns_of(messages: list[Message], pending: RunState, left: Iterable[Task] = ()) -> list[Turn]:
-    """A result whose call is not among the messages is a turn of its own. `left` has tasks that the run left behind."""
+def turns_of(messages: list[Message], pending: RunState, abandoned: Iterable[Task] = ()) -> list[Turn]:
+    """The messages, with each tool result under its call if that is among them. `abandoned` tasks give errors."""
     turns: list[Turn] = []
     # Some providers number calls afresh in each message, so a result belongs to the latest with its id.
     unanswered: dict[str | None, Call] = {}
@@ -56,7 +56,7 @@ def turns_of(messages: list[Message], pending: RunState, left: Iterable[Task] = 
         calls = [Call(str(call["id"]), call["name"], call["args"]) for call in message.get("tool_calls") or ()]
         unanswered.update((call.id, call) for call in calls)
         turns.append(Turn(index, message, calls))
-    raised = {str(call["id"]): task.error for task in left if not task.finished for call in task.calls}
+    raised = {str(call["id"]): task.error for task in abandoned if not task.finished for call in task.calls}
     for call in (call for turn in turns for call in turn.calls):
         if call.result is None or NO_RESULT.match(call.result["text"]):
             call.error = raised.get(str(call.id))
@@ -73,7 +73,7 @@ def turns_of(messages: list[Message], pending: RunState, left: Iterable[Task] = 
 
 
 def approvals(value: Any) -> list[Call]:
-    """The calls in a request of LangChain's human-in-the-loop middleware, in Python or JS. None in any other value."""
+    """The calls in a request of LangChain's human-in-the-loop middleware, in Python or JS. Empty for other values."""
     match value:
         case {"action_requests": list(requests)} | {"actionRequests": list(requests)}:
             pass

@@ -51,7 +51,7 @@ def _name_in(header: str) -> str | None:
     return None if found is None else found["ipv6"] or found["name"]
 
 
-def _is(given: str | None, secret: str) -> bool:
+def _matches(given: str | None, secret: str) -> bool:
     return hmac.compare_digest((given or "").encode(errors="replace"), secret.encode())
 
 
@@ -59,15 +59,15 @@ def _is(given: str | None, secret: str) -> bool:
 class Access:
     """Every request needs the token: as a password, a bearer token or `?token=`, which also sets a cookie.
 
-    A browser sends a host's cookies to all its ports, and so to other users' servers. It is therefore sent on to
-    a folder with a random name, and its cookie is for that folder alone. Neither opens anything without the other.
+    A browser sends a host's cookies to all its ports, and so to other users' servers. The browser is therefore
+    redirected to a random path, and the cookie is limited to that path. Access takes both the path and the cookie.
     """
 
     host: str = "127.0.0.1"
     other_names: Collection[str] = ()
-    # The user's own. Without it, the viewer makes one, and serves only this machine.
+    # The token that the user chose. Without it, the viewer makes one, and serves only this machine.
     token: str | None = field(default=None, repr=False)
-    _made: str = field(default_factory=lambda: secrets.token_hex(16), init=False, repr=False)
+    _run_token: str = field(default_factory=lambda: secrets.token_hex(16), init=False, repr=False)
     folder: str = field(default_factory=lambda: f"/{secrets.token_hex(8)}", init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -87,23 +87,23 @@ class Access:
 
     @property
     def sign_in(self) -> str:
-        """What the printed address ends in. The user's own token outlives this run, so it stays out of any log."""
-        return "" if self.token else f"?token={self._made}"
+        """The query for the printed address. A token that the user chose outlives this run, so it is never printed."""
+        return "" if self.token else f"?token={self._run_token}"
 
     def check(self, request: Request) -> Response | None:
-        """A redirect, for a browser that signs in."""
+        """Raise unless the request may read. A browser that signs in gets a redirect."""
         # Any website can point a name of its own at this address, and then read the pages as its own.
-        if not self._knows(_name_in(request.headers.get("Host", ""))):
+        if not self._is_allowed_host(_name_in(request.headers.get("Host", ""))):
             raise Forbidden(
                 "The viewer does not answer to this host name. Open the address that it printed, "
                 "or start it with --allow-host NAME."
             )
-        if _is(request.args.get("token"), self.token or self._made):
+        if _matches(request.args.get("token"), self.token or self._run_token):
             return self._signed_in(request)
         given = request.authorization
         secret = (given.password if given.type == "basic" else given.token) if given else None
         name, value = self._cookie(request.script_root)
-        if _is(secret, self.token or self._made) or _is(request.cookies.get(name), value):
+        if _matches(secret, self.token or self._run_token) or _matches(request.cookies.get(name), value):
             return None
         raise Unauthorized(
             f"Reload, and give the value of {TOKEN_VARIABLE} as the password. Any user name will do."
@@ -119,7 +119,7 @@ class Access:
 
         @after_this_request
         def set_cookie(response: Response) -> Response:
-            # Strict would withhold it after a click on another site's page, such as a terminal in a browser.
+            # SameSite=Strict would withhold the cookie after a click on another site, such as a web terminal.
             response.set_cookie(*self._cookie(folder), path=f"{folder}/", httponly=True, samesite="Lax")
             return response
 
@@ -127,11 +127,11 @@ class Access:
         return redirect(f"{folder}{quote(request.path)}?{query}".removesuffix("?"), 303) if is_browser else None
 
     def _cookie(self, folder: str) -> tuple[str, str]:
-        """Both parts are this run's own, so two viewers do not displace each other's."""
-        digest = hmac.new(self._made.encode(), folder.encode(), "sha256").hexdigest()
+        """The cookie's name and value. Both are unique to this run, so two viewers do not overwrite each other's."""
+        digest = hmac.new(self._run_token.encode(), folder.encode(), "sha256").hexdigest()
         return f"langgraph-compat-{digest[:8]}", digest[8:]
 
-    def _knows(self, name: str | None) -> bool:
+    def _is_allowed_host(self, name: str | None) -> bool:
         if name is None:
             return False
         is_named = name in (self.host.lower(), *map(_name_in, self.other_names))

@@ -43,17 +43,17 @@ class Overview:
 
     def threads(self) -> str:
         search, status, after = (request.args.get(name) or None for name in ("q", "status", "after"))
-        # A new pair comes first, and takes the place of an old one with its key.
+        # The form sends a new pair first, and it replaces an earlier filter on the same key.
         given = reversed(request.args.getlist("meta"))
         pairs = sorted({pair.partition("=")[0]: pair for pair in given if pair}.values())
-        # `page` checks the status.
+        # `listing.page` refuses an unknown status, so the cast is safe.
         query = listing.ThreadQuery("recent", catalog.parse_metadata(pairs) or None, cast(Status, status), search)
         with self._open() as db:
             page = listing.page(db, query, self._key, after=after, limit=THREADS_PER_PAGE + 1, seconds=SEARCH_SECONDS)
         shown = page.threads[:THREADS_PER_PAGE]
         counts = None
-        with suppress(DatabaseError):  # a scan can pass a statement timeout that a page does not
-            counts = self._counts.get(patience=0.3)
+        with suppress(DatabaseError):  # counting scans the table, and may time out where listing a page does not
+            counts = self._counts.get(timeout=0.3)
         return render_template(
             "threads.html",
             page=page,
@@ -70,4 +70,4 @@ class Overview:
         )
 
     def storage(self) -> str:
-        return render_template("storage.html", tally=self._stats.get(patience=1))
+        return render_template("storage.html", tally=self._stats.get(timeout=1))

@@ -5,7 +5,7 @@ from typing import Literal
 
 from langgraph_compat.thread.history import Node, walk
 
-# In the picture's units, of which ten make an em. style.css lays the labels out to match.
+# Lengths are in the picture's units, of which ten make an em. style.css lays the labels out to match.
 ROW_HEIGHT = 20
 _MARGIN, _LANE_WIDTH, _LAST_LANE = 14, 12, 6
 ROWS_PER_PAGE = 80
@@ -17,9 +17,9 @@ class Row:
     depth: int
     # "main", "fork" or "subgraph".
     line: str
-    # A branch has a heading above its first checkpoint. A line that stopped ends in the tasks that asked or raised.
+    # A branch has a heading above its first checkpoint. A "stop" row ends one that was interrupted or failed.
     kind: Literal["heading", "checkpoint", "stop"]
-    # The index of the row that it is joined to.
+    # The index of the row from which a line leads to this one.
     source: int | None
 
 
@@ -34,7 +34,7 @@ class Dot:
 @dataclass(frozen=True, slots=True)
 class Picture:
     dots: list[Dot]
-    # Each is a kind of line, and an SVG path.
+    # Each path is its `Row.line` and its SVG commands.
     paths: list[tuple[str, str]]
     width: int
     height: int

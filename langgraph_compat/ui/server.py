@@ -28,8 +28,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(app: Flask, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    """Until interrupted. `announce` gets the URL, once it answers."""
-    # It warns whenever a request waits for a thread.
+    """Serve until interrupted. `announce` gets the URL once the server is listening."""
+    # Waitress warns whenever a request waits for a thread.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     server = waitress.create_server(app, sockets=[listener], threads=6, max_request_body_size=4096)
     host, port = listener.getsockname()[:2]

@@ -1,4 +1,4 @@
-"""Figures that take a scan of the whole database, worked out beside the pages so that none waits for one."""
+"""Figures that take a scan of the whole database, computed in the background so that no page waits for them."""
 
 import math
 import threading
@@ -11,10 +11,10 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 # A figure is kept for this many times as long as it took, which bounds the load on a busy database.
-_REST = 20
-# One that takes less than this is never kept.
+_KEEP_FACTOR = 20
+# A figure that takes fewer seconds than this is never kept.
 _CHEAP = 0.1
-# Long enough for the page that waits, and reloads itself, to show it.
+# An error is kept for at most this many seconds, which lets a page that reloads itself show it.
 _ERROR_KEPT = 5.0
 
 
@@ -26,18 +26,18 @@ class Counted(NamedTuple, Generic[T]):
 class Tally(Generic[T]):
     def __init__(self, count: Callable[[], T]) -> None:
         self._count, self._lock = count, threading.Lock()
-        self._count_done: Future[None] | None = None
+        self._scan: Future[None] | None = None
         self._last: Counted[T] | None = None
         self._started = self._kept_until = 0.0
 
-    def get(self, patience: float) -> Counted[T] | None:
-        """The figure, or the one before if a count takes more than `patience` seconds. None until there is one."""
+    def get(self, timeout: float) -> Counted[T] | None:
+        """The figure, or the previous one if counting takes over `timeout` seconds. None until there is one."""
         with self._lock:
-            if self._count_done is None or (self._count_done.done() and time.monotonic() >= self._kept_until):
-                self._count_done, self._started = Future(), time.monotonic()
-                # A daemon, so that Ctrl-C does not wait for the scan.
-                threading.Thread(target=self._run, args=(self._count_done,), daemon=True).start()
-            done, deadline = self._count_done, self._started + patience
+            if self._scan is None or (self._scan.done() and time.monotonic() >= self._kept_until):
+                self._scan, self._started = Future(), time.monotonic()
+                # The thread is a daemon, so that Ctrl-C does not wait for the scan.
+                threading.Thread(target=self._run, args=(self._scan,), daemon=True).start()
+            done, deadline = self._scan, self._started + timeout
         if wait([done], max(0, deadline - time.monotonic())).done:
             done.result()
         return self._last
@@ -54,4 +54,4 @@ class Tally(Generic[T]):
 
     def _keep(self, at_most: float) -> None:
         took = time.monotonic() - self._started
-        self._kept_until = time.monotonic() + (min(_REST * took, at_most) if took > _CHEAP else 0)
+        self._kept_until = time.monotonic() + (min(_KEEP_FACTOR * took, at_most) if took > _CHEAP else 0)

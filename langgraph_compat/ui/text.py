@@ -16,7 +16,7 @@ from langgraph_compat._json import orjson
 
 # Control characters, those that reorder text, and surrogates, which cannot be encoded.
 _UNSEEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# No more of one value is put in a page. The rest is a link away.
+# A page holds at most this many characters of one value, and links to the rest.
 _LONGEST = 10_000
 
 
@@ -77,11 +77,11 @@ def duration(seconds: float) -> str:
 
 
 class Folded(NamedTuple):
-    # What shows while it is folded. None if it is short enough to show whole.
+    # The part that shows while the text is folded. None if the text is short enough to show whole.
     start: str | None
     text: str
     length: int
-    # Set if `text` is not all of it.
+    # The key for a link to the whole value, if `text` is cut short.
     key: str | None
 
 
@@ -93,14 +93,14 @@ class Folds:
 
     def key(self, value: Any) -> str:
         text = as_text(value)
-        # Named by its content, so that a link never leads to another value than the one that it stood under.
+        # The key is a hash of the content, so an old link never leads to a different value.
         self.whole[key := xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))] = text
         return key
 
     def fold(self, text: str, lines: int) -> Folded:
         shown = text[:_LONGEST]
         start = "\n".join(shown[: lines * 100].split("\n")[:lines])
-        # A control that hides a line or two takes as much room as they do.
+        # Folding is not worth it for a line or two, since the control takes as much room.
         is_short = len(shown) - len(start) < 160 and shown.count("\n", len(start)) < 3
         return Folded(None if is_short else start, shown, len(text), self.key(text) if len(text) > _LONGEST else None)
 

@@ -26,7 +26,7 @@ def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response
         info = listing.one(db, thread_id, key)
 
         def render(conn: Connection) -> tuple[str, text.Folds]:
-            page, folds = ThreadPage(Thread(conn, thread_id, key), thread_id, view), text.Folds()
+            page, folds = ThreadPage(Thread(conn, thread_id, key), view), text.Folds()
             try:
                 shown, problem = getattr(page, view)(), None
             except UNREADABLE as error:
@@ -43,10 +43,10 @@ def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response
 
 
 class ThreadPage:
-    def __init__(self, thread: Thread, thread_id: str, view: str) -> None:
-        self._thread, self.thread_id, self.view = thread, thread_id, view
+    def __init__(self, thread: Thread, view: str) -> None:
+        self._thread, self.thread_id, self.view = thread, thread.thread_id, view
         self.nodes = history.lineage(thread)
-        self.node = self._chosen(request.args.get("ns"), request.args.get("checkpoint"))
+        self.node = self._selected_node(request.args.get("ns"), request.args.get("checkpoint"))
         # A page that names no checkpoint follows the thread as it grows.
         self.is_pinned = "checkpoint" in request.args or bool(self.node.address.namespace)
         self.picture = picture.draw(picture.rows_of(self.nodes), self.node, request.args.get("rows", type=int))
@@ -54,10 +54,10 @@ class ThreadPage:
         self._before = request.args.get("before", type=int)
         self.whole_url = partial(self.url, view, self.node, before=self._before)
 
-    def _chosen(self, namespace: str | None, checkpoint_id: str | None) -> Node:
-        """From the lineage where that tells, so that a damaged checkpoint still has a page with its neighbours."""
+    def _selected_node(self, namespace: str | None, checkpoint_id: str | None) -> Node:
+        """The checkpoint to show. The lineage is tried first, so that a damaged checkpoint still gets a page."""
         if self.nodes and namespace is None and checkpoint_id is None:
-            # The root, unless the run has stored only a subgraph's checkpoints.
+            # The first namespace is the root's, unless the run has stored only a subgraph's checkpoints.
             namespace = self.nodes[0].address.namespace
         if not (nodes := [node for node in self.nodes if namespace in (None, node.address.namespace)]):
             raise NotFoundError(f"Thread {self.thread_id!r} has no namespace {namespace!r}.")
@@ -84,32 +84,32 @@ class ThreadPage:
     def conversation(self) -> dict[str, Any]:
         end = None if self._before is None else max(1, self._before)
         window = slice(-MESSAGES_PER_PAGE, None) if end is None else slice(max(0, end - MESSAGES_PER_PAGE), end)
-        said = messages.conversation(self._thread, self.record, pending=not self.node.children, timed=window)
-        if not said:
+        chat = messages.conversation(self._thread, self.record, pending=not self.node.children, timed=window)
+        if not chat:
             return {"turns": [], **self.state()}
-        start, end, _ = window.indices(len(said))
-        # A new input leaves a failed call with no result, and its error with the checkpoint before.
+        start, end, _ = window.indices(len(chat))
+        # After a new input, a failed call has no result, and its error is stored at the input's parent.
         inputs = [
             node
-            for node in self._line
+            for node in self._ancestors
             if node.parent
             and node.parent.has_stopped
             and (node.metadata.get("source") != "loop" or messages.skips_steps(node.parent.metadata, node.metadata))
         ][:MESSAGES_PER_PAGE]
-        left = [task for step in history.steps_to(self._thread, inputs).values() for task in step.stopped]
-        turns = conversation.turns_of(said, self.pending, left)
+        abandoned = [task for step in history.steps_to(self._thread, inputs).values() for task in step.stopped]
+        turns = conversation.turns_of(chat, self.pending, abandoned)
         # A page that would start among the results of a turn starts with that turn.
         start = max(turn.index for turn in turns if turn.index <= start)
         return {
             "turns": [turn for turn in turns if start <= turn.index < end],
             "earlier": start,
             "per_page": MESSAGES_PER_PAGE,
-            "later": len(said) - end,
-            "next_end": min(len(said), end + MESSAGES_PER_PAGE),
+            "later": len(chat) - end,
+            "next_end": min(len(chat), end + MESSAGES_PER_PAGE),
         }
 
     @cached_property
-    def _line(self) -> list[Node]:
+    def _ancestors(self) -> list[Node]:
         """This checkpoint and its ancestors, newest first."""
         line, node = dict[Node, None](), self.node
         while node not in line:
@@ -119,9 +119,9 @@ class ThreadPage:
     @cached_property
     def subagents(self) -> dict[str, Node]:
         """By the id of the tool call that started it, the first checkpoint of each subgraph up to this one."""
-        made = [node for node in self._line if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
+        made = [node for node in self._ancestors if node.parent and node.parent.subgraphs][:MESSAGES_PER_PAGE]
         ran = [task for step in history.steps_to(self._thread, made).values() for task in step.tasks]
-        started = {first.address.namespace.rpartition(":")[2]: first for n in self._line for first in n.subgraphs}
+        started = {first.address.namespace.rpartition(":")[2]: first for n in self._ancestors for first in n.subgraphs}
         found = {
             str(call["id"]): started[task.id]
             for task in (*reversed(ran), *self.pending.tasks)

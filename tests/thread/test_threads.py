@@ -315,7 +315,7 @@ def test_without_the_key_a_filter_is_right_or_raises(database, layout, key):
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_paging_neither_skips_nor_repeats_while_others_are_written(database, indexed, monkeypatch):
-    monkeypatch.setattr(ordering, "_FIRST_TRY", 1)
+    monkeypatch.setattr(ordering, "_FIRST_ALLOWANCE", 1)
     choose, latest = random.Random(0), {}
     with SQLSaver(database) as saver:
 

@@ -9,19 +9,19 @@ from langgraph_compat.ui.tally import Tally
 
 def test_a_slow_count_holds_up_nobody_and_runs_once(monkeypatch):
     monkeypatch.setattr(tally, "_CHEAP", 0)
-    monkeypatch.setattr(tally, "_REST", 10**9)
+    monkeypatch.setattr(tally, "_KEEP_FACTOR", 10**9)
     may_finish, numbers = threading.Event(), itertools.count()
     figure = Tally(lambda: may_finish.wait() and next(numbers))
-    assert [figure.get(patience=0) for _ in range(3)] == [None] * 3
+    assert [figure.get(timeout=0) for _ in range(3)] == [None] * 3
     may_finish.set()
-    assert [figure.get(patience=60).value for _ in range(3)] == [0] * 3
+    assert [figure.get(timeout=60).value for _ in range(3)] == [0] * 3
 
 
 def test_a_cheap_count_is_fresh_and_an_error_passes(monkeypatch):
     monkeypatch.setattr(tally, "_CHEAP", 60)
     divisors = iter([1, 0, 2])
     figure = Tally(lambda: 6 // next(divisors))
-    assert figure.get(patience=60).value == 6
+    assert figure.get(timeout=60).value == 6
     with pytest.raises(ZeroDivisionError):
-        figure.get(patience=60)
-    assert figure.get(patience=60).value == 3
+        figure.get(timeout=60)
+    assert figure.get(timeout=60).value == 3

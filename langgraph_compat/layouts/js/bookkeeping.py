@@ -20,7 +20,7 @@ from langgraph_compat.wire.records import (
 )
 from langgraph_compat.wire.triggers import BRANCH_PREFIX, NULL_TASK
 
-# Where a subgraph's rows wait, under their Python names, for the checkpoint that gives their JS names.
+# The namespace prefix under which a subgraph's rows wait until the checkpoint that gives their JS names is stored.
 UNPLACED = "__unplaced__|"
 _RANKED = re.compile(r"order-\d{6}-(.+)", re.DOTALL)
 _PLACEHOLDER = ("__no_writes__", Serialized("json", b"null"))
@@ -69,7 +69,7 @@ def unranked(writes: tuple[Write, ...]) -> tuple[Write, ...]:
     return in_apply_order((rest | restored).values())
 
 
-# A `Command` given as a run's input, which the two runtimes keep differently.
+# The two runtimes store a `Command` that is a run's input differently.
 #
 # Python leaves its writes pending until the step ends. JS forgets pending ones at the next resume, so a
 # node that only a `goto` started would never continue.
@@ -90,7 +90,7 @@ def with_gotos(checkpoint: Checkpoint, writes: Iterable[Write]) -> Checkpoint:
     for write in filter(is_goto, writes):
         if write.channel == TASKS:
             sends.append(codec.load(write.value))
-        else:  # A deferred node's channel needs this pair, and any other takes any value.
+        else:  # A deferred node's trigger needs `[value, True]`, and other triggers accept any value.
             values[write.channel] = codec.dump("json", [codec.load(write.value), True])
     if sends:
         values[TASKS] = codec.dump("json", sends)
@@ -105,7 +105,7 @@ def with_gotos(checkpoint: Checkpoint, writes: Iterable[Write]) -> Checkpoint:
 
 
 def opened(record: CheckpointRecord) -> CheckpointRecord:
-    """The record with its values apart and its writes under their own task ids."""
+    """The record with its checkpoint split into channels, and its writes under their own task ids."""
     checkpoint = sqlite_document.split(record.checkpoint)
     if isinstance(checkpoint, Serialized):
         checkpoints.refuse_to_open(checkpoint)

@@ -81,7 +81,7 @@ def translated_versions(fields: dict[str, Any], to: Language) -> dict[str, Any]:
     }
 
 
-# Told the channel, and what in it cannot cross unchanged.
+# Called with a channel and a description of the value in it that cannot be translated exactly.
 OnChannelLoss: TypeAlias = Callable[[str, str], None]
 
 

@@ -1,4 +1,4 @@
-"""What a task id depends on and stored rows do not show."""
+"""Facts about a graph that task ids depend on, and that stored rows do not show."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -36,9 +36,9 @@ class Hints:
     joins: Iterable[str] = ()
     # For each subgraph path, the channels that trigger each node. `from_graph` fills it.
     triggers: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict, repr=False)
-    # And its channels, which include its state keys.
+    # For each subgraph path, its channels, which include its state keys.
     channels: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
-    # The paths of its stock agents.
+    # The subgraph paths that are stock agents.
     agents: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class Hints:
             )
         given, found, agents, triggers, channels = cls(tasks, joins), set[str](), set[str](), {}, {}
         for path, part in [("", graph), *graph.get_subgraphs(recurse=True)]:
-            nodes = getattr(part, "nodes", {})  # A remote graph shows none.
+            nodes = getattr(part, "nodes", {})  # A remote graph has no `nodes`.
             triggers[path] = {name: tuple(node.triggers) for name, node in nodes.items()}
             channels[path] = frozenset(getattr(part, "channels", ()))
             if ((getattr(part, "config", None) or {}).get("metadata") or {}).get(INTEGRATION) in INTEGRATIONS:
@@ -145,7 +145,7 @@ def is_factory(given: object) -> bool:
 
 
 def hints_of(given: Any) -> Hints:
-    """For a `GraphLike` or None."""
+    """The hints of a `GraphLike`, or empty ones for None."""
     if is_factory(given):
         given = given()
     return Hints() if given is None else given if isinstance(given, Hints) else Hints.from_graph(given)

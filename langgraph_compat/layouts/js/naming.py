@@ -15,7 +15,7 @@ T = TypeVar("T")
 FAILED_NODE = "__error_source_node__"
 
 
-def _age(version: Version | None) -> int:
+def _counter(version: Version | None) -> int:
     return -1 if version is None else int(str(version).partition(".")[0])
 
 
@@ -37,11 +37,11 @@ class Naming:
         return self._nodes.of(to).get(name, name)
 
     def nodes(self, name: str) -> PerLanguage[str]:
-        """From the name on the Python side."""
+        """A node's name on both sides, given its name on the Python side."""
         return PerLanguage(name, self.node(name, "js"))
 
     def stored_node(self, name: str) -> str:
-        """The name on the Python side, from one in a row."""
+        """A node's name on the Python side, given its name in a stored row."""
         return name if self.only == "python" else self.node(name, "python")
 
     def channel(self, name: str, to: Language) -> str:
@@ -61,19 +61,19 @@ class Naming:
     def named(
         self, fields: Mapping[str, Any], values: Mapping[str, T], to: Language
     ) -> tuple[dict[str, Any], dict[str, T]]:
-        """A checkpoint's fields and values under their new names. Of two channels that meet, the newer stays."""
+        """A checkpoint's fields and values under their new names. If two get the same name, the newer stays."""
         versions = fields.get("channel_versions") or {}
         kept: dict[str, str] = {}
         for old in {**versions, **values}:
             new = self.channel(old, to)
-            if new not in kept or _age(versions.get(old)) > _age(versions.get(kept[new])):
+            if new not in kept or _counter(versions.get(old)) > _counter(versions.get(kept[new])):
                 kept[new] = old
         seen: dict[str, dict[str, Version]] = {}
         for node, read in (fields.get("versions_seen") or {}).items():
             merged = seen.setdefault(self.node(node, to), {})
             for old, version in read.items():
                 new = self.channel(old, to)
-                merged[new] = max(version, merged[new], key=_age) if new in merged else version
+                merged[new] = max(version, merged[new], key=_counter) if new in merged else version
         named = {**fields, "versions_seen": seen}
         named["channel_versions"] = {new: versions[old] for new, old in kept.items() if old in versions}
         if fields.get("updated_channels"):
@@ -103,7 +103,7 @@ class Naming:
         return value if converted == loaded else codec.dump(value.tag, converted)
 
     def converted(self, channel: str, value: Any, to: Language) -> Any:
-        """A raw value in either language's form. `channel` has its new name already."""
+        """A raw value, in either language's form, with the names in it changed. `channel` has its new name."""
         if channel == START:
             return self.state(value, to)
         if channel == TASKS:
@@ -135,11 +135,11 @@ class Naming:
         return send
 
     def argument(self, node: str, argument: Any, to: Language) -> Any:
-        """That of a Send to `node`, which still has its old name."""
+        """The argument of a Send with its keys renamed. `node` is the target's old name."""
         return self.state(argument, to)
 
     def state(self, state: Any, to: Language) -> Any:
-        """A run's input or a Send's argument."""
+        """A run's input or a Send's argument, with its keys renamed."""
         return self.keyed(state, to) if type(state) is dict else state
 
 

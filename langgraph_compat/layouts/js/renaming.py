@@ -14,28 +14,28 @@ from langgraph_compat.wire.records import INTERRUPT, Metadata, Write, parents_of
 from langgraph_compat.wire.values import Ext
 
 
-class Thread(Protocol):
-    """The stored thread, as far as names depend on other checkpoints."""
+class Resolver(Protocol):
+    """Looks up the other checkpoints of a thread that a task's or a namespace's name depends on."""
 
     def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
-        """A stored part of the namespace that has no task id."""
+        """Both names of a part of the namespace that has no task id."""
 
     def step(self, namespace: PerLanguage[str], checkpoint_id: str) -> StepTasks | None: ...
 
     def steps(self, namespace: PerLanguage[str]) -> Iterable[StepTasks]:
-        """Those that may have started a subgraph, likeliest first."""
+        """The steps that may have started a subgraph, likeliest first."""
 
     def paused(self, step: StepTasks, task: NamedTask) -> Iterable[StepTasks]:
-        """The steps with an interrupt that may have risen to `task`: its own and its subgraphs'."""
+        """The steps with an interrupt that may have propagated to `task`: its own and its subgraphs'."""
 
 
 def resolve(
-    thread: Thread, namespace: str, language: Language, parents: Mapping[str, str], *, own: bool = True
+    resolver: Resolver, namespace: str, language: Language, parents: Mapping[str, str], *, own: bool = True
 ) -> PerLanguage[str] | None:
     """A namespace in both languages, or None if a checkpoint that it descends from is not stored.
 
-    `parents` gives the checkpoint at each level, if known. `own` says that it was made for this very
-    namespace, so that a node's name is proof enough where the id does not match.
+    `parents` gives the checkpoint at each level, if known. `own` says that `parents` belongs to this very
+    namespace, so that a node's name identifies its task even where the id does not match.
     """
     here = ROOT
     step: StepTasks | None = None
@@ -43,17 +43,17 @@ def resolve(
     for segment in namespace.split("|") if namespace else ():
         name, _, task_id = segment.partition(":")
         if not task_ids.is_uuid(task_id):  # A counter, or a subgraph that keeps one history for all its calls.
-            here, task = task_ids.inside(here, thread.segment(here, segment)), None
+            here, task = task_ids.inside(here, resolver.segment(here, segment)), None
             continue
         parent_id, caller, task = parents.get(here.of(language)), task, None
         if parent_id is None or not own:
-            for candidate in thread.steps(here):
+            for candidate in resolver.steps(here):
                 if task := candidate.known(task_id):
                     step = candidate
                     break
         if task is None and step and caller and parent_id in (None, step.inputs.checkpoint_id):
             task = step.started_by(caller, name, task_id)
-        elif task is None and parent_id and (step := thread.step(here, parent_id)):
+        elif task is None and parent_id and (step := resolver.step(here, parent_id)):
             task = step.known(task_id)
             if task is None and own:
                 task = step.adopt(name, task_id) if language == "python" else step.entrypoint_task(name, task_id)
@@ -63,7 +63,7 @@ def resolve(
     return here
 
 
-def renamed_metadata(thread: Thread, metadata: Metadata, namespace: PerLanguage[str], to: Language) -> Metadata:
+def renamed_metadata(resolver: Resolver, metadata: Metadata, namespace: PerLanguage[str], to: Language) -> Metadata:
     if not (parents := parents_of(metadata)):
         return metadata
     source, renamed = other(to), {}
@@ -72,7 +72,7 @@ def renamed_metadata(thread: Thread, metadata: Metadata, namespace: PerLanguage[
         parts = key.split("|")
         if parts == own[: len(parts)]:
             key = "|".join(namespace.of(to).split("|")[: len(parts)])
-        elif names := resolve(thread, key, source, parents, own=False):
+        elif names := resolve(resolver, key, source, parents, own=False):
             key = names.of(to)
         renamed[key] = checkpoint_id
     return {**metadata, "parents": renamed}
@@ -81,13 +81,13 @@ def renamed_metadata(thread: Thread, metadata: Metadata, namespace: PerLanguage[
 @dataclass
 class Renamed:
     writes: tuple[Write, ...] = ()
-    # What has no name in the other language, or only a guessed one.
+    # The ids that have no counterpart in the other language, or only a guessed one.
     unknown_tasks: set[str] = field(default_factory=set)
     unknown_interrupts: set[str] = field(default_factory=set)
     interrupt_ids: dict[str, str] = field(default_factory=dict)
 
 
-def renamed_writes(thread: Thread, step: StepTasks, writes: tuple[Write, ...], to: Language) -> Renamed:
+def renamed_writes(resolver: Resolver, step: StepTasks, writes: tuple[Write, ...], to: Language) -> Renamed:
     """The writes under the names that `to` uses. Names that are already right stay as they are."""
     writes = tuple(write for write in writes if not task_ids.is_note(write))
     matched = step.match({write.task_id: write.task_path for write in writes}, other(to))
@@ -101,7 +101,7 @@ def renamed_writes(thread: Thread, step: StepTasks, writes: tuple[Write, ...], t
                 result.unknown_tasks.add(write.task_id)
         else:
             if write.channel == INTERRUPT:
-                ids = _interrupt_ids(thread, step, task, answers[write.task_id], other(to))
+                ids = _interrupt_ids(resolver, step, task, answers[write.task_id], other(to))
                 write = _with_interrupt_ids(write, step, ids, to, result)
             if crosses_to_js and task.name in step.uncertain and write.task_id != task.id.js:
                 result.unknown_tasks.add(write.task_id)
@@ -117,11 +117,11 @@ def renamed_writes(thread: Thread, step: StepTasks, writes: tuple[Write, ...], t
 
 
 def _interrupt_ids(
-    thread: Thread, step: StepTasks, task: NamedTask, answered: int, source: Language
+    resolver: Resolver, step: StepTasks, task: NamedTask, answered: int, source: Language
 ) -> Iterator[tuple[str, PerLanguage[str]]]:
     """The ids that `task` may report, each with its node: its own, then those from its calls and subgraphs."""
     yield from ((task.name, task.interrupt_id(count)) for count in range(answered + 2))
-    for paused in thread.paused(step, task):
+    for paused in resolver.paused(step, task):
         matched = paused.match(paused.inputs.writers, source)
         for task_id, answered in paused.inputs.answers.items():
             if inner := matched.get(task_id):

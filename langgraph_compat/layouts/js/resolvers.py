@@ -38,7 +38,8 @@ from langgraph_compat.wire.records import (
     parents_of,
 )
 
-# A range uses the index where LIKE would not. Its ends differ in a letter, so any collation agrees.
+# The namespaces with the `UNPLACED` prefix. A range can use the index, unlike LIKE. Its ends differ in a letter,
+# so it means the same in any collation.
 _UNPLACED_RANGE = {"low": "__unplaced", "high": "__unplacee"}
 
 
@@ -89,7 +90,7 @@ def unplaced(conn: Connection, thread_id: str, after: str) -> list[tuple[str, Me
 
 
 def checkpoint_ids(conn: Connection, thread_id: str, namespace: str) -> list[str]:
-    """Those that have a row or writes."""
+    """The ids of the checkpoints in a namespace that have a row or writes."""
     return sorted(found for (found,) in conn.run(_checkpoint_ids, thread=thread_id, ns=namespace))
 
 
@@ -104,9 +105,9 @@ _LAST_USED = ""
 
 
 class DatabaseResolver:
-    """`remembered` spares a query per write. It holds only steps whose checkpoint is committed.
+    """Resolves names by queries. `remembered` caches the steps of committed checkpoints, and saves a query per write.
 
-    `for_agent` says that a stock agent calls, which decides for rows that could be an agent's or not.
+    `for_agent` says that the caller is a stock agent. It decides for rows that do not show whether they are an agent's.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class DatabaseResolver:
         self._loaded: dict[Address, StepTasks] = {}
 
     def remember(self) -> None:
-        """Call once the operation has committed."""
+        """Cache the steps that were loaded. Call this once the operation has committed."""
         for address, step in self._loaded.items():
             self._remembered.set(address, step)
             self._remembered.set(address._replace(checkpoint_id=_LAST_USED), step)
@@ -171,7 +172,7 @@ class DatabaseResolver:
             yield step
 
     def records(self, namespace: str, before: str | None) -> Iterator[CheckpointRecord]:
-        """Newest first, in growing pages, since the one wanted is nearly always the first."""
+        """A namespace's checkpoints, newest first. Pages start small, since the first is nearly always enough."""
         size = 1
         while page := self.rows.newest(self.thread_id, namespace, before, size):
             yield from page
@@ -201,7 +202,7 @@ class DatabaseResolver:
 
 
 class StreamResolver:
-    """Keeps only the checkpoints that started a subgraph or paused, and of those only what names their tasks."""
+    """Resolves names in a stream. It keeps only the task inputs of checkpoints that started a subgraph or paused."""
 
     def __init__(self, read: Callable[[], Iterable[ThreadItem]], to: Language, hints: Hints) -> None:
         self.thread_id = ""
@@ -256,7 +257,7 @@ class StreamResolver:
         return recognition.naming_of(record, self._is_agent(namespace) if shown is None else shown)
 
     def _is_agent(self, namespace: str) -> bool:
-        """For a record that does not show it: what the graph's other records show, or the graph that was given."""
+        """Whether a namespace is a stock agent's, by its other records or else by the graph that was given."""
         if shown := self._evidence[namespace] - {None}:
             return True in shown
         if nodes := self._hints.triggers.get(task_ids.graph_path(namespace)):
@@ -289,7 +290,7 @@ class StreamResolver:
         return self._latest[address.namespace] == address.checkpoint_id
 
     def names(self, namespace: str) -> PerLanguage[str] | None:
-        """None for a subgraph whose parent checkpoint is gone, which neither language can reach."""
+        """A namespace in both languages. None if its parent checkpoint is gone, so that no runtime can reach it."""
         if namespace not in self._names:
             parents = self._parents.get(namespace, {})
             self._names[namespace] = renaming.resolve(self, namespace, self._source, parents)
@@ -338,5 +339,5 @@ class StreamResolver:
                 "Restore the thread from a backup."
             )
         if unreadable := [value for value in values.values() if not codec.is_readable(value.tag)]:
-            return unreadable[0]  # Its translation is refused, by the name of its format.
+            return unreadable[0]  # Translating this entry raises an error that names its format.
         return codec.dump("msgpack", [codec.load(values[seq]) for seq in sorted(values)])

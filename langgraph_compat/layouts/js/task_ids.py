@@ -40,7 +40,7 @@ ROOT = PerLanguage("", "")
 
 
 class NamedTask(NamedTuple):
-    """`name` is Python's. A subgraph that the task runs is stored under `namespace`."""
+    """A task as each runtime names it. `name` is Python's. A subgraph that it runs is stored under `namespace`."""
 
     name: str
     path: PerLanguage[tuple[Any, ...]]
@@ -118,7 +118,7 @@ class Namer:
         return self._task(caller.namespace, name, paths, parts)
 
     def handlers(self, failed: NamedTask) -> list[NamedTask]:
-        """The node's own error handler and the graph's default one; at most one of them exists."""
+        """The tasks of the node's own error handler and of the graph's default one. At most one of them exists."""
         paths = PerLanguage[tuple[Any, ...]](*((*path[:3], HANDLER, False) for path in failed.path))
         return [
             self._task(failed.namespace, name, paths, lambda side, _: [PUSH, HANDLER, failed.id.of(side)])
@@ -151,16 +151,16 @@ class Namer:
 
 @dataclass(frozen=True, slots=True)
 class TaskInputs:
-    """Nodes and channels have their names on the Python side of `naming`."""
+    """What the task ids after one checkpoint depend on. Nodes and channels have their Python-side names."""
 
     naming: Naming
     checkpoint_id: str
     step: int  # The number of the step that follows.
     parents: dict[str, str]
-    nodes: frozenset[str]  # Those that have run.
+    nodes: frozenset[str]  # The nodes that have run.
     channels: frozenset[str]
     ready: frozenset[str]  # The channels whose value can trigger a node.
-    fired: frozenset[str]  # Those of them that their node has not seen yet.
+    fired: frozenset[str]  # The ready channels that their node has not seen yet.
     sends: tuple[tuple[int, str], ...]
     python_ids: dict[str, str]  # By node; see `id_note`.
     writers: dict[str, str]  # NamedTask id to task path.
@@ -219,7 +219,7 @@ def inputs_of(record: CheckpointRecord, naming: Naming) -> TaskInputs:
 
 
 def send_targets(record: CheckpointRecord) -> set[str]:
-    """The nodes that its Sends name, whether stored or pending."""
+    """The nodes that a record's Sends name, whether stored or pending."""
     sends = (codec.load(value) for channel, value in values_in(record) if channel == TASKS)
     return {task.node for sent in sends for task in sent_tasks(sent if type(sent) is list else [sent])}
 
@@ -228,7 +228,7 @@ _NOTE_CHANNEL = "__python_task_id__"
 
 
 def id_note(task: NamedTask) -> Write:
-    """Keeps a Python task id that the rows cannot give, as it hashes a join that was never written."""
+    """A write that records a task's Python id, for an id that hashes a join channel which no row shows."""
     value = codec.dump("json", [task.name, task.id.python])
     return Write("", f"note-{task.id.js}", 0, _NOTE_CHANNEL, value)
 

@@ -31,7 +31,7 @@ _PULL_PATH = f"~{PULL}, "
 _CALL_PATH = re.compile(rf"~{PUSH}, (~.*), (\d{{10}}), 0000000001", re.DOTALL)
 # With durability="exit", the delta writes of several steps share a checkpoint, under ids of this form.
 _EXIT_ID = re.compile(r"(?:ffffffff-(?P<late>\w{4}-\w{4})|0000[\d-]{4}-.{9})-.{17}")
-# Limits on the blind search for calls, which is needed only where rows have no task path.
+# Limits on the exhaustive search for calls, which is needed only where rows have no task path.
 _CALLS_WITHOUT_WRITES = 32
 _SEARCH_BUDGET = 20_000
 
@@ -62,7 +62,7 @@ class StepTasks:
         return task
 
     def stored(self, ids: PerLanguage[str]) -> tuple[str, ...]:
-        """Those that a row may hold. Where two nodes swap names, one's new id is the other's old one."""
+        """The ids that a row may hold. In a rename only the old one counts, since two nodes may swap names."""
         return (ids.of(self.naming.only),) if self.naming.only else ids
 
     def _add_pulls(self, graph_path: str) -> None:
@@ -79,7 +79,7 @@ class StepTasks:
             ordered = [own, *(channel for channel in declared if target_of(channel) == node)]
             triggers = known.get(node) or tuple(dict.fromkeys([*ordered, *written]))
             fired = [c for c in dict.fromkeys([*ordered, *triggers, *written]) if c in active]
-            # JS may have hashed any of them; the one added last is the one that we write.
+            # JS may have hashed any of the fired channels. The task that is added last gives the id that we write.
             for channel in reversed(fired):
                 self._pulls[node] = self._add(self._namer.pull(node, triggers, channel))
             if len(fired) > 1 and fired[0] not in ordered:
@@ -97,7 +97,7 @@ class StepTasks:
             self._pulls[name] = self._add(self._namer.pull(name, (START,), START))
 
     def adopt(self, node: str, python_id: str) -> NamedTask | None:
-        """Take Python's word for this node's task id, though it hashes triggers unknown to us."""
+        """Accept `python_id` as this node's task id, although it hashes triggers that are unknown here."""
         self._add_entrypoint(node)
         if (task := self._pulls.get(node)) is None or not is_uuid(python_id):
             return None
@@ -128,7 +128,7 @@ class StepTasks:
 
     @cached_property
     def _shared_ids(self) -> dict[str, str]:
-        """Those of a `Command`, of a run's input and of `update_state`, with their task paths."""
+        """The task ids of a `Command`, of a run's input and of `update_state`, with their task paths."""
         seed = uuid.UUID(bytes=self._namer.seed or bytes(16))
         shared = {NULL_TASK: "", str(uuid.uuid5(seed, "__input__")): ""}
         for index in range(len(self.inputs.writers) + 1):
@@ -148,17 +148,17 @@ class StepTasks:
             if node != writers[task_id] and f", {HANDLER}, " not in node and node not in self.adopted:
                 self.adopt(node, task_id)
         for task_id in missing:
-            for candidate in self._at(writers[task_id]):
+            for candidate in self._tasks_at_path(writers[task_id]):
                 if task_id in self.stored(candidate.id):
                     self._add(candidate)
         if missing := missing - self._by_id.keys():
             self._search(missing, calls=any(not writers[task_id] for task_id in missing))
         return {task_id: self._by_id[task_id] for task_id in writers if task_id in self._by_id}
 
-    def _at(self, task_path: str) -> Iterator[NamedTask]:
+    def _tasks_at_path(self, task_path: str) -> Iterator[NamedTask]:
         """Every task that can have this path. A call's path does not give its name."""
         if call := _CALL_PATH.fullmatch(task_path):
-            for caller in self._at(call[1]):
+            for caller in self._tasks_at_path(call[1]):
                 for name in self._hints.tasks:
                     yield self._namer.call(caller, name, int(call[2]))
         elif task_path.startswith(_PULL_PATH):
@@ -169,7 +169,7 @@ class StepTasks:
             yield from (task for task in self._sends if path_text(task.path.python) == task_path)
 
     def _search(self, missing: set[str], calls: bool) -> None:
-        """Look among error handlers, and among `calls` if no path points to them."""
+        """Look for the `missing` ids among error handlers and, with `calls`, among calls of `@task` functions."""
         callers = deque([*self._pulls.values(), *self._sends])
         for handler in [handler for task in callers for handler in self._namer.handlers(task)]:
             if missing.intersection(ids := self.stored(handler.id)):

@@ -17,6 +17,7 @@ _MESSAGE_PACKAGES = ("langchain", "langchain_core")
 
 
 def revived(value: Any) -> Any:
+    """The JSON of old Python releases, with `Ext` in place of each serialized object."""
     if type(value) is list:
         return [revived(item) for item in value]
     if type(value) is not dict:
@@ -50,7 +51,7 @@ _EXCEPTION = re.compile(r"""(\w+)\(('.*'|".*")\)""", re.DOTALL)
 
 
 def value_to_js(channel: str, value: Value, on_loss: OnLoss) -> Serialized:
-    """Always JSON, even for bytes: the JS SQLite saver reads every pending write as text."""
+    """The value as JSON, even if it is bytes, since the JS SQLite saver reads every pending write as text."""
     loaded = codec.load(value)
     if isinstance(loaded, Opaque):
         assert isinstance(value, Serialized)
@@ -65,7 +66,7 @@ def value_to_js(channel: str, value: Value, on_loss: OnLoss) -> Serialized:
     return codec.dump("json", _Translator(on_loss).channel(channel, loaded))
 
 
-def _is_revived(mapping: dict[str, Any]) -> bool:
+def _js_would_revive(mapping: dict[str, Any]) -> bool:
     kind, level = mapping.get("type"), mapping.get("lc")
     if type(level) not in (int, float) or type(kind) is not str:
         return False
@@ -75,7 +76,7 @@ def _is_revived(mapping: dict[str, Any]) -> bool:
 
 
 def _error(text: str) -> Any:
-    """Python stores an exception's repr. It is split only where it can be put together again."""
+    """Python stores an exception's repr. It is split into name and message only if that can be undone."""
     if parts := _EXCEPTION.fullmatch(text):
         with suppress(ValueError, SyntaxError):
             message = ast.literal_eval(parts[2])
@@ -91,7 +92,7 @@ class _Translator:
         self.on_loss = on_loss
 
     def channel(self, channel: str, value: Any) -> Any:
-        """JS knows Sends, interrupts and barriers only by the channel that holds them."""
+        """Translate a channel's value. JS tells Sends, interrupts and barriers only by their channel."""
         if channel in (TASKS, INTERRUPT):
             convert = self._send if channel == TASKS else self._interrupt
             return [convert(item) for item in value] if type(value) is list else convert(value)
@@ -159,7 +160,7 @@ class _Translator:
         return self._extension(value, depth, escaped)
 
     def _object(self, mapping: dict[str, Any], depth: int, escaped: bool) -> Any:
-        if "lc" in mapping and _is_revived(mapping):
+        if "lc" in mapping and _js_would_revive(mapping):
             self.on_loss('a dict with "lc" and "type" keys, which JS would take for a serialized object')
             mapping = {**mapping, "lc": str(mapping["lc"])}
         if "__proto__" in mapping:

@@ -11,7 +11,7 @@ _SCALARS = (type(None), bool, int, float, str)
 
 
 def value_to_python(channel: str, value: Value, on_loss: OnLoss) -> Serialized | None:
-    """None stands for `undefined`, which JS stores for some empty channels."""
+    """The value in Python's form, or None for `undefined`, which JS stores for some empty channels."""
     value = codec.as_serialized(value)
     if not codec.is_readable(value.tag):
         raise RefusedError(
@@ -45,7 +45,7 @@ class _Translator:
         self.on_loss = on_loss
 
     def channel(self, channel: str, value: Any) -> Any:
-        """JS knows Sends, interrupts and barriers only by the channel that holds them."""
+        """Translate a channel's value. JS tells Sends, interrupts and barriers only by their channel."""
         match value:
             case [[], list(sends)] if channel == TASKS:  # Older releases stored `[seen, values]`.
                 value = sends

@@ -12,7 +12,7 @@ from langgraph_compat.layouts.js.stock.values import Edits
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import AGENT_MARK_VERSION, MARK, TRACE, Language, other
 from langgraph_compat.wire.records import RESUME, TASKS, Checkpoint, Metadata, Serialized, Value, Write
-from langgraph_compat.wire.triggers import BRANCH_PREFIX
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, is_unseen
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ MESSAGES = "messages"
 
 
 class OtherGraph(Naming):
-    """`create_react_agent` with those of its `keys` that it has, or a graph of the user's with none.
+    """The naming of `create_react_agent`, with the state `keys` that it uses, or of a user's graph, with no keys.
 
     Only the Sends that are in `ToolNode`'s own form change. No name shows where those occur, since a thread may
     have been renamed, and Python's `ToolNode` would answer JS's form by running every call in each task.
@@ -63,7 +63,7 @@ class OtherGraph(Naming):
 
 
 class Agent(Naming):
-    """`create_agent` and deepagents, at one checkpoint. `edits` are those that wait to be run."""
+    """The naming of `create_agent` and deepagents at one checkpoint. `edits` are the edited calls still to run."""
 
     def __init__(self, edits: Edits) -> None:
         super().__init__(differences.NODES, differences.KEYS)
@@ -134,7 +134,7 @@ class Agent(Naming):
         return super().send(send, to)
 
     def replayed(self, channel: str, value: Value) -> Value:
-        """For Python: a seed or a write from which a delta channel is rebuilt."""
+        """The Python form of a snapshot or a write from which a delta channel is rebuilt."""
         if channel != MESSAGES or not (isinstance(value, Serialized) and values.may_have_edits(value.data)):
             return self._value(channel, value, "python")
         # Python's review writes the AI message first. JS writes whole conversations, and keeps the edited calls.
@@ -149,7 +149,7 @@ def edits_in(value: Value) -> Edits:
 
 
 def respell_request(interrupt: dict[str, Any], node: str, to: Language) -> None:
-    """`node` raised the interrupt, which may have risen into a graph of any kind."""
+    """Rename the fields of an approval request in place. `node` raised it, perhaps inside a graph of any kind."""
     if node == differences.REVIEW and "value" in interrupt:
         interrupt["value"] = values.respelled(interrupt["value"], differences.REQUEST, to)
 
@@ -161,12 +161,8 @@ def pause_losses(
     if not isinstance(naming, Agent):
         return
     writes, held = tuple(writes), checkpoint.channel_values
-    next_channels = {write.channel for write in writes} | {
-        channel
-        for channel, version in checkpoint.channel_versions.items()
-        if channel in held
-        and checkpoint.versions_seen.get(channel.removeprefix(BRANCH_PREFIX), {}).get(channel) != version
-    }
+    next_channels = {write.channel for write in writes}
+    next_channels |= {name for name in held if is_unseen(checkpoint, name.removeprefix(BRANCH_PREFIX), name)}
     for channel in sorted(name for name in next_channels if name.startswith(BRANCH_PREFIX)):
         node = channel.removeprefix(BRANCH_PREFIX)
         if any(fnmatchcase(node, pattern) for pattern in differences.NODES_ONLY_IN.of(other(to))):
@@ -189,5 +185,5 @@ _GO_ON = "let the side that stopped it take the next step"
 
 
 def _is_review(write: Write, writes: tuple[Write, ...]) -> bool:
-    """Whether its task also starts the tools."""
+    """Whether the write is a review's, which shows in that its task also starts the tools."""
     return any(other.task_id == write.task_id and other.channel == BRANCH_PREFIX + TOOLS for other in writes)

@@ -63,7 +63,7 @@ def names_an_agent(metadata: Mapping[str, Any] | None) -> bool:
 
 
 def python_evidence(channels: Iterable[str], metadata: Metadata) -> bool | None:
-    """None where the rows fit both an agent and a graph that inherited the metadata of an agent that calls it."""
+    """Whether Python rows are an agent's. None if they could also be a subgraph's that inherited its metadata."""
     nodes = _nodes(channels := set(channels))
     if any(map(_is_stock_hook, nodes)) and _fit_an_agent(nodes):
         return True
@@ -77,7 +77,7 @@ def python_evidence(channels: Iterable[str], metadata: Metadata) -> bool | None:
 
 
 def _js_evidence(checkpoint: Checkpoint, channels: set[str]) -> bool | None:
-    """None for an agent without middleware, on Postgres, before its model has answered once."""
+    """Whether JS rows are an agent's. None on Postgres if it has no middleware and its model has not answered."""
     nodes, held = _nodes(channels), checkpoint.channel_values
     if any(map(_is_stock_hook, nodes)):
         return True
@@ -127,20 +127,20 @@ def fits_older_agent(record: CheckpointRecord) -> bool:
 
 
 def may_be_agent(record: CheckpointRecord) -> bool:
-    """Python's agent without middleware never shows more than that, once it is a subgraph."""
+    """Like `evidence`, but a doubtful Python record counts, as a subagent without middleware is always doubtful."""
     shown = evidence(record)
     return language_of(record) != "js" if shown is None else shown
 
 
 def asks_from_model(record: CheckpointRecord) -> bool:
-    """A hand-written node of that name often does, and an agent's hardly ever."""
+    """Whether the model node was interrupted, which is common in a hand-written graph and rare in an agent."""
     checkpoint = _checkpoint(record)
     is_next = not _nodes(checkpoint.channel_values).isdisjoint(MODEL)
     return is_next and any(write.channel == INTERRUPT for write in record.writes)
 
 
 def has_python_names(record: CheckpointRecord) -> bool:
-    """Whether it is an agent's row in version 1 of the JS layout, which JS's agent cannot continue."""
+    """Whether the record is an agent's row in version 1 of the JS layout, which JS's agent cannot continue."""
     checkpoint = _checkpoint(record)
     if checkpoint.fields.get(MARK, AGENT_MARK_VERSION) == AGENT_MARK_VERSION:
         return False
@@ -154,7 +154,7 @@ def naming_of(record: CheckpointRecord, is_agent: bool) -> Naming:
     held, in_js = checkpoint.channel_values, language_of(record) == "js" if is_agent else False
 
     def edits() -> Value:
-        # Whatever cannot cross is reported when the channel itself is translated.
+        # Losses are ignored here, since they are reported when the channel itself is translated.
         return held[EDITS] if in_js else value_to_js(EDITS, held[EDITS], lambda _: None)
 
     return naming_for(checkpoint.fields, is_agent, edits if EDITS in held else None)

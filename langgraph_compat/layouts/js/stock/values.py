@@ -70,7 +70,7 @@ def _edited(call: dict[str, Any], edits: Edits) -> dict[str, Any]:
 
 
 def fields_of(message: Any, kind: str) -> dict[str, Any] | None:
-    """None unless it is an `AI` or a `Tool` message, as `kind` says."""
+    """The fields of a message of this `kind`, which is "AI" or "Tool". None for any other value."""
     match message:
         case {"lc": 1, "id": [*_, str(name)], "kwargs": dict(fields)} if name.startswith(f"{kind}Message"):
             return fields
@@ -86,13 +86,13 @@ def last_reply(messages: Any) -> tuple[int, dict[str, Any]]:
 
 
 def answered_calls(messages: Any) -> set[str]:
-    """The ids of those in the last AI message that have a result."""
+    """The ids of the last AI message's calls that have a result."""
     later = messages[last_reply(messages)[0] + 1 :] if type(messages) is list else ()
     return {str(fields.get("tool_call_id")) for message in later if (fields := fields_of(message, "Tool"))}
 
 
 def with_edits(messages: Any, edits: Edits) -> Any:
-    """The calls that are still to run, as JS keeps them: it would run the message's own."""
+    """The messages with the edits put into the unanswered calls, since JS runs the calls in the message itself."""
     index, fields = last_reply(messages)
     metadata, waiting = fields.get("response_metadata") or {}, edits.keys() - answered_calls(messages)
     calls = fields.get("tool_calls") or ()
@@ -105,7 +105,7 @@ def with_edits(messages: Any, edits: Edits) -> Any:
 
 
 def _with_calls(fields: dict[str, Any], calls: list[dict[str, Any]]) -> dict[str, Any]:
-    """A streamed message derives its calls from its chunks each time that it is loaded."""
+    """The fields with these calls. The chunks change too, since a streamed message derives its calls from them."""
     changed = {**fields, "tool_calls": calls}
     if chunks := fields.get("tool_call_chunks"):
         spelled = {

@@ -1,4 +1,4 @@
-"""What an application's own serializer built, in LangGraph's encoding, so that it reads like any other value."""
+"""Encodes what an application's own serializer loaded as LangGraph would, so that it reads like any other value."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from langgraph_compat.serde import upstream
 from langgraph_compat.wire.records import Serialized
 
 
-def in_stock_bytes(live: Any) -> Serialized:
+def as_msgpack(live: Any) -> Serialized:
     """An object that LangGraph cannot encode becomes its `repr`, and the rest of the value stays."""
     default, option = upstream.packed_object, upstream.packing_option()
 

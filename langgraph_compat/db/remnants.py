@@ -22,6 +22,10 @@ from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint
 
 
+class PrunedError(RefusedError):
+    """A prune has deleted what this checkpoint's state is built from. The thread is not damaged."""
+
+
 def _outline(tables: Tables) -> Any:
     row = tables.checkpoints.c
     found = select(row.checkpoint_id, row.parent_checkpoint_id, tables.dialect.as_text(row.metadata))
@@ -102,7 +106,7 @@ def checked(
 
 def _refuse_if_pruned(conn: Connection, address: Address, is_asked: Callable[[str], bool] = bool) -> None:
     if pruned := sorted(filter(is_asked, find(conn, *address[:2]).get(address.checkpoint_id, ()))):
-        raise RefusedError(
+        raise PrunedError(
             f"The history of channel {pruned[0]!r} at {address} was pruned. The checkpoint stays only because later "
             "ones are read from it, and the thread is not damaged. Read a later checkpoint."
         ) from None

@@ -1,10 +1,11 @@
-"""Small memories of recent facts. They are safe to share between threads."""
+"""Small caches, which are safe to share between threads, and a lazy import."""
 
 import os
 import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
@@ -82,3 +83,13 @@ class ThreadCache(Generic[V]):
             for key in [key for key in self._entries if key[0] == thread_id]:
                 del self._entries[key]
                 self._bytes -= self._sizes.pop(key)
+
+
+class LazyModule:
+    """Stands for a module, which is imported when one of its names is first used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self._name), name)

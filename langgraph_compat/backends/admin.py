@@ -59,6 +59,8 @@ class Admin(ABC):
     has_settings = False
     # Whether `find_place` can give another answer at each call, as with a search path or a role.
     has_places = False
+    # For the user: where deleted values stay after `wiping`, if anywhere.
+    left_in_files = ""
 
     def __init__(self, conn: Connection) -> None:
         self.conn = conn
@@ -108,6 +110,10 @@ class Admin(ABC):
             )
         return []
 
+    @abstractmethod
+    def index_statements(self, name: str, table: Table, definition: str, *, is_broken: bool) -> list[str]:
+        """The SQL that builds an index outside a transaction. `is_broken` says that a failed build has left one."""
+
     # What an application has added to the tables.
 
     @abstractmethod
@@ -149,9 +155,9 @@ class Admin(ABC):
         """Meanwhile, deleted bytes are overwritten in pages that stay in use, if the database can do that."""
         return nullcontext()
 
+    @abstractmethod
     def wiping(self, budget: int) -> list[Stage]:
-        """What rids the database's file of deleted bytes, rewriting at most `budget` at once. A server has no way."""
-        return []
+        """What rids the database of deleted bytes, but for `left_in_files`. It rewrites at most `budget` at once."""
 
     def empty_log(self) -> bool:
         """Try once to empty a write-ahead log that only clients can empty."""

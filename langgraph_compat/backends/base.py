@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from sqlalchemy import false, null, or_, select, tuple_
+from sqlalchemy import Table, false, null, or_, select, tuple_
 
 from langgraph_compat.backends.admin import Admin
 from langgraph_compat.backends.bulk import BulkReader, BulkWriter
@@ -84,12 +84,11 @@ def _addresses(tables: Tables, given: tuple[bool, ...], resumes: bool, forms: tu
         row.checkpoint_id < sql.text_param("before"),
     ]
     statement = select(row.thread_id, row.checkpoint_ns, row.checkpoint_id)
-    if given[-1] and tables.backend.filters_metadata:
+    if given[-1]:
+        statement = statement.add_columns(tables.dialect.unchecked(row.metadata))
         for at, count in enumerate(forms):
             documents = (sql.text_param(f"json{at}_{n}") for n in range(count))
-            statement = statement.where(or_(*(tables.dialect.json_contains(row.metadata, one) for one in documents)))
-    elif given[-1]:
-        statement = statement.add_columns(row.metadata)
+            statement = statement.where(or_(*(tables.dialect.may_contain(row.metadata, one) for one in documents)))
     if resumes:
         statement = statement.where(tuple_(*order) < tuple_(*map(sql.text_param, ("id", "thread", "ns"))))
     statement = statement.where(*(test for test, wanted in zip(tests, given, strict=False) if wanted))
@@ -128,6 +127,8 @@ class Backend(ABC):
     excluded_metadata: ClassVar[frozenset[str]] = frozenset()
     # Whether a statement outside `Connection.transaction` is sure to be committed. sqlite3 may begin one by itself.
     commits_lone_statements: ClassVar[bool]
+    # Seconds between two tries of a writer that waits for a lock, at most. A server queues them instead.
+    longest_poll: ClassVar[float] = 0.0
     # How many statements a write gains by storing compact pieces.
     statements_per_piece: ClassVar[int]
     # Whether the saver of LangGraph.js for this database does. If not, the order of parallel writes is worked out.
@@ -136,7 +137,6 @@ class Backend(ABC):
     stores_blobs_separately: ClassVar[bool]
     keeps_sends_on_parent: ClassVar[bool]
     stores_any_text: ClassVar[bool]
-    filters_metadata: ClassVar[bool]
     has_schemas: ClassVar[bool]
     is_server: ClassVar[bool]
 
@@ -164,6 +164,11 @@ class Backend(ABC):
     def is_missing_table(error: BaseException) -> bool: ...
 
     # Rows.
+
+    @staticmethod
+    def can_store(text: str) -> bool:
+        """Whether a column of text can hold it."""
+        return text == text.encode(errors="replace").decode()
 
     @abstractmethod
     def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None: ...
@@ -198,6 +203,10 @@ class Backend(ABC):
     @abstractmethod
     def exclude_writers(self, thread_id: str) -> None:
         """Inside a write transaction: keep this library's other writers out of a thread until it ends."""
+
+    def tables_open_to_others(self) -> list[Table]:
+        """Those to which an official saver can add rows despite `exclude_writers`."""
+        return []
 
     def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
         """`exclude_writers` for several threads. Returns those locked, and may leave out one that is in use."""
@@ -271,7 +280,7 @@ class Backend(ABC):
         return found[0] if found else None
 
     def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
-        """Matches among the next `limit` candidates, newest first, and where to go on from, if anywhere."""
+        """Matches among the next `limit` or more candidates, newest first, and where to go on from, if anywhere."""
         params, forms = query._asdict(), []
         for at, (key, value) in enumerate((query.metadata or {}).items()):
             forms.append(len(stored := secrets.stored_forms(key, value)))
@@ -280,6 +289,6 @@ class Backend(ABC):
             params |= {"thread": after.thread_id, "ns": after.namespace, "id": after.checkpoint_id}
         given = tuple(part is not None for part in query)
         rows = self.conn.run(_addresses, given, after is not None, tuple(forms), limit=limit, **params)
-        # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
-        found = [row[:3] for row in rows if len(row) == 3 or _matches(metadata_of(row[3]), query.metadata or {})]
+        wanted = query.metadata or {}
+        found = [row[:3] for row in rows if not wanted or row[3] is None or _matches(metadata_of(row[3]), wanted)]
         return list(map(Address._make, found)), Address._make(rows[-1][:3]) if len(rows) == limit else None

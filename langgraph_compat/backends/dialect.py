@@ -7,6 +7,11 @@ from sqlalchemy import Table, TableClause, engine
 
 from langgraph_compat.db.sql import Expression
 
+# Postgres refuses a row whose index entry is over about 2,700 bytes, which would fail a put.
+INDEXED_LENGTH = 200
+# Stands for any value, in metadata that the database cannot look into.
+UNPARSABLE = "(unparsable)"
+
 
 class Dialect(ABC):
     """Shared statements are built from these."""
@@ -45,7 +50,19 @@ class Dialect(ABC):
 
     @abstractmethod
     def json_contains(self, held: Expression, wanted: Expression) -> Expression:
-        """For JSON arrays of strings as text. With `filters_metadata`, for any two documents."""
+        """For JSON arrays of strings as text."""
+
+    @abstractmethod
+    def may_contain(self, metadata: Expression, wanted: Expression) -> Expression:
+        """False only if a row's metadata does not contain a JSON document."""
+
+    @abstractmethod
+    def unchecked(self, metadata: Expression) -> Expression:
+        """NULL if `may_contain` is exact. Otherwise the metadata, for the caller to test."""
+
+    @abstractmethod
+    def indexed_text(self, metadata: Expression, key: str) -> Expression:
+        """What an index on a metadata key holds: the start of its text, or `UNPARSABLE`."""
 
     @abstractmethod
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:

@@ -266,14 +266,14 @@ def redact(
         found = redaction.redact(db, keep_metadata or (), exclude_metadata or (), dry_run=dry_run)
         if reclaim and not dry_run:
             sizes.reclaim(db)
-        old_rows_stay = db.backend.is_server and found.threads and not (reclaim or dry_run)
+        left = db.backend.admin.left_in_files if found.threads and not (reclaim or dry_run) else ""
     if as_json:
         return output.print_json({**asdict(found), "dry_run": dry_run})
     output.say(f"{'Would redact' if dry_run else 'Redacted'} {counted(found.threads, 'thread')}.")
     if found.keys:
         output.print_table(["KEY", "CHECKPOINTS"], found.keys.items(), right=["CHECKPOINTS"])
-    if old_rows_stay:
-        output.say("The old rows stay in Postgres's files until `prune --reclaim`, and in its WAL and backups.")
+    if left:
+        output.say(f"The old rows stay {left}.")
 
 
 def stats(

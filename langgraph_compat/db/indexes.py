@@ -6,11 +6,9 @@ They are on the official tables, so the database keeps them right whoever writes
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
-from zlib import crc32
 
-from sqlalchemy import Table, case, column, func
+from sqlalchemy import Table, column
 
-from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
@@ -18,23 +16,11 @@ from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire.records import ERROR, INTERRUPT
 
 RECENCY, STOPS, METADATA = "compat_by_recency", "compat_by_stop", "compat_metadata_"
-# Postgres refuses a row whose index entry is over about 2,700 bytes, which would fail a put.
-INDEXED_LENGTH = 200
-# Stands for any value, in metadata that the database cannot look into.
-UNPARSABLE = "(unparsable)"
 
 
 def can_index(key: str) -> bool:
     """A statement must spell the key as the index does, so it has to be safe inside SQL."""
     return re.fullmatch(r"[A-Za-z0-9_-]{1,36}", key) is not None
-
-
-def metadata_text(tables: Tables, metadata: Expression, key: str) -> Expression:
-    dialect = tables.dialect
-    text: Expression = func.substr(dialect.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
-    if tables.backend.filters_metadata:
-        return text
-    return case((dialect.may_be_unparsable(metadata), constant(f"'{UNPARSABLE}'")), else_=text)
 
 
 def is_root_stop(tables: Tables) -> Expression:
@@ -69,7 +55,7 @@ def wanted(tables: Tables, recent: bool, status: bool, keys: Iterable[str]) -> l
                 f"The metadata key {key!r} cannot be indexed. Give one of up to 36 ASCII letters, digits, - and _."
             )
         # Not partial, since Postgres plans by the statistics of an expression only if its index is whole.
-        value = text(metadata_text(tables, column("metadata"), key))
+        value = text(dialect.indexed_text(column("metadata"), key))
         found.append(Index(METADATA + key, tables.checkpoints, f"(({value}))"))
     return found
 
@@ -91,25 +77,8 @@ def present(conn: Connection) -> list[str]:
 def statements(conn: Connection, indexes: Iterable[Index]) -> Iterator[str]:
     """The SQL for those that are missing. Each statement runs outside a transaction."""
     for name, table, definition in indexes:
-        if (is_usable := built(conn, table).get(name)) is True:
-            continue
-        if not conn.backend.is_server:
-            yield f'CREATE INDEX IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}'
-            continue
-        # A partitioned table's index cannot be built concurrently, but it adopts its partitions' own.
-        partitions = [row[0] for row in conn.admin.catalog(table, "partitions")]
-        if is_usable is False:
-            yield f"DROP INDEX {'' if partitions else 'CONCURRENTLY '}IF EXISTS {_beside(table, name)}"
-        for partition in partitions:
-            own = f"{name}_{crc32(partition.encode()):08x}"
-            yield f'CREATE INDEX CONCURRENTLY IF NOT EXISTS "{own}" ON {partition} {definition}'
-        how = "" if partitions else "CONCURRENTLY "
-        yield f'CREATE INDEX {how}IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}'
-        yield f"ANALYZE {sql.quoted(table)}"
-
-
-def _beside(table: Table, name: str) -> str:
-    return f'{sql.quoted(table).removesuffix(table.name)}"{name}"'
+        if (is_usable := built(conn, table).get(name)) is not True:
+            yield from conn.admin.index_statements(name, table, definition, is_broken=is_usable is False)
 
 
 def build(conn: Connection, indexes: Iterable[Index]) -> None:

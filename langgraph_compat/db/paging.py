@@ -81,8 +81,7 @@ class Pages:
     def _next_found(self, size: int) -> list[CheckpointRecord]:
         """No index has this order, so each search sorts: it finds many addresses at once, and no values."""
         if not self._addresses:
-            filters_here = self._query.metadata is not None and not self._database.backend.filters_metadata
-            count = _ADDRESSES_AT_ONCE if self._left is None or filters_here else min(self._left, _ADDRESSES_AT_ONCE)
+            count = min(self._left or _ADDRESSES_AT_ONCE, _ADDRESSES_AT_ONCE)
             found, self._after = self._database.read(lambda conn: conn.backend.find(self._query, self._after, count))
             self._addresses.extend(found)
             self._has_more = self._after is not None

@@ -9,7 +9,7 @@ from langgraph_compat.errors import RefusedError
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in, place_of
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Metadata, Query, updates_in
+from langgraph_compat.wire.records import DELTA_COUNTERS, STUB, Address, Metadata, Query, updates_in
 
 
 def _has(conn: Connection, query: Query) -> bool:
@@ -65,7 +65,7 @@ def lacks_ancestors(put: Put) -> bool:
 def must_be_read_first(put: Put) -> bool:
     """A script's put with no new version is an edit: any value may have changed, and the id may be stored."""
     is_edit = not (put.is_run or put.new_versions) and bool(put.checkpoint["channel_versions"])
-    return is_edit or (put.parent_id is None and lacks_ancestors(put))
+    return is_edit or (lacks_ancestors(put) if put.parent_id is None else _starts_empty(put.metadata))
 
 
 def parent_is_gone(address: Address) -> RefusedError:
@@ -78,7 +78,10 @@ def parent_is_gone(address: Address) -> RefusedError:
 def check_parent(conn: Connection, address: Address, parent_id: str, metadata: Metadata) -> None:
     """A parent may be missing for the oldest checkpoint, and for work that was under way during a prune."""
     place = address[:2]
-    if _has(conn, Query(*place, parent_id)) or _has(conn, Query(*address)):
+    parent = conn.backend.load_unchecked([Address(*place, parent_id)])
+    if parent and STUB in parent[0].metadata and _starts_empty(metadata):
+        raise _unknown_start(parent[0].address)  # it reads as deleted, although its row is there
+    if parent or _has(conn, Query(*address)):
         return
     if not _has(conn, Query(*place, before=address.checkpoint_id)):
         return

@@ -14,8 +14,6 @@ MOST_BYTES = 8 * 2**20
 ROW_BYTES = 2048
 # A batch that takes longer makes the next one smaller.
 TARGET_SECONDS = 0.05
-# SQLite's waiting writers poll, at intervals that are shorter than their wait so far and never longer than this.
-_LONGEST_POLL = 0.11
 
 
 class Pacer:
@@ -39,7 +37,6 @@ class Pacer:
         took = time.monotonic() - started + 0.001
         # The lower bound keeps a batch's fixed cost, as on a distant server, from shrinking it to nothing.
         self.budget = int(min(MOST_BYTES, max(MOST_BYTES / 8, self.budget * min(2, TARGET_SECONDS / took))))
-        # A server queues those who wait.
-        if not (self._db.backend.is_server or keeps_locks):
-            self._resume_at = time.monotonic() + min(took, _LONGEST_POLL)
+        if not keeps_locks:
+            self._resume_at = time.monotonic() + min(took, self._db.backend.longest_poll)
         return result

@@ -58,7 +58,7 @@ def lock_for_update(db: Database, conn: Connection, thread_id: str) -> None:
 
 def rows_open_to_others(conn: Connection, thread_id: str) -> dict[str, int]:
     """By table, the thread's rows that an official saver can add to despite `lock_for_update`."""
-    tables = conn.tables.official if conn.backend.is_server else ()
+    tables = conn.backend.tables_open_to_others()
     return {table.name: conn.run(_count, table.name, thread=thread_id)[0][0] for table in tables}
 
 

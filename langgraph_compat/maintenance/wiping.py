@@ -4,7 +4,6 @@ import sys
 from functools import partial
 
 from langgraph_compat.backends.admin import Stage
-from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DatabaseError, RefusedError
@@ -12,7 +11,7 @@ from langgraph_compat.maintenance import batches, sizes
 
 
 def check_outside_transaction(conn: Connection) -> None:
-    if conn.in_callers_transaction and not conn.backend.is_server:
+    if conn.in_callers_transaction and not conn.admin.left_in_files:
         raise RefusedError(
             "The connection is inside a transaction, where the file cannot be rid of removed text. Nothing was "
             "changed. Commit or roll back first."
@@ -23,17 +22,8 @@ def _run_stage(stage: Stage, pacer: batches.Pacer, conn: Connection) -> bool:
     return stage(conn, pacer.budget)
 
 
-def _analyze(conn: Connection) -> None:
-    """The planner's statistics hold sample values, which `pg_stats` shows."""
-    for table in conn.thread_tables:
-        conn.execute(f"ANALYZE {sql.quoted(table)}")
-
-
 def wipe(db: Database, done: str, *, rewrite: bool = True) -> None:
-    """`done` opens the error's message. Only `sizes.reclaim` rewrites Postgres's tables, since that blocks readers."""
-    if db.backend.is_server:
-        db.write(_analyze)
-        return
+    """`done` opens the error's message."""
     pacer, budget = batches.Pacer(db), sys.maxsize if rewrite else batches.MOST_BYTES
     for stage in db.read(lambda conn: conn.admin.wiping(budget)):
         while not pacer.write(partial(_run_stage, stage, pacer), atomic=False):

@@ -1,122 +1,48 @@
-"""What `SQLSaver` offers beyond LangGraph's contract: thread locks, retention and checks."""
+"""The bodies of the methods that delete, copy, measure and check threads."""
 
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.maintenance import erasure, redaction, retention, sizes, verification
+from langgraph_compat.maintenance import batches, erasure, redaction, retention, runs, sizes, threads, verification
 from langgraph_compat.maintenance.redaction import Redacted
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.saver.core import SaverCore
-from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
-from langgraph_compat.saver.queries import QueriesMixin
-from langgraph_compat.serde.arguments import as_json, at_least, identifiers
+from langgraph_compat.serde.arguments import as_json, at_least, identifier, identifiers
 from langgraph_compat.thread import catalog
 
 
-class AdminMixin(QueriesMixin):
-    @property
-    @abstractmethod
-    def _compat(self) -> SaverCore: ...
-
-    def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> ThreadLock:
-        """Keep other holders, in any process, out of a thread.
-
-        Waits up to `timeout` seconds, or for ever with None. The lock frees itself `lease` seconds after
-        its holder dies or freezes, and that holder's later writes raise `LockLostError`.
-        """
-        return ThreadLock(self._compat.db, thread_id, timeout, lease)
-
-    def alock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> AsyncThreadLock:
-        return AsyncThreadLock(self._compat.db, thread_id, timeout, lease)
-
-    def apply_retention(
-        self,
-        *,
-        keep_last: int | None = None,
-        idle_for: timedelta | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        thread_ids: Sequence[str] | None = None,
-        dry_run: bool = False,
-    ) -> Removed:
-        """Delete threads that have been idle for `idle_for`, and prune the rest to their `keep_last` checkpoints.
-
-        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
-        """
-        return self._compat.db.call(partial(_retain, self._compat, keep_last, idle_for, metadata, thread_ids, dry_run))
-
-    async def aapply_retention(
-        self,
-        *,
-        keep_last: int | None = None,
-        idle_for: timedelta | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        thread_ids: Sequence[str] | None = None,
-        dry_run: bool = False,
-    ) -> Removed:
-        return await self._compat.db.acall(
-            partial(_retain, self._compat, keep_last, idle_for, metadata, thread_ids, dry_run)
-        )
-
-    def erase_threads(self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True) -> list[str]:
-        """Delete each thread in which any root checkpoint has this metadata, and return their ids.
-
-        On SQLite it then rewrites the file, while writers wait, and empties the WAL. Without `rewrite` it zeroes the
-        free pages in short batches instead, which can leave fragments. Repeat a call that was interrupted.
-        """
-        return self._compat.db.call(partial(_erase, self._compat, metadata, dry_run, rewrite))
-
-    async def aerase_threads(
-        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
-    ) -> list[str]:
-        return await self._compat.db.acall(partial(_erase, self._compat, metadata, dry_run, rewrite))
-
-    def redact_metadata(self, *, dry_run: bool = False) -> Redacted:
-        """Put a digest in place of each secret in stored metadata, and remove the keys of `exclude_metadata`.
-
-        On SQLite it then rewrites the file, while writers wait, and empties the WAL.
-        """
-        core = self._compat
-        return core.db.call(partial(redaction.redact, core.db, core.kept, core.excluded, dry_run=dry_run))
-
-    async def aredact_metadata(self, *, dry_run: bool = False) -> Redacted:
-        core = self._compat
-        return await core.db.acall(partial(redaction.redact, core.db, core.kept, core.excluded, dry_run=dry_run))
-
-    def reclaim_space(self) -> int:
-        """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
-        return self._compat.db.call(partial(sizes.reclaim, self._compat.db)).bytes
-
-    async def areclaim_space(self) -> int:
-        return (await self._compat.db.acall(partial(sizes.reclaim, self._compat.db))).bytes
-
-    def stats(self, *, top: int = 10) -> Stats:
-        """Totals, with the `top` largest threads and channels. It scans every table."""
-        at_least(1, top, "top", int)
-        return self._compat.db.call(partial(sizes.stats, self._compat.db, top))
-
-    async def astats(self, *, top: int = 10) -> Stats:
-        at_least(1, top, "top", int)
-        return await self._compat.db.aread(partial(sizes.stats, self._compat.db, top))
-
-    def verify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True) -> list[Finding]:
-        """Damage and leftovers in these threads, or in all. It changes nothing.
-
-        Values that this saver cannot read are counted in findings of the kind "unchecked", so an empty list means
-        that all was read. `list_unchecked=False` leaves those out.
-        """
-        return self._compat.db.call(partial(_verify, self._compat, thread_ids, list_unchecked))
-
-    async def averify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True) -> list[Finding]:
-        return await self._compat.db.aread(partial(_verify, self._compat, thread_ids, list_unchecked))
+def delete_thread(core: SaverCore, thread_id: str) -> None:
+    prune(core, [thread_id], "delete")
 
 
-def _retain(
+def prune(core: SaverCore, thread_ids: Sequence[str], strategy: str) -> None:
+    if strategy not in ("keep_latest", "delete"):
+        raise InvalidInputError(f"There is no strategy {strategy!r}. Choose 'keep_latest' or 'delete'.")
+    core.db.recheck_schema()
+    pacer = batches.Pacer(core.db)
+    for thread_id in identifiers(thread_ids, "thread_id"):
+        if strategy == "delete":
+            retention.delete_counting(core.db, thread_id, serializer=core.serializer, pacer=pacer)
+            core.forget(thread_id)
+        else:
+            retention.prune_thread(core.db, thread_id, 1, serializer=core.serializer, pacer=pacer)
+
+
+def copy_thread(core: SaverCore, source_thread_id: str, target_thread_id: str) -> None:
+    threads.copy_thread(
+        core.db, identifier(source_thread_id, "source thread_id"), identifier(target_thread_id, "target thread_id")
+    )
+
+
+def delete_for_runs(core: SaverCore, run_ids: Sequence[str]) -> None:
+    runs.delete_runs(core.db, identifiers(run_ids, "run_id"))
+
+
+def apply_retention(
     core: SaverCore,
     keep_last: int | None,
     idle_for: timedelta | None,
@@ -133,7 +59,7 @@ def _retain(
     return sum(retention.apply(core.db, policy, dry_run=dry_run, serializer=core.serializer), Removed())
 
 
-def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite: bool) -> list[str]:
+def erase_threads(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite: bool) -> list[str]:
     if not isinstance(metadata, Mapping):
         raise InvalidInputError(f'`metadata` is a {type(metadata).__name__}. Give a dict, such as {{"user_id": "42"}}.')
     wanted = as_json(metadata)
@@ -144,7 +70,20 @@ def _erase(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite:
     )
 
 
-def _verify(core: SaverCore, thread_ids: Sequence[str] | None, list_unchecked: bool) -> list[Finding]:
+def redact_metadata(core: SaverCore, dry_run: bool) -> Redacted:
+    return redaction.redact(core.db, core.kept, core.excluded, dry_run=dry_run)
+
+
+def reclaim_space(core: SaverCore) -> int:
+    return sizes.reclaim(core.db).bytes
+
+
+def stats(core: SaverCore, top: int) -> Stats:
+    at_least(1, top, "top", int)
+    return sizes.stats(core.db, top)
+
+
+def verify(core: SaverCore, thread_ids: Sequence[str] | None, list_unchecked: bool) -> list[Finding]:
     db = core.db
     db.recheck_schema()
     wanted = catalog.all_thread_ids(db) if thread_ids is None else identifiers(thread_ids, "thread_id")

@@ -33,8 +33,6 @@ from langgraph_compat.errors import DamagedDataError, InvalidInputError, Refused
 from langgraph_compat.layouts import lineage, transcripts
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.writer import CheckpointWriter
-from langgraph_compat.maintenance import batches, retention, runs, threads
-from langgraph_compat.maintenance.automatic import RetentionWorker
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard
@@ -50,6 +48,7 @@ from langgraph_compat.wire.records import (
     COPIED,
     DELTA_COUNTERS,
     KEPT,
+    STUB,
     TASKS,
     Address,
     Checkpoint,
@@ -64,6 +63,7 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
     from langgraph_compat.layouts.js.reading import JsReader
+    from langgraph_compat.maintenance.automatic import RetentionWorker
 
 
 def _has_serialized_value(record: CheckpointRecord) -> bool:
@@ -168,6 +168,10 @@ class SaverCore:
             if is_root_run(config):
                 self.worker.note_start(arguments.place_of(config)[0])
         record = self._get(config)
+        # A stub has no state, so a graph, whose config has more keys, finds nothing there. A wrapper that walks along
+        # `parent_config` needs the stub's writes.
+        if record and STUB in record.metadata and config.keys() != {"configurable"}:
+            record = None
         # Here, so that a run is refused before its first node. A serialized value that reads proves plaintext.
         if is_root_run(config) and not (record and _has_serialized_value(record)):
             self.check_plaintext(arguments.place_of(config)[0])
@@ -270,9 +274,9 @@ class SaverCore:
     ) -> Pages:
         limit = arguments.limit_of(limit)
         query = self._as_stored(arguments.query_of(config, filter, before), config)
-        return Pages(self.db, query, limit, partial(self._resolved, config))
+        return Pages(self.db, query, limit, partial(self.resolved, config))
 
-    def _resolved(
+    def resolved(
         self, config: RunnableConfig | None, conn: Connection, records: list[CheckpointRecord]
     ) -> list[CheckpointRecord]:
         """A page of a listing, in which each thread may be in either language."""
@@ -336,7 +340,9 @@ class SaverCore:
                 address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
             )
 
-    def history(self, config: RunnableConfig, channels: Sequence[str]) -> Mapping[str, DeltaChannelHistory]:
+    def get_delta_channel_history(
+        self, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
         if checkpoint_id is None:
             query = self._as_stored(Query(thread_id, namespace), config)
@@ -364,22 +370,10 @@ class SaverCore:
         reader = partial(ThreadReader, thread_id=address.thread_id, serializer=self.serializer, cache=self.writer.cache)
         return self.db.read(lambda conn: reader(conn).history(address, channels, opener))
 
-    def transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+    def get_transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         thread_id, namespace, _ = arguments.place_of(config)
         self.db.require_extra_tables("A transcript")
         return self.db.read(lambda conn: transcripts.read(conn, self.serializer, thread_id, namespace, ref))
-
-    def prune(self, thread_ids: Sequence[str], strategy: str) -> None:
-        if strategy not in ("keep_latest", "delete"):
-            raise InvalidInputError(f"There is no strategy {strategy!r}. Choose 'keep_latest' or 'delete'.")
-        self.db.recheck_schema()
-        pacer = batches.Pacer(self.db)
-        for thread_id in identifiers(thread_ids, "thread_id"):
-            if strategy == "delete":
-                retention.delete_counting(self.db, thread_id, serializer=self.serializer, pacer=pacer)
-                self.forget(thread_id)
-            else:
-                retention.prune_thread(self.db, thread_id, 1, serializer=self.serializer, pacer=pacer)
 
     def forget(self, thread_id: str) -> None:
         """Drop a thread's values from memory, also in the copies that LangGraph makes of a saver."""
@@ -387,9 +381,3 @@ class SaverCore:
         for core in [core for reference in self._copies.valuerefs() if (core := reference())]:
             if "writer" in vars(core):
                 core.writer.forget(thread_id)
-
-    def copy_thread(self, source: str, target: str) -> None:
-        threads.copy_thread(self.db, identifier(source, "source thread_id"), identifier(target, "target thread_id"))
-
-    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        runs.delete_runs(self.db, identifiers(run_ids, "run_id"))

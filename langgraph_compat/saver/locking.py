@@ -60,7 +60,7 @@ class ThreadLock(_Block, ContextDecorator):
         if hold.may_change_tenant:
             self._database.call(hold.check_tenant)
         try:
-            with tracing.span(self._database, "lock_thread", self._arguments[0]):
+            with tracing.named_span(self._database, "lock_thread", self._arguments[0]):
                 while not (joined := hold.join()):
                     if joined is None and self._database.call(hold.lease.attempt):
                         return hold.enter()
@@ -89,7 +89,7 @@ class AsyncThreadLock(_Block, AsyncContextDecorator):
         if hold.may_change_tenant:
             await self._database.aread(hold.check_tenant)
         try:
-            with tracing.span(self._database, "lock_thread", self._arguments[0]):
+            with tracing.named_span(self._database, "lock_thread", self._arguments[0]):
                 while not (joined := hold.join()):
                     if joined is None and await self._database.acall(hold.lease.attempt):
                         return hold.enter()

@@ -1,6 +1,5 @@
-"""What `SQLSaver` offers for finding threads and reading their conversations without a graph."""
+"""The bodies of the methods that find threads and read their conversations without a graph."""
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,76 +18,7 @@ from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import CheckpointRecord
 
 
-class QueriesMixin:
-    @property
-    @abstractmethod
-    def _compat(self) -> SaverCore: ...
-
-    def list_threads(
-        self,
-        *,
-        order: Order = "id",
-        metadata: Mapping[str, object] | None = None,
-        status: Status | None = None,
-        search: str | None = None,
-        after: str | None = None,
-        limit: int = 100,
-        skip_unreadable: bool = False,
-    ) -> list[ThreadInfo]:
-        """One page of threads. Only the last page has fewer than `limit`.
-
-        Args:
-            order: "id", or "recent" for the latest activity first.
-            metadata: Only threads of which some root checkpoint has all of this.
-            status: Only those that are "finished", "interrupted", "failed" or "unfinished".
-            search: Only those with this text in a message, in any letter case.
-            after: The `cursor` of the last thread of the page before.
-            limit: The size of a page.
-            skip_unreadable: Leave out a thread that `status` or `search` cannot judge, instead of raising.
-        """
-        core = self._compat
-        return core.db.call(
-            partial(_list_threads, core, order, metadata, status, search, after, limit, skip_unreadable)
-        )
-
-    async def alist_threads(
-        self,
-        *,
-        order: Order = "id",
-        metadata: Mapping[str, object] | None = None,
-        status: Status | None = None,
-        search: str | None = None,
-        after: str | None = None,
-        limit: int = 100,
-        skip_unreadable: bool = False,
-    ) -> list[ThreadInfo]:
-        core = self._compat
-        return await core.db.aread(
-            partial(_list_threads, core, order, metadata, status, search, after, limit, skip_unreadable)
-        )
-
-    def get_messages(
-        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
-    ) -> list[dict[str, Any]]:
-        """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
-
-        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status`, `rejected` and
-        `created_at`.
-
-        Args:
-            thread_id: The thread.
-            channel: The state key that holds the messages.
-            checkpoint_id: A checkpoint, which may be a subgraph's. By default, the root graph's latest.
-        """
-        return self._compat.db.call(partial(_get_messages, self._compat, thread_id, channel, checkpoint_id))
-
-    async def aget_messages(
-        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
-    ) -> list[dict[str, Any]]:
-        return await self._compat.db.aread(partial(_get_messages, self._compat, thread_id, channel, checkpoint_id))
-
-
-def _list_threads(
+def list_threads(
     core: SaverCore,
     order: Order,
     metadata: Mapping[str, object] | None,
@@ -116,14 +46,14 @@ def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRec
     if stored.status == "finished" or language_of(record) != "js":
         return stored
     try:
-        [translated] = core._resolved(None, thread.conn, [record])
+        [translated] = core.resolved(None, thread.conn, [record])
     except RefusedError:
         return stored  # one thread that cannot be translated must not hide the others
     seen = tasks.run_state(thread, thread.opened(translated))
     return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
 
 
-def _get_messages(core: SaverCore, thread_id: str, channel: str, checkpoint_id: str | None) -> list[dict[str, Any]]:
+def get_messages(core: SaverCore, thread_id: str, channel: str, checkpoint_id: str | None) -> list[dict[str, Any]]:
     thread_id, channel = identifier(thread_id, "thread_id"), identifier(channel, "channel")
     wanted = None if checkpoint_id is None else identifier(checkpoint_id, "checkpoint_id")
 

@@ -1,11 +1,12 @@
-"""`SQLSaver`: LangGraph's saver contract. Each operation has one body, under a sync and an async shell."""
+"""`SQLSaver`. Each operation has one body, in `core`, `admin` or `queries`, under a sync and an async shell here."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypedDict, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -17,14 +18,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from langgraph_compat._util import LazyModule
 from langgraph_compat.db.connect.connector import Options
 from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.base import layout_named
-from langgraph_compat.maintenance.automatic import Retention, RetentionWorker
-from langgraph_compat.saver.admin import AdminMixin
+from langgraph_compat.saver import tracing
 from langgraph_compat.saver.core import SaverCore
-from langgraph_compat.saver.tracing import traced
+from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
 from langgraph_compat.serde.arguments import at_least, identifiers
 from langgraph_compat.serde.size_limits import SizeLimits
 from langgraph_compat.serde.upstream import Transcript, TranscriptRef
@@ -34,6 +35,18 @@ if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
     from langgraph_compat.layouts.js.hints import GraphLike
+    from langgraph_compat.maintenance import automatic
+    from langgraph_compat.maintenance.automatic import Retention
+    from langgraph_compat.saver import admin, queries
+    from langgraph_compat.thread.ordering import Order
+    from langgraph_compat.thread.tasks import Status
+    from langgraph_compat.types import Finding, Redacted, Removed, Stats, ThreadInfo
+else:
+    admin, queries = LazyModule("langgraph_compat.saver.admin"), LazyModule("langgraph_compat.saver.queries")
+    automatic = LazyModule("langgraph_compat.maintenance.automatic")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class SaverOptions(TypedDict, total=False):
@@ -61,8 +74,7 @@ class OpeningOptions(SaverOptions, total=False):
     serde: SerializerProtocol | None
 
 
-@traced
-class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
+class SQLSaver(BaseCheckpointSaver[Any]):
     """A LangGraph checkpoint saver on Postgres or SQLite, for sync and async graphs alike.
 
     It connects and migrates on first use, and never closes an engine that it was lent.
@@ -117,7 +129,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         kept = frozenset(identifiers(keep_metadata, "metadata key"))
-        worker = None if retention is None else RetentionWorker(retention)
+        worker = None if retention is None else automatic.RetentionWorker(retention)
         self._compat_core = SaverCore(
             db, chosen, self.serde, strict, excluded, kept, graph, accept_loss, worker, require_encryption, limits
         )
@@ -130,6 +142,21 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
             core = self._compat_core = core.copied(core.db, self.serde)
         return core
 
+    def _compat_call(self, body: Callable[Concatenate[SaverCore, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        core = self._compat
+        with tracing.span(core.db, body, args):
+            return core.db.connector.runner.call(partial(body, core, *args, **kwargs))
+
+    async def _compat_acall(self, body: Callable[Concatenate[SaverCore, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        core = self._compat
+        with tracing.span(core.db, body, args):
+            return await core.db.acall(partial(body, core, *args, **kwargs))
+
+    async def _compat_aread(self, body: Callable[Concatenate[SaverCore, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        core = self._compat
+        with tracing.span(core.db, body, args):
+            return await core.db.aread(partial(body, core, *args, **kwargs))
+
     def __repr__(self) -> str:
         return (
             f"<{type(self).__name__} on {self._compat.db.connector.description}, layout {self._compat.layout.name!r}>"
@@ -140,10 +167,10 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
 
     def setup(self) -> None:
         """Create or migrate the tables now instead of on first use."""
-        self._compat.db.call(self._compat.setup)
+        self._compat_call(SaverCore.setup)
 
     async def asetup(self) -> None:
-        await self._compat.db.acall(self._compat.setup)
+        await self._compat_acall(SaverCore.setup)
 
     def close(self) -> None:
         """Stop its retention, and close the connections that this saver opened."""
@@ -168,10 +195,10 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         return self._compat.layout.next_version(current)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self._compat.db.call(partial(self._compat.get_tuple, config))
+        return self._compat_call(SaverCore.get_tuple, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._compat.db.aread(partial(self._compat.get_tuple, config))
+        return await self._compat_aread(SaverCore.get_tuple, config)
 
     def list(
         self,
@@ -181,9 +208,17 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        pages = self._compat.db.call(partial(self._compat.pages, config, filter, before, limit))
-        while not pages.finished:
-            yield from map(self._compat.to_tuple, self._compat.db.call(pages.next))
+        core = self._compat
+        with tracing.steps(core.db, "list", config) as step:
+            with step():
+                pages = core.db.call(partial(core.pages, config, filter, before, limit))
+            while not pages.finished:
+                with step():
+                    records = core.db.call(pages.next)
+                for record in records:
+                    with step():
+                        found = core.to_tuple(record)
+                    yield found
 
     async def alist(
         self,
@@ -193,10 +228,17 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        pages = await self._compat.db.aread(partial(self._compat.pages, config, filter, before, limit))
-        while not pages.finished:
-            for record in await self._compat.db.aread(pages.next):
-                yield self._compat.to_tuple(record)
+        core = self._compat
+        with tracing.steps(core.db, "list", config) as step:
+            with step():
+                pages = await core.db.aread(partial(core.pages, config, filter, before, limit))
+            while not pages.finished:
+                with step():
+                    records = await core.db.aread(pages.next)
+                for record in records:
+                    with step():
+                        found = core.to_tuple(record)
+                    yield found
 
     def put(
         self,
@@ -205,7 +247,7 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return self._compat.db.call(partial(self._compat.put, config, checkpoint, metadata, new_versions))
+        return self._compat_call(SaverCore.put, config, checkpoint, metadata, new_versions)
 
     async def aput(
         self,
@@ -214,54 +256,202 @@ class SQLSaver(AdminMixin, BaseCheckpointSaver[Any]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self._compat.db.acall(partial(self._compat.put, config, checkpoint, metadata, new_versions))
+        return await self._compat_acall(SaverCore.put, config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        self._compat.db.call(partial(self._compat.put_writes, config, writes, task_id, task_path))
+        self._compat_call(SaverCore.put_writes, config, writes, task_id, task_path)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
-        await self._compat.db.acall(partial(self._compat.put_writes, config, builtins.list(writes), task_id, task_path))
+        await self._compat_acall(SaverCore.put_writes, config, builtins.list(writes), task_id, task_path)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return self._compat.db.call(partial(self._compat.history, config, channels))
+        return self._compat_call(SaverCore.get_delta_channel_history, config, channels)
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self._compat.db.aread(partial(self._compat.history, config, channels))
+        return await self._compat_aread(SaverCore.get_delta_channel_history, config, channels)
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
-        return self._compat.db.call(partial(self._compat.transcript, config, ref))
+        return self._compat_call(SaverCore.get_transcript, config, ref)
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
-        return await self._compat.db.aread(partial(self._compat.transcript, config, ref))
+        return await self._compat_aread(SaverCore.get_transcript, config, ref)
 
     def delete_thread(self, thread_id: str) -> None:
-        self._compat.db.call(partial(self._compat.prune, [thread_id], "delete"))
+        self._compat_call(admin.delete_thread, thread_id)
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self._compat.db.acall(partial(self._compat.prune, [thread_id], "delete"))
+        await self._compat_acall(admin.delete_thread, thread_id)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        self._compat.db.call(partial(self._compat.prune, thread_ids, strategy))
+        self._compat_call(admin.prune, thread_ids, strategy)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await self._compat.db.acall(partial(self._compat.prune, thread_ids, strategy))
+        await self._compat_acall(admin.prune, thread_ids, strategy)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        self._compat.db.call(partial(self._compat.copy_thread, source_thread_id, target_thread_id))
+        self._compat_call(admin.copy_thread, source_thread_id, target_thread_id)
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._compat.db.acall(partial(self._compat.copy_thread, source_thread_id, target_thread_id))
+        await self._compat_acall(admin.copy_thread, source_thread_id, target_thread_id)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        self._compat.db.call(partial(self._compat.delete_for_runs, run_ids))
+        self._compat_call(admin.delete_for_runs, run_ids)
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await self._compat.db.acall(partial(self._compat.delete_for_runs, run_ids))
+        await self._compat_acall(admin.delete_for_runs, run_ids)
+
+    def list_threads(
+        self,
+        *,
+        order: Order = "id",
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+        skip_unreadable: bool = False,
+    ) -> builtins.list[ThreadInfo]:
+        """One page of threads. Only the last page has fewer than `limit`.
+
+        Args:
+            order: "id", or "recent" for the latest activity first.
+            metadata: Only threads of which some root checkpoint has all of this.
+            status: Only those that are "finished", "interrupted", "failed" or "unfinished".
+            search: Only those with this text in a message, in any letter case.
+            after: The `cursor` of the last thread of the page before.
+            limit: The size of a page.
+            skip_unreadable: Leave out a thread that `status` or `search` cannot judge, instead of raising.
+        """
+        return self._compat_call(queries.list_threads, order, metadata, status, search, after, limit, skip_unreadable)
+
+    async def alist_threads(
+        self,
+        *,
+        order: Order = "id",
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        search: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+        skip_unreadable: bool = False,
+    ) -> builtins.list[ThreadInfo]:
+        return await self._compat_aread(
+            queries.list_threads, order, metadata, status, search, after, limit, skip_unreadable
+        )
+
+    def get_messages(
+        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+    ) -> builtins.list[dict[str, Any]]:
+        """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
+
+        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status`, `rejected` and
+        `created_at`.
+
+        Args:
+            thread_id: The thread.
+            channel: The state key that holds the messages.
+            checkpoint_id: A checkpoint, which may be a subgraph's. By default, the root graph's latest.
+        """
+        return self._compat_call(queries.get_messages, thread_id, channel, checkpoint_id)
+
+    async def aget_messages(
+        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+    ) -> builtins.list[dict[str, Any]]:
+        return await self._compat_aread(queries.get_messages, thread_id, channel, checkpoint_id)
+
+    def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> ThreadLock:
+        """Keep other holders, in any process, out of a thread.
+
+        Waits up to `timeout` seconds, or for ever with None. The lock frees itself `lease` seconds after
+        its holder dies or freezes, and that holder's later writes raise `LockLostError`.
+        """
+        return ThreadLock(self._compat.db, thread_id, timeout, lease)
+
+    def alock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> AsyncThreadLock:
+        return AsyncThreadLock(self._compat.db, thread_id, timeout, lease)
+
+    def apply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        """Delete threads that have been idle for `idle_for`, and prune the rest to their `keep_last` checkpoints.
+
+        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
+        """
+        return self._compat_call(admin.apply_retention, keep_last, idle_for, metadata, thread_ids, dry_run)
+
+    async def aapply_retention(
+        self,
+        *,
+        keep_last: int | None = None,
+        idle_for: timedelta | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        thread_ids: Sequence[str] | None = None,
+        dry_run: bool = False,
+    ) -> Removed:
+        return await self._compat_acall(admin.apply_retention, keep_last, idle_for, metadata, thread_ids, dry_run)
+
+    def erase_threads(
+        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
+    ) -> builtins.list[str]:
+        """Delete each thread in which any root checkpoint has this metadata, and return their ids.
+
+        On SQLite it then rewrites the file, while writers wait, and empties the WAL. Without `rewrite` it zeroes the
+        free pages in short batches instead, which can leave fragments. Repeat a call that was interrupted.
+        """
+        return self._compat_call(admin.erase_threads, metadata, dry_run, rewrite)
+
+    async def aerase_threads(
+        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
+    ) -> builtins.list[str]:
+        return await self._compat_acall(admin.erase_threads, metadata, dry_run, rewrite)
+
+    def redact_metadata(self, *, dry_run: bool = False) -> Redacted:
+        """Put a digest in place of each secret in stored metadata, and remove the keys of `exclude_metadata`.
+
+        On SQLite it then rewrites the file, while writers wait, and empties the WAL.
+        """
+        return self._compat_call(admin.redact_metadata, dry_run)
+
+    async def aredact_metadata(self, *, dry_run: bool = False) -> Redacted:
+        return await self._compat_acall(admin.redact_metadata, dry_run)
+
+    def reclaim_space(self) -> int:
+        """Give free space back to the disk, and return how many bytes. Writers wait until it ends."""
+        return self._compat_call(admin.reclaim_space)
+
+    async def areclaim_space(self) -> int:
+        return await self._compat_acall(admin.reclaim_space)
+
+    def stats(self, *, top: int = 10) -> Stats:
+        """Totals, with the `top` largest threads and channels. It scans every table."""
+        return self._compat_call(admin.stats, top)
+
+    async def astats(self, *, top: int = 10) -> Stats:
+        return await self._compat_aread(admin.stats, top)
+
+    def verify(self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True) -> builtins.list[Finding]:
+        """Damage and leftovers in these threads, or in all. It changes nothing.
+
+        Values that this saver cannot read are counted in findings of the kind "unchecked", so an empty list means
+        that all was read. `list_unchecked=False` leaves those out.
+        """
+        return self._compat_call(admin.verify, thread_ids, list_unchecked)
+
+    async def averify(
+        self, thread_ids: Sequence[str] | None = None, *, list_unchecked: bool = True
+    ) -> builtins.list[Finding]:
+        return await self._compat_aread(admin.verify, thread_ids, list_unchecked)

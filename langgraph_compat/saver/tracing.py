@@ -5,28 +5,24 @@ no error's message, which could quote one. Providers, processors and samplers ar
 release, so each call into OpenTelemetry is under `_failure_logged`.
 """
 
-import inspect
 import logging
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, aclosing, closing, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, wraps
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 from uuid import UUID
 
 from langgraph_compat.db import driver_errors, telemetry
 from langgraph_compat.db.database import Database
 
-C = TypeVar("C", bound=type)
 logger = logging.getLogger("langgraph_compat")
 
 _SCOPE = "langgraph_compat"
 _SECONDS = (0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5, 10)
-# They do no I/O, or trace themselves.
-_UNTRACED = ("get_next_version", "lock_thread", "alock_thread", "close", "aclose")
-_END: Any = object()
+_UNTRACED = nullcontext()
 
 
 def _is_on() -> bool:
@@ -171,62 +167,23 @@ def _whole(db: Database, name: str, subject: Any) -> Iterator[None]:
         yield
 
 
-def span(db: Database, name: str, thread_id: str) -> AbstractContextManager[None]:
-    return _whole(db, name, thread_id) if _is_on() else nullcontext()
+def span(db: Database, body: Callable[..., Any], args: Sequence[Any]) -> AbstractContextManager[None]:
+    """For one call of `body`, which has the name of the public method and takes the saver's core before `args`."""
+    if not _is_on():
+        return _UNTRACED
+    first = body.__code__.co_varnames[1] if args else ""
+    return _whole(db, body.__name__, args[0] if first == "config" or first.endswith("thread_id") else None)
 
 
-def _traced(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    first = next(iter(list(inspect.signature(method).parameters)[1:]), "")
-
-    def about(saver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Database, str, Any]:
-        names_thread = first == "config" or first.endswith("thread_id")
-        return saver._compat.db, name, (args[0] if args else kwargs.get(first)) if names_thread else None
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_on():
-            return method(self, *args, **kwargs)
-        with _whole(*about(self, args, kwargs)):
-            return method(self, *args, **kwargs)
-
-    async def acall(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_on():
-            return await method(self, *args, **kwargs)
-        with _whole(*about(self, args, kwargs)):
-            return await method(self, *args, **kwargs)
-
-    def iterate(self: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        items = method(self, *args, **kwargs)
-        if not _is_on():
-            yield from items
-            return
-        with closing(_Operation(*about(self, args, kwargs))) as operation, closing(items):
-            while True:
-                with operation.step():
-                    if (item := next(items, _END)) is _END:
-                        return
-                yield item
-
-    async def aiterate(self: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        operation = _Operation(*about(self, args, kwargs)) if _is_on() else None
-        with closing(operation) if operation else nullcontext():
-            async with aclosing(method(self, *args, **kwargs)) as items:
-                while True:
-                    with operation.step() if operation else nullcontext():
-                        if (item := await anext(items, _END)) is _END:
-                            return
-                    yield item
-
-    if inspect.isasyncgenfunction(method):
-        return wraps(method)(aiterate)
-    if inspect.isgeneratorfunction(method):
-        return wraps(method)(iterate)
-    return wraps(method)(acall if inspect.iscoroutinefunction(method) else call)
+def named_span(db: Database, name: str, thread_id: str) -> AbstractContextManager[None]:
+    return _whole(db, name, thread_id) if _is_on() else _UNTRACED
 
 
-def traced(saver: C) -> C:
-    """Make a span of each public method that this package gives the class. An async one has its sync twin's name."""
-    for name, method in inspect.getmembers(saver, inspect.isfunction):
-        if method.__module__.startswith(f"{_SCOPE}.") and not name.startswith("_") and name not in _UNTRACED:
-            is_async = inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)
-            setattr(saver, name, _traced(name.removeprefix("a") if is_async else name, method))
-    return saver
+@contextmanager
+def steps(db: Database, name: str, subject: Any) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """One span for a listing. Only the blocks under the function that it gives are timed, and under the span."""
+    if not _is_on():
+        yield nullcontext
+        return
+    with closing(_Operation(db, name, subject)) as operation:
+        yield operation.step

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Table, func, or_, select, union
 
 from langgraph_compat._json import orjson
+from langgraph_compat.backends.dialect import INDEXED_LENGTH, UNPARSABLE
 from langgraph_compat.db import indexes, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
@@ -89,8 +90,7 @@ def _presence(tables: Tables, has_extra_tables: bool) -> Any:
 
 def look(conn: Connection, thread_id: str) -> tuple[bool, bool]:
     """Whether the thread exists, and whether blobs or pieces are stored under its id, which can outlast it."""
-    is_storable = thread_id == thread_id.encode(errors="replace").decode()
-    if not is_storable or ("\0" in thread_id and not conn.backend.stores_any_text):
+    if not conn.backend.can_store(thread_id):
         return False, False
     [(exists, has_values)] = conn.run(_presence, conn.has_extra_tables, thread=thread_id)
     return bool(exists), bool(has_values)
@@ -130,15 +130,15 @@ def has_metadata(metadata: Metadata, wanted: Metadata) -> bool:
 
 
 def _spellings(choices: list[Any]) -> list[str]:
-    """Each text that `indexes.metadata_text` may give for a matching value. Empty if they cannot be listed."""
-    found = [indexes.UNPARSABLE]
+    """Each text that `Dialect.indexed_text` may give for a matching value. Empty if they cannot be listed."""
+    found = [UNPARSABLE]
     for one in choices:
         if isinstance(one, bool):
             found += str(one).lower(), str(int(one))
         elif isinstance(one, int) and abs(one) < 10**15:
             found += str(one), f"{one}.0"
         elif isinstance(one, str):
-            found.append(one[: indexes.INDEXED_LENGTH])
+            found.append(one[:INDEXED_LENGTH])
         else:
             return []
     return found
@@ -151,17 +151,16 @@ def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among
     for at, (key, spellings, choices) in enumerate(keys):
         if key:
             texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
-            text = indexes.metadata_text(tables, row.metadata, key)
+            text = dialect.indexed_text(row.metadata, key)
             # Given threads are best found by their ids. Appending '' keeps the planner from using the key's index.
             statement = statement.where((text.op("||")(constant("''")) if among else text).self_group().in_(texts))
-        if tables.backend.filters_metadata:
-            documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
-            statement = statement.where(or_(*(dialect.json_contains(row.metadata, one) for one in documents)))
+        documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
+        statement = statement.where(or_(*(dialect.may_contain(row.metadata, one) for one in documents)))
     if among:
         statement = statement.where(dialect.one_of(row.thread_id, "threads"))
     if limited:
         return statement.limit(sql.int_param("limit"))
-    return statement.distinct() if tables.backend.filters_metadata else statement.add_columns(row.metadata)
+    return statement.add_columns(dialect.unchecked(row.metadata)).distinct()
 
 
 def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:
@@ -177,8 +176,8 @@ def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | No
 
 def _matching(rows: list[Row], wanted: Metadata) -> set[str]:
     found: set[str] = set()
-    for thread_id, *unchecked in rows:
-        if thread_id not in found and (not unchecked or has_metadata(metadata_of(unchecked[0]), wanted)):
+    for thread_id, unchecked in rows:
+        if thread_id not in found and (unchecked is None or has_metadata(metadata_of(unchecked), wanted)):
             found.add(thread_id)
     return found
 

@@ -63,7 +63,7 @@ def watched(request, sqlite_path, layout, monkeypatch):
     with closing(sqlite3.connect(sqlite_path, timeout=30, check_same_thread=False)) as connection:
         connection.set_trace_callback(sent.append)
         kind, target = (SQLSaver, sqlite_path) if request.param == "own" else (SqliteSaver, connection)
-        with kind(target, layout=layout) as saver:
+        with kind(target, layout=layout, require_encryption=False) as saver:
             put(saver, {})
             for name in NAMES:
                 saver.get_tuple(config(name))
@@ -105,7 +105,7 @@ def test_no_call_returns_from_a_commit_that_failed(sqlite_path, monkeypatch):
             saver.get_tuple(config(name))
         monkeypatch.setattr(SqliteConnection, "execute", execute)
         calls = put_together(saver, sqlite_path)
-    assert {type(call.exception()) for call in calls.values()} == {DatabaseError}
+    assert all(isinstance(call.exception(), DatabaseError) for call in calls.values())
     assert stored(sqlite_path) == set()
 
 
@@ -141,7 +141,7 @@ def test_a_cursor_of_the_application_stores_only_its_own_request(sqlite_path):
         put(saver, values, where)
 
     with closing(sqlite3.connect(sqlite_path, timeout=30, check_same_thread=False)) as connection:
-        put(saver := Audited(connection), {})
+        put(saver := Audited(connection, require_encryption=False), {})
         for name in NAMES:
             saver.get_tuple(config(name))
         put_together(saver, sqlite_path, write)

@@ -106,7 +106,7 @@ def test_a_patch_of_psycopgs_cursor_sees_each_statement(connection, monkeypatch)
     seen, execute = [], psycopg.Cursor.execute
     monkeypatch.setattr(psycopg.Cursor, "execute", lambda *given, **how: seen.append(1) or execute(*given, **how))
     put(saver, {"n": 2})
-    assert (values_at(saver), len(seen)) == ({"n": 2}, 3)  # the put also looks at the thread's language
+    assert (values_at(saver), len(seen)) == ({"n": 2}, 4)  # the put also looks at the language and the encryption
 
 
 def test_a_lent_connection_in_another_encoding_keeps_its_text(postgres_url):

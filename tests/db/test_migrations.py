@@ -97,7 +97,8 @@ def test_a_database_of_any_official_release_is_adopted(release, kind, make_datab
         assert ledger(database) == list(range(len(MIGRATIONS)))
     for table, rows in rows_of(database, before).items():
         assert [{"task_path": ""} | row for row in rows] == [{"task_path": ""} | row for row in before[table]]
-    with official_saver(database) as official, SQLSaver(database) as saver:
+    # Some of the fixtures' threads are encrypted.
+    with official_saver(database) as official, SQLSaver(database, require_encryption=False) as saver:
         put(saver, {"n": [1]})
         assert values_at(official) == {"n": [1]}
 

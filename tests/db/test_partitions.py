@@ -97,7 +97,7 @@ def test_every_operation_works(partitioned, layout):
 def test_work_on_one_thread_touches_one_partition(partitioned, layout):
     # The server counts scans per transaction, so everything runs inside one.
     with connect(partitioned) as connection, connection.transaction():
-        saver = SQLSaver(connection, layout=layout)
+        saver = SQLSaver(connection, layout=layout, require_encryption=False)  # see `plans_for_one_thread`
         graph = graph_for(saver, layout)
         with saver.lock_thread("t"):
             for _ in range(4):

@@ -60,7 +60,7 @@ def test_a_role_that_may_only_change_rows(postgres_url, login, layout):
 
 def test_a_role_that_served_the_official_saver_serves_ours(postgres_url, login):
     before = schema_of(restore(CURRENT, postgres_url))
-    with SQLSaver(login(READ_WRITE)) as saver:
+    with SQLSaver(login(READ_WRITE), require_encryption=False) as saver:  # some of these threads are encrypted
         exercise(saver)
     assert schema_of(postgres_url) == before
 

@@ -53,7 +53,6 @@ def test_it_is_copied_and_archived_whole(pruned, kind, make_database, tmp_path):
             assert len(saver.list_threads(metadata={"user_id": "42"})) == 1
 
 
-@pytest.mark.xfail(strict=True, reason="a stub passes for a checkpoint to start from")
 def test_a_stub_cannot_replace_the_conversation_with_an_empty_one(saver):
     gone, agent = prune_a_deep_agent(saver)[1:], writing_agent(saver)
     for start in [*gone, agent.get_state(THREAD).parent_config]:

@@ -69,7 +69,8 @@ def plans(url, statements):
 
 
 def plans_for_one_thread(url, layout):
-    with SQLSaver(url, layout=layout) as saver:
+    """The look for encrypted neighbours spans threads on purpose, and is made at most once a second."""
+    with SQLSaver(url, layout=layout, require_encryption=False) as saver:
         saver.setup()
         with recording() as sent:
             work_on_one_thread(saver, layout)

@@ -1,12 +1,13 @@
 """Postgres's catalog, migrations and disk space."""
 
 from collections.abc import Sequence
+from zlib import crc32
 
 from sqlalchemy import (
     Table,
 )
 
-from langgraph_compat.backends.admin import Admin, Intent, Place, ServerFeatures
+from langgraph_compat.backends.admin import Admin, Intent, Place, ServerFeatures, Stage
 from langgraph_compat.backends.postgres import schemas
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
@@ -79,7 +80,18 @@ def thread_tables(conn: Connection) -> tuple[str]:
     return (sql.json_text([*map(sql.quoted, conn.thread_tables)]),)
 
 
+def _analyze(conn: Connection, budget: int) -> bool:
+    """The planner's statistics hold sample values, which `pg_stats` shows."""
+    for table in conn.thread_tables:
+        conn.execute(f"ANALYZE {sql.quoted(table)}")
+    return True
+
+
 class PostgresAdmin(Admin):
+    left_in_files = (
+        "in Postgres's table files until `prune --reclaim` (reclaim_space), which locks the tables while it runs, and "
+        "in its WAL and backups until those expire"
+    )
     ledgers, has_places = (LEDGER_TABLE,), True
     database_owner_may_vacuum = True
 
@@ -121,6 +133,16 @@ class PostgresAdmin(Admin):
             self.conn.execute("SET LOCAL lock_timeout = '2s'")
         return bool(locked)
 
+    def index_statements(self, name: str, table: Table, definition: str, *, is_broken: bool) -> list[str]:
+        # A partitioned table's index cannot be built concurrently, but it adopts its partitions' own.
+        partitions, quoted = [row[0] for row in self.catalog(table, "partitions")], sql.quoted(table)
+        how = "" if partitions else "CONCURRENTLY "
+        found = [f'DROP INDEX {how}IF EXISTS {quoted.removesuffix(table.name)}"{name}"'] if is_broken else []
+        for partition in partitions:
+            own = f"{name}_{crc32(partition.encode()):08x}"
+            found.append(f'CREATE INDEX CONCURRENTLY IF NOT EXISTS "{own}" ON {partition} {definition}')
+        return [*found, f'CREATE INDEX {how}IF NOT EXISTS "{name}" ON {quoted} {definition}', f"ANALYZE {quoted}"]
+
     def catalog(self, table: Table, part: str) -> list[Row]:
         return self.conn.execute(_CATALOG[part], [sql.quoted(table)])
 
@@ -154,3 +176,7 @@ class PostgresAdmin(Admin):
             self._require_owner(tables)  # a role that was set for one transaction has ended with it
             for table in tables:
                 self.conn.execute(f"VACUUM (FULL, ANALYZE) {sql.quoted(table)}")
+
+    def wiping(self, budget: int) -> list[Stage]:
+        """Only `reclaim` rewrites the tables, since that blocks readers."""
+        return [_analyze]

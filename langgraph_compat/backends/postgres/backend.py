@@ -230,7 +230,7 @@ class PostgresBackend(Backend):
     js_saver_stores_task_paths = True
     stores_blobs_separately = keeps_sends_on_parent = True
     stores_any_text = False
-    filters_metadata = has_schemas = is_server = True
+    has_schemas = is_server = True
 
     @staticmethod
     def begin(write: bool) -> str:
@@ -245,6 +245,13 @@ class PostgresBackend(Backend):
     @staticmethod
     def is_missing_table(error: BaseException) -> bool:
         return driver_errors.code(error) in ("42P01", "42703")
+
+    @staticmethod
+    def can_store(text: str) -> bool:
+        return postgres_document.survives_jsonb(text)
+
+    def tables_open_to_others(self) -> list[Table]:
+        return self.conn.tables.official
 
     def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
         self.conn.run(bulk_insert, table, conflict, **bulk_params(getattr(self.conn.tables, table), rows))

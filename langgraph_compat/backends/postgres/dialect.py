@@ -2,11 +2,25 @@
 
 from typing import Any
 
-from sqlalchemy import Double, LargeBinary, Table, TableClause, Text, any_, case, cast, extract, false, func, select
+from sqlalchemy import (
+    Double,
+    LargeBinary,
+    Table,
+    TableClause,
+    Text,
+    any_,
+    case,
+    cast,
+    extract,
+    false,
+    func,
+    null,
+    select,
+)
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql import asyncpg
 
-from langgraph_compat.backends.dialect import Dialect
+from langgraph_compat.backends.dialect import INDEXED_LENGTH, Dialect
 from langgraph_compat.backends.postgres import reads
 from langgraph_compat.db.sql import Expression, constant
 
@@ -42,6 +56,15 @@ class PostgresDialect(Dialect):
 
     def json_contains(self, held: Expression, wanted: Expression) -> Expression:
         return cast(held, postgresql.JSONB).op("@>", is_comparison=True)(cast(wanted, postgresql.JSONB))
+
+    def may_contain(self, metadata: Expression, wanted: Expression) -> Expression:
+        return self.json_contains(metadata, wanted)
+
+    def unchecked(self, metadata: Expression) -> Expression:
+        return cast(null(), Text)
+
+    def indexed_text(self, metadata: Expression, key: str) -> Expression:
+        return func.substr(self.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
 
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:
         flagged = document.op("||")(constant(f"'{{\"{flag}\": true}}'"))

@@ -96,6 +96,9 @@ class SqliteAdmin(Admin):
     def try_migration_lock(self) -> bool:
         return True  # the write transaction is the lock
 
+    def index_statements(self, name: str, table: Table, definition: str, *, is_broken: bool) -> list[str]:
+        return [f'CREATE INDEX IF NOT EXISTS "{name}" ON {sql.quoted(table)} {definition}']
+
     def catalog(self, table: Table, part: str) -> list[Row]:
         found = self.conn.execute(_CATALOG[part], [table.name])
         if part == "delete triggers":

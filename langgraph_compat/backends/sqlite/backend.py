@@ -26,11 +26,12 @@ from langgraph_compat.db.sql import OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.language import language_of
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Serialized, Value, Write
+from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Query, Serialized, Value, Write
 
 _CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
 _WRITE_VALUE = ("task_path", "channel", "type", "value")
 _WALK_BYTES = 2**20
+_CANDIDATES_AT_ONCE = 20_000
 # The most changes in one transaction, which bounds how long other processes are kept out.
 _LARGEST_GROUP = 64
 # In sizes by channel, this stands for the checkpoints whose channels cannot be told apart.
@@ -93,10 +94,11 @@ class SqliteBackend(Backend):
     values_table, value_data_column = "checkpoints", "checkpoint"
     writes_table, write_data_column = "writes", "value"
     commits_lone_statements, statements_per_piece = False, 1
+    longest_poll = 0.11
     js_saver_stores_task_paths = False
     stores_blobs_separately = keeps_sends_on_parent = False
     stores_any_text = True
-    filters_metadata = has_schemas = is_server = False
+    has_schemas = is_server = False
 
     @staticmethod
     def begin(write: bool) -> str:
@@ -206,6 +208,10 @@ class SqliteBackend(Backend):
             conn.insert(
                 "writes", write_rows(change.address, change.writes), _WRITE_VALUE if change.replaces else "keep"
             )
+
+    def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
+        """Few candidates may pass a filter, which SQLite cannot apply, and each search sorts the table."""
+        return super().find(query, after, max(limit, _CANDIDATES_AT_ONCE) if query.metadata else limit)
 
     def compact_values(self, thread_id: str) -> Iterator[tuple[Address, str, Value]]:
         containers = "checkpoints", sqlite_document.CONTAINER_TAGS, "checkpoint_id", "checkpoint"

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sqlalchemy import Integer, LargeBinary, Table, TableClause, Text, case, cast, func, select
+from sqlalchemy import Integer, LargeBinary, Table, TableClause, Text, case, cast, func, select, true
 from sqlalchemy.dialects import sqlite
 
-from langgraph_compat.backends.dialect import Dialect
+from langgraph_compat.backends.dialect import INDEXED_LENGTH, UNPARSABLE, Dialect
 from langgraph_compat.db import sql
 from langgraph_compat.db.sql import Expression, constant
 
@@ -41,6 +41,17 @@ class SqliteDialect(Dialect):
     def json_contains(self, held: Expression, wanted: Expression) -> Expression:
         held_items, wanted_items = (func.json_each(items).table_valued("value").c.value for items in (held, wanted))
         return ~select(wanted_items).where(wanted_items.not_in(select(held_items))).exists()
+
+    def may_contain(self, metadata: Expression, wanted: Expression) -> Expression:
+        # SQLite has no containment, and its JSON functions reject the NaN that the official saver writes.
+        return true()
+
+    def unchecked(self, metadata: Expression) -> Expression:
+        return func.coalesce(metadata, constant("'{}'"))
+
+    def indexed_text(self, metadata: Expression, key: str) -> Expression:
+        text = func.substr(self.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
+        return case((self.may_be_unparsable(metadata), constant(f"'{UNPARSABLE}'")), else_=text)
 
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:
         # Spliced as text, since the document may be unparsable.

@@ -75,7 +75,9 @@ def _close_skipped_blocks(interrupt: BaseException) -> None:
 
     Only the traceback, which a notebook keeps, still refers to that generator. Once freed, it cleans up.
     """
-    for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))):
+    frames = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)]
+    # A frame that was just returning is not in the traceback, but the handler's frame points to it.
+    for frame in [*(frame for frame, _ in traceback.walk_stack(frames[-1])), *reversed(frames)]:
         with suppress(RuntimeError):  # it is still running
             frame.clear()
 

@@ -11,9 +11,10 @@ from sqlalchemy import select
 
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import sql
+from langgraph_compat.db.remnants import PrunedError
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.errors import DamagedDataError, RefusedError
+from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.thread.thread import Thread, as_plain, ignore
 from langgraph_compat.wire import codec, msgpack_codec
 from langgraph_compat.wire import messages as shapes
@@ -321,7 +322,7 @@ class _FirstSeen:
         record = self._thread.record(self._record.address.namespace, self.line[place])
         try:
             return set(_identities(_checkpointed(self._thread, record, self._channel))) if record else set()
-        except (DamagedDataError, RefusedError):
+        except (DamagedDataError, PrunedError):
             return set()  # a damaged or pruned ancestor affects only the time of a message
 
 

@@ -13,6 +13,7 @@ from sqlalchemy import select
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db import paging, sql
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.remnants import PrunedError
 from langgraph_compat.db.rows import in_order, write_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
@@ -53,7 +54,7 @@ class SealedError(RefusedError):
     tag = ""
 
 
-UNREADABLE = (SealedError, DamagedDataError)
+UNREADABLE = (SealedError, DamagedDataError, PrunedError)
 
 
 class _Plaintext(Serialized):

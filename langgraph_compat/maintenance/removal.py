@@ -9,10 +9,11 @@ from sqlalchemy import delete, null, update
 
 from langgraph_compat.db import sql, transcript_queries
 from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.compact import usage
 from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
-from langgraph_compat.wire.records import Address, Serialized, Transcript
+from langgraph_compat.wire.records import Address, Serialized, Transcript, Value
 
 Reason: TypeAlias = Literal[
     "snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "metadata", "unread"
@@ -67,6 +68,19 @@ def _orphan(tables: Tables) -> Any:
     return update(table).where(children).values(parent_checkpoint_id=null())
 
 
+def _needs_serializer(value: Value) -> bool:
+    """Whether the value is encrypted or custom. A custom serializer may put its own bytes under LangGraph's tags."""
+    if not isinstance(start := compact.peek(value), Serialized):
+        return False
+    try:
+        # Only the first bytes of a value in pieces are at hand, and a pointer is never that large.
+        if not (compact.is_compact(value) and isinstance(compact.read_head(value.data), compact.Head)):
+            codec.check(start)
+    except DamagedDataError:
+        return True
+    return not codec.is_readable(start.tag)
+
+
 def heads_pointed_at(
     index: ThreadIndex, transcripts: dict[Transcript, int], staying: list[Address]
 ) -> dict[Transcript, int]:
@@ -83,16 +97,12 @@ def heads_pointed_at(
 
     for record in index.records(address for address in staying if address.namespace in namespaces):
         namespace, checkpoint = record.address.namespace, sqlite_document.split(record.checkpoint)
-        for value in (
-            [checkpoint]
-            if isinstance(checkpoint, Serialized)
-            else map(compact.peek, checkpoint.channel_values.values())
-        ):
-            if isinstance(value, Serialized) and not codec.is_readable(value.tag):
-                # Without the key, any value may be a pointer.
+        for value in [checkpoint] if isinstance(checkpoint, Serialized) else checkpoint.channel_values.values():
+            if _needs_serializer(value):
+                # Without the user's serializer, any value may be a pointer.
                 for transcript, last in transcripts.items():
                     need(transcript if transcript.namespace == namespace else None, last)
-            elif pointer := codec.transcript_ref(value):
+            elif pointer := codec.transcript_ref(compact.peek(value)):
                 need(by_id.get((namespace, pointer[0])), pointer[1])
     return needed
 

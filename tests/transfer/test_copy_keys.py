@@ -254,3 +254,10 @@ def test_another_runtimes_file_lands_encrypted(database, layout, name):
             import_file(saver, path, thread_id="t")
     assert b"swordfish" not in stored_bytes(database)
     assert "patch" not in str(run_sql(database, "SELECT metadata FROM checkpoints"))
+
+
+def test_reclaiming_space_keeps_a_transcript_whose_pointer_has_custom_bytes(database, layout):
+    with SQLSaver(database, layout=layout, serde=ReversingSerializer()) as saver:
+        before = states(graph := transcript_graph(saver), talk(graph, 2))
+        saver.reclaim_space()
+        assert states(graph, config()) == before

@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 from benchmarks.measuring import machine, table
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.connect.libpq import PsycopgConnection
+from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 from tests.support import run_sql
 from tests.support.agents import converse, stock_agent, text
 from tests.support.citus import Cluster

@@ -22,12 +22,12 @@ from psycopg import AsyncCursor, AsyncPipeline, Capabilities, Cursor, Pipeline
 from psycopg.rows import DictRow, dict_row
 from sqlalchemy.util import await_only, greenlet_spawn
 
+from langgraph_compat.backends.postgres import lent
 from langgraph_compat.backends.postgres.backend import PostgresBackend
-from langgraph_compat.db.connect import borrowed_psycopg
-from langgraph_compat.db.connect.drivers import Entered
-from langgraph_compat.db.connect.postgres import connect, connecting
-from langgraph_compat.db.connect.targets import Target
+from langgraph_compat.backends.postgres.connect import connect, connecting
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.runners import Entered
+from langgraph_compat.db.targets import Target
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver import official_postgres
 from langgraph_compat.saver.drop_in import AsyncDropInSaver, DropInSaver, SyncDropInSaver, Unhonoured
@@ -107,12 +107,12 @@ class _OnPostgres(DropInSaver):
     def _compat_borrow_cursor(self, write: bool) -> Iterator[Connection]:
         manager = self._cursor(pipeline=True) if write else self._cursor()
         with Entered(manager) if self._IS_ASYNC else manager as cursor:
-            yield from borrowed_psycopg.borrow_cursor(cursor)
+            yield from lent.borrow_cursor(cursor)
 
     @contextmanager
     def _compat_stock_cursor(self, pipeline: bool) -> Iterator[Any]:
         with self._compat_connector.borrow_stock(pipeline) as borrowed:
-            conn = cast(borrowed_psycopg.BorrowedPsycopgConnection, borrowed)
+            conn = cast(lent.LentPsycopgConnection, borrowed)
             # The official one is atomic too, and a local setting lasts as long.
             with (
                 conn.transaction() if pipeline else nullcontext(),

@@ -14,11 +14,11 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from sqlalchemy.util import await_only
 
 from langgraph_compat.backends.sqlite.backend import SqliteBackend
-from langgraph_compat.db.connect.borrowed_sqlite import borrow_sqlite
-from langgraph_compat.db.connect.sqlite_files import file_named
-from langgraph_compat.db.connect.targets import Target, require_path
+from langgraph_compat.backends.sqlite.files import file_named
+from langgraph_compat.backends.sqlite.lent import borrow_sqlite
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.driver_errors import translate_errors
+from langgraph_compat.db.targets import Target, require_path
 from langgraph_compat.saver.drop_in import AsyncDropInSaver, DropInSaver, SyncDropInSaver
 from langgraph_compat.saver.saver import OpeningOptions, SaverOptions
 

@@ -2,7 +2,7 @@
 
 from langgraph_compat.archive.api import ExportReport
 from langgraph_compat.archive.files import File
-from langgraph_compat.db.connect.targets import Target
+from langgraph_compat.db.targets import Target
 from langgraph_compat.formats.api import FileReport
 from langgraph_compat.layouts.js.hints import GraphLike
 from langgraph_compat.maintenance.redaction import Redacted

@@ -86,8 +86,8 @@ def test_there_is_no_cycle():
 
 def test_only_the_backends_and_their_connectors_know_the_database():
     # The two modules at the top are the drop-in classes, each of which is one database's by definition.
-    knowing = re.compile(r"backends\.(postgres|sqlite|registry)|db\.connect\.|(postgres|sqlite)$")
-    particular = re.compile(r"(backends|db\.connect)\.\w*(postgres|sqlite)")
+    knowing = re.compile(r"backends\.(postgres|sqlite|registry)|db\.(targets|engine)|(postgres|sqlite)$")
+    particular = re.compile(r"backends\.(postgres|sqlite)")
     asks = re.compile(r"backend\.(name|title) *(==|!=|in\b)|is(instance|subclass)\([\w.]*backend\b")
     others = {name: imports for name, imports in graph(deferred=True).items() if not knowing.match(name)}
     assert [(name, other) for name, imports in others.items() for other in imports if particular.match(other)] == []

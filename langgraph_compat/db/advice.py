@@ -203,10 +203,10 @@ _BY_WORDS = {
 }
 
 
-def fix_for(code: str, reason: str, borrowed: bool) -> str:
+def fix_for(code: str, reason: str, lent: bool) -> str:
     for words, fix in _BY_WORDS.get(code, {}).items():
         if words in reason:
             return fix
-    fixes = _FIXES | _LENT_FIXES if borrowed else _FIXES
+    fixes = _FIXES | _LENT_FIXES if lent else _FIXES
     family = "_".join(code.split("_")[:2]) if code.startswith("SQLITE_") else code[:2]
     return fixes.get(code) or fixes.get(family, _UNKNOWN)

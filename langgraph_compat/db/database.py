@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 
 from langgraph_compat.backends.changes import Change
 from langgraph_compat.db import driver_classes, driver_errors, telemetry
-from langgraph_compat.db.connect.connector import Connector, Options
-from langgraph_compat.db.connect.targets import connector_for
 from langgraph_compat.db.connection import Connection, ExtraTablesError, UnpreparedError
+from langgraph_compat.db.connector import Connector, Options
 from langgraph_compat.db.readiness import MIGRATE, Readiness
 from langgraph_compat.db.retries import Retries
 from langgraph_compat.db.schema import SchemaState
+from langgraph_compat.db.targets import connector_for
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, SchemaError
 
 T = TypeVar("T")
@@ -206,7 +206,7 @@ class Database:
     def _is_unprepared(self, error: Exception) -> bool:
         """Whether the error calls for another look at the tables, after which a second attempt may succeed."""
         # An application's `cursor` can lead to another file at each call.
-        lacks_ours = self.connector.is_borrowed and self.backend.is_missing_table(error) and "compat_" in str(error)
+        lacks_ours = self.connector.is_lent and self.backend.is_missing_table(error) and "compat_" in str(error)
         return lacks_ours or isinstance(error, UnpreparedError | ExtraTablesError)
 
     @contextmanager
@@ -285,9 +285,7 @@ class Database:
     def translate_errors(self) -> Iterator[None]:
         connector = self.connector
         try:
-            with driver_errors.translate_errors(
-                connector.description, connector.secrets, borrowed=connector.is_borrowed
-            ):
+            with driver_errors.translate_errors(connector.description, connector.secrets, lent=connector.is_lent):
                 yield
         except SchemaError as error:
             if not connector.is_drop_in or driver_classes.is_drivers(error):

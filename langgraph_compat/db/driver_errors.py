@@ -176,8 +176,8 @@ def _make_printable(error: BaseException, reason: str) -> None:
 
 
 @contextmanager
-def translate_errors(database: str, secrets: tuple[str, ...] = (), *, borrowed: bool = False) -> Iterator[None]:
-    """Turn a driver's error into a `DatabaseError`. `borrowed` says that the application made the connection."""
+def translate_errors(database: str, secrets: tuple[str, ...] = (), *, lent: bool = False) -> Iterator[None]:
+    """Turn a driver's error into a `DatabaseError`. `lent` says that the application made the connection."""
     try:
         yield
     except Exception as error:
@@ -191,5 +191,5 @@ def translate_errors(database: str, secrets: tuple[str, ...] = (), *, borrowed: 
             reason = "every connection of the pool stayed busy"
         database = without_passwords(database)  # a URL given where a path belongs
         state = f" ({_full_code(cause)})" if code(cause) else ""
-        message = f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, borrowed)}"
+        message = f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, lent)}"
         raise driver_classes.like(DatabaseError(message), cause, reason) from cause

@@ -212,7 +212,7 @@ class Hold:
         outer = _callers_hold(self._key)
         return (
             self._database.backend.admin.has_places
-            and self._database.connector.is_borrowed
+            and self._database.connector.is_lent
             and outer is not None
             and outer.is_open()
         )

@@ -13,8 +13,9 @@ from typing import TypeVar
 from langgraph_compat.backends import registry
 from langgraph_compat.backends.admin import Intent, Place
 from langgraph_compat.db import driver_errors, schema
-from langgraph_compat.db.connect.connector import Connector, Options, stop_if_abandoned
 from langgraph_compat.db.connection import Connection, UnpreparedError
+from langgraph_compat.db.connector import Connector, Options
+from langgraph_compat.db.runners import stop_if_abandoned
 from langgraph_compat.db.schema import SchemaState
 from langgraph_compat.db.tables import tables_for
 from langgraph_compat.errors import SchemaError
@@ -42,16 +43,16 @@ class Readiness:
         self.last: SchemaState | None = None
         self._places: dict[Place, SchemaState] = {}
         self._may_assume = False
-        self._is_unconfigured = self._connector.is_borrowed and self._given.backend.admin.has_settings
+        self._is_unconfigured = self._connector.is_lent and self._given.backend.admin.has_settings
 
     @property
     def schemas(self) -> list[str | None]:
         """Each one that an application's connection has led to."""
-        places = list(self._places.values()) if self._connector.is_borrowed else []
+        places = list(self._places.values()) if self._connector.is_lent else []
         return list(dict.fromkeys(found.tables.schema for found in places))
 
     def ensure(self, write: bool) -> None:
-        if self.last is None and not self._connector.is_borrowed:
+        if self.last is None and not self._connector.is_lent:
             self._prepare_once()
         if self.last is None or (write and not self.last.has_task_path):
             self.prepare(insist=write and self.last is not None)
@@ -88,7 +89,7 @@ class Readiness:
             stop_if_abandoned()
         found = self.last
         conn.tables, conn.locate = self._given, None
-        if self._connector.backend.admin.has_places and self._connector.is_borrowed:
+        if self._connector.backend.admin.has_places and self._connector.is_lent:
             if may_assume and self._may_assume and not conn.in_callers_transaction:
                 conn.locate = partial(self.describe, write=write)
                 return

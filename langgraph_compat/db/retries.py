@@ -5,7 +5,7 @@ import random
 import time
 
 from langgraph_compat.db import driver_errors, telemetry
-from langgraph_compat.db.connect.connector import Connector
+from langgraph_compat.db.connector import Connector
 
 logger = logging.getLogger("langgraph_compat")
 

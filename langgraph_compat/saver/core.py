@@ -25,10 +25,10 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph_compat._util import LRUCache
 from langgraph_compat.backends.changes import Put
 from langgraph_compat.backends.delta_history import ChannelHistory
-from langgraph_compat.db.connect.connector import ThreadRunner, running_loop
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.paging import Pages
+from langgraph_compat.db.runners import ThreadRunner, running_loop
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.layouts import lineage, transcripts
 from langgraph_compat.layouts.base import Layout

@@ -13,22 +13,20 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 from langgraph_compat._util import LRUCache
 from langgraph_compat.backends.base import Backend
-from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPoolConnector
-from langgraph_compat.db.connect.connector import (
-    Connector,
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Connector, Options, despite_interruptions
+from langgraph_compat.db.lent import LentConnector
+from langgraph_compat.db.runners import (
+    Entered,
     LoopRunner,
-    Options,
     Runner,
     ThreadRunner,
-    despite_interruptions,
     running_loop,
     sync_call_on_loop,
     wait_for,
 )
-from langgraph_compat.db.connect.drivers import Entered
-from langgraph_compat.db.connect.targets import connector_for
-from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
+from langgraph_compat.db.targets import connector_for
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.saver import SQLSaver
@@ -43,7 +41,7 @@ _UNLOCKED = nullcontext()
 class _Unknown(Connector):
     """For a `conn` that only the application's own `_cursor` knows how to use."""
 
-    is_borrowed = True
+    is_lent = True
 
     def __init__(self, backend: type[Backend], error: InvalidInputError) -> None:
         self.backend, self._message = backend, str(error)
@@ -94,16 +92,15 @@ class DropInConnector(Connector):
     @property
     def runner(self) -> Runner:  # type: ignore[override]
         target = self.target
-        if (kind := type(target)) is _Unknown:
+        if type(target) is _Unknown:
             return self.loop_runner if self._saver._IS_ASYNC else self._thread_runner
         # One loop for every connection that the saver is given, as `saver.loop` says.
-        is_plain = kind in (BorrowedConnector, BorrowedPoolConnector) and type(target.runner) is LoopRunner
-        return self.loop_runner if is_plain else target.runner
+        return self.loop_runner if type(target.runner) is LoopRunner else target.runner
 
     description = property(lambda self: self.target.description)
     reconnects = property(lambda self: self.target.reconnects)
     fails_over = property(lambda self: self.target.fails_over)
-    is_borrowed = property(lambda self: self.target.is_borrowed)
+    is_lent = property(lambda self: self.target.is_lent)
     pooled_connections = property(lambda self: self.target.pooled_connections)
     secrets = property(lambda self: self.target.secrets)
 
@@ -135,7 +132,7 @@ class DropInConnector(Connector):
 
     def _locked(self, target: Connector) -> AbstractContextManager[Any]:
         """A pool needs no lock, so its calls run in parallel."""
-        if type(target) is not BorrowedConnector:
+        if not isinstance(target, LentConnector):
             return _UNLOCKED
         target.check_process()
         lock = self._saver.lock

@@ -19,9 +19,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from langgraph_compat._util import LazyModule
-from langgraph_compat.db.connect.connector import Options
-from langgraph_compat.db.connect.targets import Target
+from langgraph_compat.db.connector import Options
 from langgraph_compat.db.database import Database
+from langgraph_compat.db.targets import Target
 from langgraph_compat.layouts.base import layout_named
 from langgraph_compat.saver import tracing
 from langgraph_compat.saver.core import SaverCore

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
 
-from langgraph_compat.db.connect.connector import LoopRunner, Options
-from langgraph_compat.db.connect.targets import Target
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Options
 from langgraph_compat.db.database import Database
+from langgraph_compat.db.runners import LoopRunner
 from langgraph_compat.db.sql import Row
+from langgraph_compat.db.targets import Target
 from langgraph_compat.errors import DatabaseError, InvalidInputError
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import URL, make_url
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.connect.conninfo import parse
+from langgraph_compat.backends.postgres.conninfo import parse
 from langgraph_compat.errors import DatabaseError, InvalidInputError
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import PostgresServer

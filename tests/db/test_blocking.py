@@ -9,7 +9,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.db import readiness, schema
-from langgraph_compat.db.connect.connector import ThreadRunner
+from langgraph_compat.db.runners import ThreadRunner
 from langgraph_compat.errors import DatabaseError
 from tests.support import connect, run_sql
 from tests.support.goldens import rows_of

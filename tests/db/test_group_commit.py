@@ -13,7 +13,7 @@ import aiosqlite
 import pytest
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.connect.drivers import SqliteConnection
+from langgraph_compat.backends.sqlite.connect import SqliteConnection
 from langgraph_compat.errors import DatabaseError
 from langgraph_compat.sqlite import AsyncSqliteSaver, SqliteSaver
 from tests.support import connect, run_sql

@@ -22,7 +22,11 @@ from tests.support.savers import config, put, values_at
 EVERY_POINT = os.environ.get("LANGGRAPH_COMPAT_EVERY_POINT") == "1"
 LENDERS = tuple(
     f"langgraph_compat.{name}"
-    for name in ("db.connect", "db.database", "db.group_commit", "saver.drop_in", "postgres", "sqlite")
+    for name in (
+        *("db.connect", "db.runners", "db.lent", "db.engine", "db.database", "saver.drop_in", "postgres", "sqlite"),
+        *(f"backends.postgres.{name}" for name in ("connect", "pool", "libpq", "lent")),
+        *(f"backends.sqlite.{name}" for name in ("connect", "slots", "lent")),
+    )
 )
 # These can lose a connection or a lock of their own, which their callers cannot prevent.
 UNSAFE = ("psycopg_pool", "sqlalchemy.engine", "sqlalchemy.pool", "psycopg._pipeline", "logging")

@@ -10,8 +10,8 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from langgraph_compat.db.connect import libpq
-from langgraph_compat.db.connect.libpq import PsycopgConnection
+from langgraph_compat.backends.postgres import libpq
+from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 from langgraph_compat.errors import DatabaseError
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import run_sql

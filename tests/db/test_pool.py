@@ -8,9 +8,9 @@ import psycopg
 import pytest
 from sqlalchemy import exc
 
-from langgraph_compat.db.connect import pool as pooling
-from langgraph_compat.db.connect.pool import Loan, Pool
-from langgraph_compat.db.connect.postgres import open_pooled
+from langgraph_compat.backends.postgres import pool as pooling
+from langgraph_compat.backends.postgres.connect import open_pooled
+from langgraph_compat.backends.postgres.pool import Loan, Pool
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import psycopg
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.db.connect.libpq import PsycopgConnection
+from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import run_sql
 from tests.support.graphs import delta_graph, log_graph, prose, talk

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import Sessions, SQLSaver
-from langgraph_compat.db.connect.libpq import PsycopgConnection
+from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 from tests.support import connect
 from tests.support.savers import config, put
 from tests.support.workload import WithDelta, WithTranscript, build, take_turn

@@ -7,9 +7,9 @@ import pytest
 
 from fixtures.python.scenarios import encrypting
 from langgraph_compat import SQLSaver, copy_threads
+from langgraph_compat.backends.postgres.libpq import PsycopgConnection
+from langgraph_compat.backends.sqlite.connect import SqliteConnection
 from langgraph_compat.db import paging
-from langgraph_compat.db.connect.drivers import SqliteConnection
-from langgraph_compat.db.connect.libpq import PsycopgConnection
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.postgres import PostgresSaver
 from langgraph_compat.transfer import batching, copy

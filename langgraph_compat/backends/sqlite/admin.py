@@ -8,8 +8,8 @@ from sqlalchemy import Table
 
 from langgraph_compat.backends.admin import Admin, Intent, Place, ServerFeatures, Stage
 from langgraph_compat.backends.sqlite import space
+from langgraph_compat.backends.sqlite.files import no_file_named
 from langgraph_compat.db import driver_errors, sql
-from langgraph_compat.db.connect.sqlite_files import no_file_named
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import InvalidInputError, RefusedError

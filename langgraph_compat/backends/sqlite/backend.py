@@ -20,8 +20,8 @@ from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, fo
 from langgraph_compat.backends.sqlite.admin import SqliteAdmin
 from langgraph_compat.backends.sqlite.dialect import SqliteDialect
 from langgraph_compat.db import piece_queries, sql
-from langgraph_compat.db.connect.connector import is_abandoned
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of, write_rows
+from langgraph_compat.db.runners import is_abandoned
 from langgraph_compat.db.sql import OnConflict, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire import sqlite_document

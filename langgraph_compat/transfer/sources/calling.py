@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from langgraph_compat.db.connect.connector import background_loop, running_loop
+from langgraph_compat.db.runners import background_loop, running_loop
 from langgraph_compat.errors import CompatError, DatabaseError, SyncCallOnLoopError
 from langgraph_compat.transfer import access
 

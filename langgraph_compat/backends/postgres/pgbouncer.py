@@ -8,7 +8,7 @@ import psycopg
 from langgraph_compat.db.advice import NO_BLOCKS
 
 if TYPE_CHECKING:
-    from langgraph_compat.db.connect.borrowed_psycopg import BorrowedPsycopgConnection
+    from langgraph_compat.backends.postgres.lent import LentPsycopgConnection
 
 _refuses: dict[tuple[bytes, ...], bool] = {}
 
@@ -22,7 +22,7 @@ def is_known_to_refuse_begin(connection: Any) -> bool:
     return _refuses.get(_address(connection), False)
 
 
-def refuses_begin(conn: "BorrowedPsycopgConnection") -> bool:
+def refuses_begin(conn: "LentPsycopgConnection") -> bool:
     """Asked once for each address. Only a BEGIN tells, so it is sent on a connection that may be lost."""
     connection = conn.connection
     if (address := _address(connection)) not in _refuses and connection.autocommit and not conn.inherited:
@@ -32,7 +32,7 @@ def refuses_begin(conn: "BorrowedPsycopgConnection") -> bool:
     return _refuses.get(address, False)
 
 
-def _hangs_up(conn: "BorrowedPsycopgConnection") -> bool:
+def _hangs_up(conn: "LentPsycopgConnection") -> bool:
     kind: Any = psycopg.AsyncConnection if isinstance(conn.connection, psycopg.AsyncConnection) else psycopg.Connection
     info = conn.connection.info
     settings = {"password": info.password or None, "connect_timeout": 5, "autocommit": True}

@@ -18,10 +18,10 @@ from sqlalchemy import exc
 from langgraph_compat.db import driver_errors
 
 if TYPE_CHECKING:
-    from langgraph_compat.db.connect.borrowed_psycopg import BorrowedPsycopgConnection
-    from langgraph_compat.db.connect.libpq import PsycopgConnection
+    from langgraph_compat.backends.postgres.lent import LentPsycopgConnection
+    from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 
-    Pooled: TypeAlias = PsycopgConnection | BorrowedPsycopgConnection
+    Pooled: TypeAlias = PsycopgConnection | LentPsycopgConnection
 
 TIMEOUT = 60.0
 # However slow the last login was, callers wait no longer than this in all before one opens another connection.

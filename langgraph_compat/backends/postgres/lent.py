@@ -1,11 +1,12 @@
 """Using an application's psycopg connection: with its settings as they are, and through any cursors of its own."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -15,11 +16,14 @@ from psycopg.pq import Format, TransactionStatus
 from psycopg.rows import tuple_row
 from sqlalchemy.util import await_only
 
+from langgraph_compat.backends.postgres import pgbouncer
 from langgraph_compat.backends.postgres.backend import PostgresBackend, isolation
+from langgraph_compat.backends.postgres.conninfo import location_of
 from langgraph_compat.db import sql
-from langgraph_compat.db.connect import pgbouncer
-from langgraph_compat.db.connect.drivers import Entered
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Connector, Location, Options
+from langgraph_compat.db.lent import LentConnector, inherited
+from langgraph_compat.db.runners import Entered, LoopRunner, ThreadRunner
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import tables_for
 from langgraph_compat.errors import RefusedError
@@ -30,7 +34,7 @@ _RAW_CURSORS = psycopg.RawCursor, psycopg.AsyncRawCursor
 _CLIENT_CURSORS = psycopg.ClientCursor, psycopg.AsyncClientCursor
 _AS_IT_IS = nullcontext()
 
-_borrowed: ContextVar[tuple["BorrowedPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
+_borrowed: ContextVar[tuple["LentPsycopgConnection", ...]] = ContextVar("langgraph_compat_borrowed", default=())
 
 
 def _done(result: Any) -> Any:
@@ -48,7 +52,7 @@ class _BinaryUtf8Loader(_Utf8Loader):
     format = Format.BINARY
 
 
-def current_borrow(connection: Any) -> "BorrowedPsycopgConnection | None":
+def current_borrow(connection: Any) -> "LentPsycopgConnection | None":
     """How the calling context has borrowed this connection, if it has."""
     for conn in _borrowed.get():
         if conn.connection is connection and conn.is_open:
@@ -68,7 +72,7 @@ class _HeldLock:
     committed or rolled back with them.
     """
 
-    def __init__(self, lock: Any, conn: "BorrowedPsycopgConnection") -> None:
+    def __init__(self, lock: Any, conn: "LentPsycopgConnection") -> None:
         self._lock, self._conn = lock, conn
         self._passes = 0
 
@@ -102,7 +106,7 @@ class _HeldLock:
         return getattr(self._lock, name)
 
 
-class BorrowedPsycopgConnection(Connection):
+class LentPsycopgConnection(Connection):
     tables = tables_for(PostgresBackend, None)
     is_open = False
     # Whether the borrow ends whatever transaction is left open.
@@ -269,8 +273,8 @@ def _nobody_would_commit() -> RefusedError:
 
 
 def _borrow(
-    conn: BorrowedPsycopgConnection, take: Callable[[BorrowedPsycopgConnection], bool], *, is_shared: bool
-) -> Generator[BorrowedPsycopgConnection, None, bool]:
+    conn: LentPsycopgConnection, take: Callable[[LentPsycopgConnection], bool], *, is_shared: bool
+) -> Generator[LentPsycopgConnection, None, bool]:
     """Yields `conn` if `take` accepts its state, and says whether it did. Other users of a shared one wait meanwhile.
 
     Context managers `yield from` this, so that even after an interrupt it ends before the block around it does.
@@ -303,23 +307,14 @@ def _borrow(
     return is_taken
 
 
-def _take_shared(write: bool, conn: BorrowedPsycopgConnection) -> bool:
+def _take_shared(write: bool, conn: LentPsycopgConnection) -> bool:
     conn.settle()
     conn.inherited = conn.in_callers_transaction = not conn.is_idle
     conn.ends_transaction = not conn.inherited
     return not (conn.inherited and write) or conn.connection.autocommit or is_in_block(conn.connection)
 
 
-def borrow_shared(connection: Any, write: bool) -> Iterator[BorrowedPsycopgConnection]:
-    """On a connection that other requests use too."""
-    deadline, take = time.monotonic() + _PATIENCE, partial(_take_shared, write)
-    while not (yield from _borrow(conn := BorrowedPsycopgConnection(connection), take, is_shared=True)):
-        if time.monotonic() > deadline:
-            raise _nobody_would_commit()
-        conn.sleep(0.005)
-
-
-def _take_pooled(conn: BorrowedPsycopgConnection) -> bool:
+def _take_pooled(conn: LentPsycopgConnection) -> bool:
     conn.settle()
     conn.inherited = not conn.is_idle
     conn.in_callers_transaction = is_in_block(conn.connection)
@@ -327,18 +322,7 @@ def _take_pooled(conn: BorrowedPsycopgConnection) -> bool:
     return True
 
 
-def borrow_pooled(connection: Any) -> Iterator[BorrowedPsycopgConnection]:
-    """On a connection that is ours until we return it. A transaction is one that the pool began for this borrow."""
-    try:
-        yield from _borrow(BorrowedPsycopgConnection(connection), _take_pooled, is_shared=False)
-    except psycopg.errors.ReadOnlySqlTransaction:
-        # Its server may have been demoted. The pool replaces a closed connection with one to the new primary.
-        if not is_in_block(connection):
-            connection.pgconn.finish()
-        raise
-
-
-def _take_cursors(outer: BorrowedPsycopgConnection | None, conn: BorrowedPsycopgConnection) -> bool:
+def _take_cursors(outer: LentPsycopgConnection | None, conn: LentPsycopgConnection) -> bool:
     connection = conn.connection
     is_ours_outside = outer is not None and (outer.in_transaction or outer.inherited)
     if connection.pgconn.pipeline_status and connection.autocommit and not is_in_block(connection):
@@ -358,7 +342,68 @@ def _take_cursors(outer: BorrowedPsycopgConnection | None, conn: BorrowedPsycopg
     return True
 
 
-def borrow_cursor(cursor: Any) -> Iterator[BorrowedPsycopgConnection]:
+def borrow_cursor(cursor: Any) -> Iterator[LentPsycopgConnection]:
     """On a cursor from an application's `_cursor`, whose settings may last only as long as its transaction."""
     take = partial(_take_cursors, current_borrow(cursor.connection))
-    return _borrow(BorrowedPsycopgConnection(cursor.connection, cursor), take, is_shared=True)
+    return _borrow(LentPsycopgConnection(cursor.connection, cursor), take, is_shared=True)
+
+
+class LentPsycopgConnector(LentConnector):
+    """Over a connection that other requests use too."""
+
+    backend = PostgresBackend
+
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection, isinstance(connection, psycopg.AsyncConnection), os.getpid())
+
+    @cached_property
+    def location(self) -> Location:  # type: ignore[override]
+        info = self.connection.info
+        return Location() if self.connection.closed else Location(info.dbname, info.host, info.port)
+
+    @contextmanager
+    def borrow(self, write: bool) -> Iterator[Connection]:
+        self.check_process()
+        with self.lock.take(self.is_async):
+            deadline, take = time.monotonic() + _PATIENCE, partial(_take_shared, write)
+            while not (yield from _borrow(conn := LentPsycopgConnection(self.connection), take, is_shared=True)):
+                if time.monotonic() > deadline:
+                    raise _nobody_would_commit()
+                conn.sleep(0.005)
+
+
+class LentPoolConnector(Connector):
+    backend = PostgresBackend
+    reconnects = True
+    is_lent = True
+    description = "the Postgres pool"
+
+    def __init__(self, pool: Any, is_async: bool, options: Options) -> None:
+        self._pool = pool
+        self._is_async = is_async
+        self.runner = LoopRunner() if is_async else ThreadRunner(options.pool_size)
+        self._pid = None if pool.closed else os.getpid()
+
+    @cached_property
+    def location(self) -> Location:  # type: ignore[override]
+        with suppress(psycopg.Error, TypeError, AttributeError):  # the pool may have been given functions for these
+            return location_of(psycopg.conninfo.conninfo_to_dict(self._pool.conninfo) | (self._pool.kwargs or {}))
+        return Location()
+
+    def _connection(self) -> Any:
+        if self._pid not in (pid := os.getpid(), None):
+            raise inherited(self.description)
+        self._pid, self.pooled_connections = pid, self._pool.max_size
+        return Entered(self._pool.connection()) if self._is_async else self._pool.connection()
+
+    @contextmanager
+    def borrow(self, write: bool) -> Iterator[Connection]:
+        with self._connection() as connection:
+            # The connection is ours until we return it. A transaction is one that the pool began for this borrow.
+            try:
+                yield from _borrow(LentPsycopgConnection(connection), _take_pooled, is_shared=False)
+            except psycopg.errors.ReadOnlySqlTransaction:
+                # Its server may have been demoted. The pool replaces a closed connection with one to the new primary.
+                if not is_in_block(connection):
+                    connection.pgconn.finish()
+                raise

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 
 from sqlalchemy.util import await_only
 
-from langgraph_compat.db.connect.connector import InterruptedTransactionError
+from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import InterruptedTransactionError, despite_interruptions
+from langgraph_compat.db.lent import LentConnector
 from langgraph_compat.db.sql import Row
 
 T = TypeVar("T")
@@ -41,7 +43,7 @@ def _has_written(connection: sqlite3.Connection) -> bool:
     return sqlite3.SQLITE_BUSY in statuses
 
 
-class BorrowedSqliteConnection(Connection):
+class LentSqliteConnection(Connection):
     is_shared_with_threads = True
     _is_writing = _has_joined = False
     _own_changes = _changes_before = 0
@@ -177,9 +179,9 @@ class BorrowedSqliteConnection(Connection):
         return bool(found.fetchall())
 
 
-def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterator[BorrowedSqliteConnection]:
+def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterator[LentSqliteConnection]:
     """For a context manager to `yield from`, so that it ends before the lock around it does."""
-    conn = BorrowedSqliteConnection(connection, cursor)
+    conn = LentSqliteConnection(connection, cursor)
     conn.renew_snapshot()
     try:
         yield conn
@@ -191,8 +193,8 @@ def borrow_sqlite(connection: sqlite3.Connection, cursor: Any = None) -> Iterato
             conn.renew_snapshot()
 
 
-def run_on(connection: sqlite3.Connection, operation: Callable[[Connection], T], *, is_shared: bool = True) -> T:
-    conn = BorrowedSqliteConnection(connection)
+def _run_on(connection: sqlite3.Connection, operation: Callable[[Connection], T], *, is_shared: bool = True) -> T:
+    conn = LentSqliteConnection(connection)
     conn.is_shared_with_threads = is_shared
     conn.renew_snapshot()
     try:
@@ -205,16 +207,12 @@ def run_on(connection: sqlite3.Connection, operation: Callable[[Connection], T],
             conn.renew_snapshot()
 
 
-def on_its_thread(connection: Any, operation: Callable[[Connection], T]) -> T:
-    """Run `operation` as one job of an aiosqlite connection, so that no other request's statement falls inside."""
-    return await_only(_job(connection, operation))
-
-
 async def _job(connection: Any, operation: Callable[[Connection], T]) -> T:
+    """Run `operation` as one job of an aiosqlite connection, so that no other request's statement falls inside."""
     # `aiosqlite.connect()` starts its thread only when awaited, which the official saver does for its caller.
     if getattr(connection, "_thread", connection).ident is None:
         await connection
-    run = partial(run_on, connection._conn, operation, is_shared=False)
+    run = partial(_run_on, connection._conn, operation, is_shared=False)
     result: T = await connection._execute(copy_context().run, run)
     return result
 
@@ -257,7 +255,7 @@ class _ServedConnection(Connection):
         self._ask(lambda conn: conn._undo())
 
 
-def borrow_aiosqlite(connection: Any) -> Iterator[Connection]:
+def _borrow_aiosqlite(connection: Any) -> Iterator[Connection]:
     """For work that streams."""
     conn = _ServedConnection()
     job = asyncio.ensure_future(_job(connection, conn.serve))
@@ -271,3 +269,29 @@ def borrow_aiosqlite(connection: Any) -> Iterator[Connection]:
     finally:
         conn.requests.put(None)
         await_only(job)
+
+
+class LentSqliteConnector(LentConnector):
+    backend = SqliteBackend
+
+    def __init__(self, connection: Any) -> None:
+        # A connection holds no file lock until it is used.
+        super().__init__(connection, not isinstance(connection, sqlite3.Connection), None)
+
+    @contextmanager
+    def borrow(self, write: bool) -> Iterator[Connection]:
+        self.check_process()
+        with self.lock.take(self.is_async):
+            yield from (_borrow_aiosqlite if self.is_async else borrow_sqlite)(self.connection)
+
+    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
+        self.check_process()
+        if self.is_async:
+            return await_only(_job(self.connection, operation))
+        with self.lock.take(False):
+            return despite_interruptions(partial(_run_on, self.connection, operation))
+
+    def is_in_memory(self) -> bool:
+        if self.is_async:
+            return False
+        return not any(row[2] for row in LentSqliteConnection(self.connection).execute("PRAGMA database_list"))

@@ -4,75 +4,52 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from langgraph_compat.backends.sqlite.backend import SqliteBackend
-from langgraph_compat.db.advice import CHANGED_WHILE_READ
-from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
-from langgraph_compat.db.connect.drivers import SqliteConnection
-from langgraph_compat.db.connect.sqlite_files import file_named
-from langgraph_compat.db.connect.sqlite_slots import Slot
+from langgraph_compat.backends.sqlite.files import file_named
+from langgraph_compat.backends.sqlite.read_only import has_log, is_unwritable, one_read
+from langgraph_compat.backends.sqlite.slots import Slot
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Connector, Location, Options
+from langgraph_compat.db.runners import ThreadRunner
+from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import InvalidInputError
 
 T = TypeVar("T")
 
-# Reading a SQLite file that this process may not write, while another process may.
-#
-# SQLite reads a WAL file through a log beside it. With no writer there is no log, and this process either cannot
-# make one, or would make one that the file's owner cannot write. The file alone is then the whole database, so it is
-# read without locks, on a new connection each time, and the read counts only if the file stayed as it was.
-
-
-def _may_write(path: Path) -> bool:
-    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
-
-
-def has_log(path: Path, suffix: str = "-wal") -> bool:
-    return os.path.exists(f"{os.path.realpath(path)}{suffix}")  # SQLite keeps it beside a connection's target
-
-
-def is_unwritable(path: Path) -> bool:
-    return os.path.isfile(path) and not (_may_write(path) and (has_log(path) or _may_write(path.resolve().parent)))
-
-
-def _version(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _logs(path: Path) -> list[bool]:
-    return [has_log(path, suffix) for suffix in ("-wal", "-journal", "-shm")]
-
-
-@contextmanager
-def one_read(path: Path) -> Iterator[str]:
-    """The URI to open. Raises `ConnectionError`, which is retried, if a writer may have spoiled the read."""
-    version, logs = _version(path), _logs(path)
-    is_alone = not any(logs[:2])
-    try:
-        yield f"{path.as_uri()}?{'immutable=1' if is_alone else 'mode=ro'}"
-    except Exception as error:
-        # A writer that is just opening or closing the file has a log that cannot be read yet, or any more.
-        is_opening = getattr(error, "sqlite_errorname", "") in ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
-        is_opening |= logs[0] and getattr(error, "sqlite_errorname", "") == "SQLITE_CANTOPEN"
-        if not is_opening and (version, logs) == (_version(path), _logs(path)):
-            raise
-        if is_alone or hasattr(error, "sqlite_errorname"):
-            raise ConnectionError(CHANGED_WHILE_READ) from None
-        raise
-    if is_alone and version != _version(path):
-        raise ConnectionError(CHANGED_WHILE_READ)
-
-
 # A shorter wait for the connection is not worth two more statements.
 _NOTICEABLE_WAIT = 0.05
+
+
+class SqliteConnection(Connection):
+    """Over a connection that nobody else uses."""
+
+    shares_commits = True
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._cursor = connection.cursor()
+
+    def execute(self, text: str, args: Sequence[Any] = ()) -> list[Row]:
+        # A statement gives up the GIL several times, and waits for a running graph each time. These do so once.
+        cursor = self._cursor
+        if text == "COMMIT" and cursor.connection.in_transaction:
+            cursor.connection.commit()
+        elif text == "BEGIN IMMEDIATE" and not cursor.connection.in_transaction:
+            cursor.executescript(text)
+        else:
+            return cursor.execute(text, args).fetchall()
+        return []
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._cursor.close()  # a SELECT that was not fetched holds a snapshot
+
+    def execute_many(self, text: str, rows: Sequence[Sequence[Any]]) -> None:
+        # On a cursor of its own: freeing the shared one would reset a statement that another thread may be running.
+        self._cursor.connection.executemany(text, rows)
 
 
 def _close_all(*slots: Slot) -> None:

@@ -5,23 +5,23 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL
 from sqlalchemy.util import await_only
 
+from langgraph_compat.backends.postgres import conninfo
 from langgraph_compat.backends.postgres.backend import PostgresBackend
+from langgraph_compat.backends.postgres.pool import Loan, Pool
 from langgraph_compat.db import advice, driver_classes, driver_errors
-from langgraph_compat.db.connect import conninfo
-from langgraph_compat.db.connect.connector import Connector, Location, Options, ThreadRunner
-from langgraph_compat.db.connect.pool import Loan, Pool
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Connector, Options
+from langgraph_compat.db.runners import ThreadRunner
 from langgraph_compat.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from langgraph_compat.db.connect.pool import Pooled
+    from langgraph_compat.backends.postgres.pool import Pooled
 
-T = TypeVar("T")
 
 # A server that vanishes without closing its sockets is noticed within about a minute.
 _DEFAULTS = {
@@ -91,10 +91,10 @@ def connect(params: dict[str, Any], is_async: bool = False) -> Any:
 
 
 def open_pooled(params: dict[str, Any]) -> "Pooled":
-    from langgraph_compat.db.connect import borrowed_psycopg, libpq, pgbouncer  # psycopg is optional
+    from langgraph_compat.backends.postgres import lent, libpq, pgbouncer  # psycopg is optional
 
     if (connection := connect(params)).prepare_threshold is None:
-        conn = borrowed_psycopg.BorrowedPsycopgConnection(connection)
+        conn = lent.LentPsycopgConnection(connection)
         conn.refuses_begin = pgbouncer.refuses_begin(conn)
         if conn.refuses_begin:
             return conn
@@ -116,15 +116,6 @@ def connecting(target: str) -> Iterator[dict[str, Any]]:
         ) from None
     with driver_errors.translate_errors(connector.description, connector.secrets):
         yield connector.params
-
-
-def location_of(params: dict[str, Any]) -> Location:
-    """With several hosts, the first. A part with an "@" can hold the end of a password, and is left out."""
-    parts = (str(params.get(key) or "").partition(",")[0] for key in ("dbname", "host", "port"))
-    database, host, port = ("" if "@" in part else part for part in parts)
-    if "@" in str(params.get("dbname")):
-        return Location()  # the start of that password was then taken for the port
-    return Location(database, host, int(port) if port.isdecimal() else None)
 
 
 def _dispose(pools: dict[int, Pool]) -> None:
@@ -155,7 +146,7 @@ class PostgresConnector(Connector):
         # What precedes an "@" in the name can be the end of a password that was not escaped.
         _, at, name = given.get("dbname", "(default)").rpartition("@")
         self.description = f"Postgres database {'...@' + name if at else name!r} at {place}"
-        self.location = location_of(given)
+        self.location = conninfo.location_of(given)
 
     @property
     def fails_over(self) -> bool:  # type: ignore[override]
@@ -178,16 +169,6 @@ class PostgresConnector(Connector):
         except BaseException as error:
             pool.give_back(loan, error)
             raise
-
-    def run(self, operation: Callable[[Connection], T], *, write: bool, brief: bool = False) -> T:
-        pool, loan = self._pool(write), Loan()
-        try:
-            result = operation(pool.take(loan))
-            pool.give_back(loan)
-        except BaseException as error:
-            pool.give_back(loan, error)
-            raise
-        return result
 
     def close(self) -> None:
         _dispose(self._pools)

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from sqlalchemy import URL, exc, make_url
 
+from langgraph_compat.db.connector import Location
 from langgraph_compat.errors import InvalidInputError
 
 POSTGRES_URL = re.compile(r"postgres(?:ql)?(?P<driver>\+\w+)?://", re.IGNORECASE)
@@ -108,3 +109,12 @@ def _unknown_option(text: str) -> str:
     # What precedes the last "@" or follows "password=" can be a part of the password, and is not searched.
     names = re.findall(r"[?&](\w+)=", text.rpartition("@")[2].partition("password=")[0])
     return next((f": libpq has no option {name!r}" for name in names if name not in known), "")
+
+
+def location_of(params: dict[str, Any]) -> Location:
+    """With several hosts, the first. A part with an "@" can hold the end of a password, and is left out."""
+    parts = (str(params.get(key) or "").partition(",")[0] for key in ("dbname", "host", "port"))
+    database, host, port = ("" if "@" in part else part for part in parts)
+    if "@" in str(params.get("dbname")):
+        return Location()  # the start of that password was then taken for the port
+    return Location(database, host, int(port) if port.isdecimal() else None)

@@ -13,22 +13,13 @@ from sqlalchemy import Engine, NullPool, Pool, QueuePool, SingletonThreadPool, S
 from sqlalchemy.util import await_only
 
 from langgraph_compat.backends.registry import BY_DRIVER
+from langgraph_compat.backends.sqlite.files import SqliteFile, file_named
+from langgraph_compat.backends.sqlite.slots import FORK_WAIT
 from langgraph_compat.db import driver_errors, sql
-from langgraph_compat.db.connect.borrowed import inherited, lock_of
-from langgraph_compat.db.connect.connector import (
-    Connector,
-    Location,
-    LoopRunner,
-    Options,
-    ThreadRunner,
-    background_loop,
-    is_background,
-    on_loop,
-    running_loop,
-)
-from langgraph_compat.db.connect.sqlite_files import SqliteFile, file_named
-from langgraph_compat.db.connect.sqlite_slots import FORK_WAIT
 from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.connector import Connector, Location, Options
+from langgraph_compat.db.lent import inherited, lock_of
+from langgraph_compat.db.runners import LoopRunner, ThreadRunner, background_loop, is_background, on_loop, running_loop
 from langgraph_compat.db.sql import Row
 from langgraph_compat.errors import InvalidInputError
 
@@ -39,7 +30,7 @@ _OPTIONS: dict[str, Any] = {"stream_results": False, "yield_per": None, "no_para
 class EngineConnection(Connection):
     def __init__(self, connection: sqlalchemy.Connection) -> None:
         self._connection = connection
-        self._is_server = BY_DRIVER[connection.dialect.driver].is_server
+        self._is_server = connection.dialect.name != "sqlite"
         self._is_psycopg = connection.dialect.driver.startswith("psycopg")
         self._driver: Any = connection.connection.driver_connection
         self.schema_map = connection.get_execution_options().get("schema_translate_map") or {}
@@ -189,7 +180,7 @@ class _EngineRunner(LoopRunner):
 
 class EngineConnector(Connector):
     reconnects = True
-    is_borrowed = True
+    is_lent = True
 
     def __init__(self, engine: Engine, options: Options) -> None:
         if engine.dialect.driver not in BY_DRIVER:
@@ -198,9 +189,10 @@ class EngineConnector(Connector):
                 "or pass the database's URL instead."
             )
         self.backend = BY_DRIVER[engine.dialect.driver]
+        self._is_server = engine.dialect.name != "sqlite"
         is_unknown = _has_creator(engine) and not engine.url.database
-        file = None if self.backend.is_server or is_unknown else _file_of(engine)
-        self._is_in_memory = not (self.backend.is_server or file)
+        file = None if self._is_server or is_unknown else _file_of(engine)
+        self._is_in_memory = not (self._is_server or file)
         self._to_create = None if _has_creator(engine) or options.read_only or options.must_exist else file
         if isinstance(engine.pool, SingletonThreadPool):
             raise InvalidInputError(
@@ -234,7 +226,7 @@ class EngineConnector(Connector):
             return sqlalchemy.Connection(engine, twin.connect())
         connection = engine.connect()
         loop = getattr(connection.connection.driver_connection, "_loop", None)  # asyncpg's
-        if self._lock is None and self.backend.is_server and loop not in (None, running_loop()):
+        if self._lock is None and self._is_server and loop not in (None, running_loop()):
             connection.close()
             _loop_of[engine.pool] = loop
             raise _WrongLoopError
@@ -260,7 +252,7 @@ class EngineConnector(Connector):
                     if conn is not None and isinstance(error, Exception):
                         with suppress(Exception):  # the first error is the one to report
                             conn.finish(commit=False)
-                        if self.backend.is_server and driver_errors.spoils_connection(error):
+                        if self._is_server and driver_errors.spoils_connection(error):
                             connection.invalidate()
                 raise
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from sqlalchemy import URL, Engine, exc, make_url
 
-from langgraph_compat.db.connect import conninfo
-from langgraph_compat.db.connect.borrowed import BorrowedConnector, BorrowedPoolConnector
-from langgraph_compat.db.connect.connector import Connector, Options
-from langgraph_compat.db.connect.engine import EngineConnector
-from langgraph_compat.db.connect.postgres import PostgresConnector
-from langgraph_compat.db.connect.sqlite import SqliteConnector
+from langgraph_compat.backends.postgres import conninfo
+from langgraph_compat.backends.postgres.connect import PostgresConnector
+from langgraph_compat.backends.sqlite.connect import SqliteConnector
+from langgraph_compat.backends.sqlite.lent import LentSqliteConnector
+from langgraph_compat.db.connector import Connector, Options
+from langgraph_compat.db.engine import EngineConnector
 from langgraph_compat.errors import InvalidInputError
 
 if TYPE_CHECKING:
@@ -52,18 +52,14 @@ def connector_for(target: Any, options: Options) -> Connector:
         target = target.sync_engine
     if isinstance(target, Engine):
         return EngineConnector(target, options)
-    if isinstance(target, sqlite3.Connection):
-        return BorrowedConnector(target, "pysqlite")
-    for module, name, driver in (
-        ("aiosqlite", "Connection", "aiosqlite"),
-        ("psycopg", "Connection", "psycopg"),
-        ("psycopg", "AsyncConnection", "psycopg_async"),
-    ):
-        if _is(target, module, name):
-            return BorrowedConnector(target, driver)
-    for name, is_async in ("ConnectionPool", False), ("AsyncConnectionPool", True):
-        if _is(target, "psycopg_pool", name):
-            return BorrowedPoolConnector(target, is_async, options)
+    if isinstance(target, sqlite3.Connection) or _is(target, "aiosqlite", "Connection"):
+        return LentSqliteConnector(target)
+    is_async_pool = _is(target, "psycopg_pool", "AsyncConnectionPool")
+    is_pool = is_async_pool or _is(target, "psycopg_pool", "ConnectionPool")
+    if is_pool or _is(target, "psycopg", "BaseConnection"):
+        from langgraph_compat.backends.postgres import lent  # psycopg is optional
+
+        return lent.LentPoolConnector(target, is_async_pool, options) if is_pool else lent.LentPsycopgConnector(target)
     raise InvalidInputError(f"A {type(target).__name__} is not a database. {_ACCEPTED}")
 
 

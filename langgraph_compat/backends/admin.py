@@ -140,6 +140,10 @@ class Admin(ABC):
 
     # Space.
 
+    def file(self) -> str:
+        """The path of the database's file, if it is one that this process can see."""
+        return ""
+
     @abstractmethod
     def disk_bytes(self) -> int: ...
 

@@ -134,12 +134,6 @@ class Backend(ABC):
     # Whether the saver of LangGraph.js for this database does. If not, the order of parallel writes is worked out.
     js_saver_stores_task_paths: ClassVar[bool]
 
-    stores_blobs_separately: ClassVar[bool]
-    keeps_sends_on_parent: ClassVar[bool]
-    stores_any_text: ClassVar[bool]
-    has_schemas: ClassVar[bool]
-    is_server: ClassVar[bool]
-
     def __init__(self, conn: Connection) -> None:
         self.conn = conn
 

@@ -27,12 +27,12 @@ from langgraph_compat.backends.changes import Put
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.paging import Pages
 from langgraph_compat.db.runners import ThreadRunner, running_loop
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.layouts import lineage, transcripts
 from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.writer import CheckpointWriter
+from langgraph_compat.reader.listing import Pages
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
 from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard

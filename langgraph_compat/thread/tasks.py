@@ -13,6 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.tables import Tables
+from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.thread.thread import UNREADABLE, SealedError, Thread, as_plain
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import PerLanguage
@@ -113,10 +114,8 @@ def _sends(thread: Thread, record: CheckpointRecord, checkpoint: Checkpoint) -> 
                 return []
             raise
         return sends if isinstance(sends, list) else []
-    if checkpoint.v < 4 and record.parent_id and thread.conn.backend.keeps_sends_on_parent:
-        [(_, writes)] = thread.writes(record.address.namespace, [record.parent_id], [TASKS])
-        if writes:
-            return [thread.raw(TASKS, write.value) for write in writes]
+    if on_parent := thread.conn.backend.parent_sends(record):
+        return [thread.raw(TASKS, send) for send in ThreadReader(thread.conn, thread.thread_id).values(on_parent)]
     sends = checkpoint.fields.get("pending_sends")
     return sends if isinstance(sends, list) else []
 

@@ -58,7 +58,7 @@ def takes_schema(database: Any) -> bool:
     if _borrowed(database) is not None or is_other_saver(database):
         return False
     with open_database(database, None, read_only=True) as db:
-        return db.backend.has_schemas
+        return db.backend.admin.has_places
 
 
 @contextmanager

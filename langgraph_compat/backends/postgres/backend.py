@@ -228,9 +228,6 @@ class PostgresBackend(Backend):
     excluded_metadata = frozenset(["writes"])
     commits_lone_statements, statements_per_piece = True, 0
     js_saver_stores_task_paths = True
-    stores_blobs_separately = keeps_sends_on_parent = True
-    stores_any_text = False
-    has_schemas = is_server = True
 
     @staticmethod
     def begin(write: bool) -> str:

@@ -114,6 +114,9 @@ class SqliteAdmin(Admin):
     def converted(self, placeholder: str, column_type: str) -> str:
         return placeholder
 
+    def file(self) -> str:
+        return space.main_file(self.conn)
+
     def disk_bytes(self) -> int:
         return space.disk_bytes(self.conn)
 

@@ -96,9 +96,6 @@ class SqliteBackend(Backend):
     commits_lone_statements, statements_per_piece = False, 1
     longest_poll = 0.11
     js_saver_stores_task_paths = False
-    stores_blobs_separately = keeps_sends_on_parent = False
-    stores_any_text = True
-    has_schemas = is_server = False
 
     @staticmethod
     def begin(write: bool) -> str:

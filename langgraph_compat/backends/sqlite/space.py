@@ -45,9 +45,12 @@ def overwriting(conn: Connection) -> Iterator[None]:
             yield
 
 
+def main_file(conn: Connection) -> str:
+    return next(str(path) for _, name, path in conn.execute("PRAGMA database_list") if name == "main")
+
+
 def disk_bytes(conn: Connection) -> int:
-    path = next(row[2] for row in conn.execute("PRAGMA database_list") if row[1] == "main")
-    size = 0
+    path, size = main_file(conn), 0
     for suffix in ("", "-wal") if path else ():
         with suppress(FileNotFoundError):
             size += os.stat(path + suffix).st_size

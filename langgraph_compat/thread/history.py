@@ -13,7 +13,7 @@ from langgraph_compat.thread.messages import MESSAGES, skips_steps
 from langgraph_compat.thread.tasks import EDITS, RunState, Task, subgraph_name
 from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Address, Metadata, Write, parents_of
+from langgraph_compat.wire.records import ERROR, INTERRUPT, STUB, TASKS, Address, Metadata, Write, parents_of
 from langgraph_compat.wire.triggers import START, sent_tasks
 
 # The number of checkpoints whose writes are fetched together.
@@ -48,7 +48,7 @@ class Node:
 
 
 def lineage(thread: Thread) -> list[Node]:
-    """Every checkpoint, by namespace and oldest first, linked to the others."""
+    """Every checkpoint but a prune's stubs, by namespace and oldest first, linked to the others."""
     index = thread.index
     nodes = {
         address: Node(
@@ -59,6 +59,7 @@ def lineage(thread: Thread) -> list[Node]:
             not {INTERRUPT, ERROR}.isdisjoint(index.writes.get(address, ())),
         )
         for address, entry in index.checkpoints.items()
+        if STUB not in entry.metadata
     }
     newest = {node: node.address.checkpoint_id for node in nodes.values()}
     for address, node in reversed(nodes.items()):

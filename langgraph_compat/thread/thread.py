@@ -23,6 +23,7 @@ from langgraph_compat.reader.thread_reader import ThreadReader
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import (
+    STUB,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -102,9 +103,9 @@ class Thread:
         return self.opened(self.conn.backend.load([address])[0])
 
     def record(self, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
-        """The checkpoint with this id, or without one the latest of the namespace."""
+        """The checkpoint with this id, or else the namespace's latest. A prune's stub counts as deleted."""
         found = self.conn.backend.get(self.thread_id, namespace, checkpoint_id)
-        return found and self.opened(found)
+        return None if found is None or STUB in found.metadata else self.opened(found)
 
     def opened(self, record: CheckpointRecord) -> CheckpointRecord:
         """The record with its checkpoint split into channels, or unchanged if the key cannot read the checkpoint."""

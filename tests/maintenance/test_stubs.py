@@ -8,8 +8,9 @@ from fixtures.pruned.generate import FOLDER, THREAD, prune_a_deep_agent
 from langgraph_compat import SQLSaver, copy_threads, export_archive, import_archive
 from langgraph_compat.errors import RefusedError
 from tests.maintenance.test_delta_pruning import write_file
-from tests.support import goldens, official_saver, run_sql
+from tests.support import cli, goldens, official_saver, run_sql
 from tests.support.savers import config
+from tests.support.viewer import client_for
 from tests.support.writing_agent import writing_agent
 
 
@@ -41,6 +42,15 @@ def test_the_official_saver_reads_and_continues_it(pruned, kind):
             official.prune(["t"])
         assert held(official) == held(saver) == (EXPECTED[0] * 2, "kept", ["/more.md", "/notes.md"])
         assert saver.verify() == []
+
+
+def test_the_commands_do_not_show_a_stub_as_an_empty_state(pruned):
+    [step] = json.loads(cli.run("history", pruned, "t", "--json").out)
+    assert "no longer stored" in cli.run("diff", pruned, "t").err
+    assert "has no checkpoint" in cli.run("show", pruned, "t", "--checkpoint", step["parent_id"]).err
+    with client_for(pruned) as client:
+        pages = "/thread?id=t", "/thread/changes?id=t", f"/thread?id=t&checkpoint={step['parent_id']}"
+        assert [client.get(page).status_code for page in pages] == [200, 200, 404]
 
 
 def test_it_is_copied_and_archived_whole(pruned, kind, make_database, tmp_path):

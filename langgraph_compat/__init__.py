@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from langgraph_compat.maintenance.automatic import Retention
     from langgraph_compat.saver.saver import SQLSaver
     from langgraph_compat.sessions.api import Sessions
-    from langgraph_compat.transfer.asynchronous import acopy_threads
-    from langgraph_compat.transfer.copy import copy_threads
+    from langgraph_compat.transfer.copy import acopy_threads, copy_threads
     from langgraph_compat.transfer.renames import Renames
 
 __all__ = [
@@ -42,7 +41,7 @@ _HOMES = {
     "Hints": "layouts.js.hints",
     "Renames": "transfer.renames",
     "Limits": "archive.limits",
-    "acopy_threads": "transfer.asynchronous",
+    "acopy_threads": "transfer.copy",
     "copy_threads": "transfer.copy",
     "export_archive": "archive.api",
     "import_archive": "archive.api",

@@ -35,11 +35,11 @@ class Allowance:
     def __init__(self, bounds: Bounds) -> None:
         self._bounds = bounds
         self._length = self._size = self._pieces = 0
-        # By hash. Each checkpoint repeats most of the one before, and counting is slower than importing.
+        # Counts of values are cached by hash, since each checkpoint repeats most of the one before.
         self._counts: dict[int, int] = {}
 
     def start(self, line: dict[str, Any], length: int) -> None:
-        """A new record, whose line has this length. Its base64 is counted before anything decodes it."""
+        """Start on a record whose line has this length, and count its base64 values before anything decodes them."""
         self._length, self._size, self._pieces = length, 0, 0
         if length <= self._bounds.record_values:
             return
@@ -56,10 +56,10 @@ class Allowance:
     def add_bytes(self, size: int) -> None:
         self._size += size
         if self._size > self._bounds.record_size:
-            raise InvalidInputError(self._bounds.passed("record_size"))
+            raise InvalidInputError(self._bounds.refusal_for("record_size"))
 
     def add_tree(self, head: compact.Head, pieces: Mapping[PieceId, bytes]) -> None:
-        """Each use of a piece counts as a value. A few pieces can name each other billions of times."""
+        """Count each use of a piece as a value, since a few pieces can name each other billions of times."""
         self.add_bytes(head.size)
         level = Counter[PieceId]()
         for height, own in reversed(list(enumerate(head.tops))):
@@ -81,7 +81,7 @@ class Allowance:
             self._count(values)
 
     def add_bundles(self, item: ThreadItem) -> None:
-        """Also raises `DamagedDataError` for a bundle that is not whole."""
+        """Count the pieces of the item's bundles. It raises `DamagedDataError` for a bundle that is not whole."""
         for value in _values_of(item):
             if isinstance(value, Serialized) and value.tag in compact.BUNDLE_TAGS:
                 self._add_bundle(value.data)
@@ -96,7 +96,7 @@ class Allowance:
         compact.unbundle(data)
 
     def _too_many(self) -> InvalidInputError:
-        return InvalidInputError(self._bounds.passed("record_values"))
+        return InvalidInputError(self._bounds.refusal_for("record_values"))
 
     def _count(self, values: Iterable[Value]) -> None:
         left = self._bounds.record_values

@@ -20,8 +20,9 @@ from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike
-from langgraph_compat.transfer.copy import Progress, Serializers, ThreadCopier, TransferReport, serde_of
+from langgraph_compat.transfer.copy import Progress, ThreadCopier, TransferReport
 from langgraph_compat.transfer.masking import Masking
+from langgraph_compat.transfer.serializers import Serializers, serde_of
 from langgraph_compat.wire import codec, json_codec
 from langgraph_compat.wire.records import CheckpointRecord, LayoutName, LooseWrites, Read, Serialized, ThreadItem, Value
 from langgraph_compat.wire.tagged_json import value_json
@@ -127,7 +128,7 @@ class _Writer:
             self.report.threads += 1
 
     def _channel_json(self, channel: str, value: Value) -> Line:
-        """Most channels are as they were in the checkpoint before."""
+        """A value as JSON. Each channel's last is cached, since most do not change between checkpoints."""
         stored = codec.as_serialized(value)
         if (last := self._last.get(channel)) is None or last[0] != stored:
             last = self._last[channel] = stored, value_json(stored)
@@ -188,7 +189,7 @@ def import_with(copier: ThreadCopier, reader: ArchiveReader, threads: Iterable[s
 
 @contextmanager
 def _repeatable(items: Iterator[ThreadItem], is_needed: bool) -> Iterator[Read]:
-    """A translation reads a thread more than once, and a pipe gives it only once."""
+    """The items as a `Read`. They are spooled if `is_needed`, since a translation reads a thread several times."""
     if not is_needed:
         # No `yield from`, which would close `items` with this reader and hide the rest of a refused thread.
         yield lambda: (item for item in items)

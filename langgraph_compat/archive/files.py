@@ -15,6 +15,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, cast
 
+from langgraph_compat._util import without_passwords
 from langgraph_compat.archive.limits import ARCHIVE, CHUNK, DOCUMENT, Bounds, Limits, has_more_values
 from langgraph_compat.archive.sqlite_files import is_sqlite_file
 from langgraph_compat.errors import InvalidInputError
@@ -31,14 +32,14 @@ codecs.register_error("langgraph-compat-mark", lambda error: (_UNDECODABLE, cast
 
 
 def name_of(file: File) -> str:
-    """The file as a message names it."""
+    """The file as a message names it. A database's URL may have been given in its place."""
     if isinstance(file, str | os.PathLike):
-        return "standard input" if file == _PIPE else repr(os.fsdecode(file))
+        return "standard input" if file == _PIPE else repr(without_passwords(os.fsdecode(file)))
     return "the file"
 
 
 class _Rewound(io.RawIOBase):
-    """A stream whose first bytes have been looked at. A pipe cannot seek, and may give a byte at a time."""
+    """A stream that shows its first four bytes and still gives them to its reader, since a pipe cannot seek."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self.start = stream, b""
@@ -98,9 +99,9 @@ def read_lines(
                     line = _long_line(line, text, bounds.record_size + 1)
                 size += len(line)
                 if len(line) - line.endswith("\n") > bounds.record_size:
-                    raise at_line(file, number, bounds.passed("record_size"))
+                    raise at_line(file, number, bounds.refusal_for("record_size"))
                 if size > bounds.record_size + bounds.expansion * stored.count:
-                    raise at_line(file, number, bounds.passed("expansion"))
+                    raise at_line(file, number, bounds.refusal_for("expansion"))
                 if _UNDECODABLE in line:
                     problem = f"it is not valid {encoding.removesuffix('-sig').upper()}"
                     raise at_line(
@@ -110,7 +111,7 @@ def read_lines(
                 if line := line.strip(" \t\n\ufeff\x1a"):
                     yield number, line
                 elif 2 * (blank := blank + 1) - number > bounds.blank_lines:
-                    raise at_line(file, number, bounds.passed("blank_lines"))
+                    raise at_line(file, number, bounds.refusal_for("blank_lines"))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise at_line(file, number + 1, "the gzip data is cut short or damaged. Copy the file again") from None
     except OSError as error:
@@ -139,7 +140,7 @@ def text_of(lines: Iterator[tuple[int, str]], file: File, limits: Limits | None)
     bounds, text, last, size, count = DOCUMENT.but(limits), io.StringIO(), 1, 0, 0
 
     def refusal(limit: str) -> InvalidInputError:
-        return InvalidInputError(f"Could not read {name_of(file)}: {bounds.passed(limit)}.")
+        return InvalidInputError(f"Could not read {name_of(file)}: {bounds.refusal_for(limit)}.")
 
     for number, line in lines:
         if (size := size + number - last + len(line)) > bounds.record_size:
@@ -200,7 +201,7 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
             stream.flush()
             os.fsync(stream.fileno())
         if path.exists():
-            # The mode means the same only with the same group and owner. Only root may give a file away.
+            # The old mode protects the file only under the old group and owner. Setting the owner needs root.
             with suppress(OSError, AttributeError):  # Windows has no chown
                 os.chown(temporary, -1, path.stat().st_gid)
                 os.chown(temporary, path.stat().st_uid, -1)

@@ -48,7 +48,7 @@ class Bounds:
             raise InvalidInputError(f"`limits` is a {type(limits).__name__}. Pass `Limits(record_size=...)`.")
         return replace(self, **{name: given for name, given in vars(limits).items() if given is not None})
 
-    def passed(self, name: str) -> str:
+    def refusal_for(self, name: str) -> str:
         """The phrase that refuses a file for this limit."""
         limit = f"{getattr(self, name):,}"
         problem = {
@@ -62,26 +62,26 @@ class Bounds:
 
 
 ARCHIVE = Bounds(record_size=2**28, record_values=4_000_000)
-# Another runtime's file is held whole, and compared with what an export would give.
+# Another runtime's file has lower limits, since it is held whole and compared with what an export would give.
 DOCUMENT = Bounds(record_size=2**26, record_values=1_000_000)
 
 
-def _marks(text: str) -> int:
+def _count_punctuation(text: str) -> int:
     return text.count(",") + text.count("[") + text.count("{")
 
 
 def has_more_values(text: str, limit: int) -> bool:
-    return len(text) > limit and _marks(text) > limit and json_values(text, limit) > limit
+    return len(text) > limit and _count_punctuation(text) > limit and json_values(text, limit) > limit
 
 
 def json_values(text: str, limit: int) -> int:
-    """Counted before parsing, as the commas and opening brackets outside strings. It stops once past `limit`."""
+    """Count JSON values without parsing, as the commas and opening brackets outside strings, up to `limit`."""
     count, in_string, carried = 0, 0, ""
     for start in range(0, len(text), CHUNK):
         chunk = (carried + text[start : start + CHUNK]).replace("\\\\", "").replace('\\"', "")
         carried = "\\" if chunk.endswith("\\") else ""
         parts = chunk.split('"')
-        if (count := count + _marks("".join(parts[in_string::2]))) > limit:
+        if (count := count + _count_punctuation("".join(parts[in_string::2]))) > limit:
             break
         in_string ^= (len(parts) - 1) % 2
     return count
@@ -89,7 +89,7 @@ def json_values(text: str, limit: int) -> int:
 
 @contextmanager
 def within_memory(name: str) -> Iterator[None]:
-    """For a machine with less memory than the limits allow for."""
+    """Turn a `MemoryError` into a refusal of the file, for a machine with less memory than the limits assume."""
     try:
         yield
     except MemoryError:

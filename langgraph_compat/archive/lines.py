@@ -61,7 +61,7 @@ def line_of(item: ThreadItem, channel_json: Callable[[str, Value], Line]) -> Lin
 
 
 def field_of(line: Line, key: str, kind: type[T]) -> T:
-    """Like every reader here, raises `InvalidInputError` with a phrase that the caller gives a line number."""
+    """A field of a line. As in all this module, an error has only a phrase, and the caller adds the line number."""
     value = line.get(key)
     if type(value) is not kind:
         problem = "is missing" if key not in line else f"is not {_KIND_NAMES[kind]}"
@@ -284,7 +284,7 @@ class ArchiveReader:
         self._number, text = found
         self._length = len(text)
         if has_more_values(text, self._bounds.record_values):
-            raise self._error(self._bounds.passed("record_values"))
+            raise self._error(self._bounds.refusal_for("record_values"))
         try:
             line = json.loads(text)
         except RecursionError:

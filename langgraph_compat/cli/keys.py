@@ -8,7 +8,7 @@ import typer
 from langgraph_compat.cli.options import key_from_environment
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.thread.thread import KEY_VARIABLE
-from langgraph_compat.transfer.copy import Serializers, serde_of
+from langgraph_compat.transfer.serializers import Serializers, serde_of
 
 NEW_KEY_VARIABLE = "LANGGRAPH_COMPAT_NEW_AES_KEY"
 

@@ -24,15 +24,16 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.thread.catalog import count_checkpoints
 from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.transfer.access import open_database
-from langgraph_compat.transfer.copy import Serializers, ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.renames import Renames
+from langgraph_compat.transfer.serializers import Serializers
 from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
 
 Lines: TypeAlias = Iterator[tuple[int, str]]
 
-# Also one that is reformatted or has lost its header, since the archive's reader explains those best.
+# This also matches an archive that is reformatted or has lost its header, which the archive's reader explains best.
 _ARCHIVE_START = re.compile(
     rf'\[?\s*\{{\s*("type":\s*"(header|checkpoint|writes|transcript\w*|thread_end|end)"|"format":\s*"{FORMAT}")'
 )

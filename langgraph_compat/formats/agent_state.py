@@ -68,7 +68,7 @@ def from_langchain(stored: Any, note: Note) -> list[dict[str, Any]]:
 
 
 def _is_native(item: Any) -> bool:
-    """A loop that saves through `Sessions` may keep its messages in this format already."""
+    """Whether a message is in this format already, as in a loop that saves through `Sessions`."""
     if not fits(item, MESSAGE) or len(item) > 2:
         return False
     return type(item["content"]) is str or all(block["type"] in _BLOCKS for block in item["content"])
@@ -79,7 +79,7 @@ def _kept(message: Message) -> dict[str, Any]:
 
 
 def _joins(before: Message, message: Message) -> bool:
-    """The results of one step share a user message, unless the file had them otherwise."""
+    """Whether two messages become one. A step's tool results share a user message, unless the file split them."""
     may_join = before.role == "tool" and message.role in ("tool", "user")
     return may_join and bool(_kept(message).get("joins", message.role == "tool"))
 
@@ -174,7 +174,7 @@ class AgentState(SingleState):
 
 
 def _todos(todos: Any, now: str) -> list[Any]:
-    """LangChain's own to-do lists have the same statuses, but no ids or times."""
+    """The to-do list with ids and times filled in, which LangChain's own lists lack."""
     if not fits(todos, list[_LANGCHAIN_TODO]):
         return []
     filled = [{"id": str(n), "createdAt": now, "updatedAt": now} | todo for n, todo in enumerate(todos, 1)]

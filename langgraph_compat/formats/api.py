@@ -20,9 +20,10 @@ from langgraph_compat.thread import catalog
 from langgraph_compat.thread.thread import Key, SealedError, Thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike
-from langgraph_compat.transfer.copy import Serializers, ThreadCopier, serde_of
+from langgraph_compat.transfer.copy import ThreadCopier
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Recoding, Staleness
+from langgraph_compat.transfer.serializers import Serializers, serde_of
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
@@ -131,7 +132,7 @@ class ParsedFile:
         return report
 
     def _has_states(self, db: Database, records: list[CheckpointRecord], recoding: Recoding) -> bool:
-        """A hidden thread cannot be exported, so the test is whether it has this file's states and no others."""
+        """Whether the thread has this file's states and no others. An encrypted one cannot be exported to compare."""
 
         def state(item: ThreadItem) -> int:
             if isinstance(item, CheckpointRecord) and isinstance(
@@ -148,7 +149,7 @@ class ParsedFile:
         return False
 
     def _is_in(self, db: Database) -> bool:
-        """Each import mints new ids, so the test is whether the thread gives this file back."""
+        """Whether an export of the thread gives this file. Rows cannot be compared, as each import makes new ids."""
         # A thread that is absent or cannot be exported is not this file.
         with suppress(InvalidInputError, RefusedError, DamagedDataError), _reading(db, self.thread_id) as thread:
             return validation.digest(self.format.from_thread(thread, ignore)) == validation.digest(self.document)

@@ -40,7 +40,7 @@ def _changes(old: Any, new: Any, path: list[Any]) -> Iterator[list[Any]]:
 
 
 def between(derived: Any, original: Any) -> Patch:
-    # As ASCII text, since JSONB changes numbers and rejects NUL.
+    # The changes are kept as ASCII text, since JSONB changes numbers and rejects NUL.
     return {"of": digest(derived), "changes": json.dumps(list(_changes(derived, original, [])), separators=(",", ":"))}
 
 
@@ -76,7 +76,7 @@ class Format(ABC):
 
     @abstractmethod
     def check(self, document: Any) -> None:
-        """Raises `FieldError`."""
+        """Raise `FieldError` unless the document is valid in this format."""
 
     @abstractmethod
     def thread_id(self, document: Any) -> str | None: ...

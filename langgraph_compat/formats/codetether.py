@@ -19,7 +19,7 @@ from langgraph_compat.wire.session_format import PENDING
 
 Outcome = Literal["succeeded", "failed", "unanswered", "unknown"]
 
-# In bytes, as codetether counts them.
+# These limits are in bytes, as codetether counts them.
 _BLOCKER_LIMIT, _ACTION_LIMIT = 200, 500
 _CARRY_ON = "Carry on towards the objective."
 _LINE_END = re.compile(r"\r?\n")
@@ -102,7 +102,7 @@ class Codetether(SingleState):
     SAVED = "created_at"
 
     def snapshot(self, thread: Thread, latest: CheckpointRecord, note: Note) -> Snapshot:
-        """A tool call that finished in the unfinished step must not be asked for again."""
+        """The state with the tool results of the unfinished step, so that those calls are not asked for again."""
         snapshot = snapshot_of(thread, latest, note)
         if type(stored := snapshot.messages) is not list or not latest.writes:
             return snapshot
@@ -150,7 +150,7 @@ class Codetether(SingleState):
 
 
 def _as_message(pending: Any) -> Any:
-    """A session's pending result is a tool message, or a `PendingWrite` of @compilr-dev/agents."""
+    """A session's pending result as a tool message. It may be a `PendingWrite` of @compilr-dev/agents."""
     match pending:
         case {"result": {"success": bool(succeeded)} as result} if "role" not in pending:
             return {

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from langgraph_compat.archive import files
 from langgraph_compat.errors import InvalidInputError
 
-# Told, as a phrase, about each thing that does not cross as it is.
+# A callback that is given a phrase about each thing that is dropped, changed or assumed.
 Note: TypeAlias = Callable[[str], None]
 
 # LangGraph's serializer stops at 255 levels, and a checkpoint adds some of its own.
@@ -100,7 +100,7 @@ _RFC_3339 = re.compile(r"(\d{4}-\d\d-\d\d[Tt ]\d\d:\d\d:)(\d\d)(?:\.(\d+))?([Zz]
 
 
 class FieldError(Exception):
-    """Its text is a clause that starts with the field. The caller adds the file and the format."""
+    """A field is invalid. The message is a clause that starts with the field, and the caller adds the file."""
 
 
 def nanoseconds(text: Any) -> int | None:
@@ -121,7 +121,7 @@ def utc_text(unix_ns: int, suffix: str = "Z", timespec: str = "microseconds") ->
 
 
 def require_version(document: Mapping[str, Any], supported: int) -> None:
-    """Before any other field, since another version may have others."""
+    """Check the version before the other fields, since another version may have different ones."""
     version = document.get("version")
     if type(version) not in (int, float) or version != supported:
         found = json.dumps(version)[:30] if "version" in document else "missing"

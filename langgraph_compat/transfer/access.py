@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, Union
+from contextvars import ContextVar, copy_context
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, Union
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.connector import Options
@@ -18,13 +19,14 @@ from langgraph_compat.errors import DatabaseError, InvalidInputError
 if TYPE_CHECKING:
     from langgraph_compat.saver.saver import SQLSaver
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 DatabaseLike: TypeAlias = Union[Target, "SQLSaver", Database]
 
 
 class AsyncCaller(NamedTuple):
-    """Who awaits the work that this thread does."""
+    """The event loop that awaits this thread's work, and whether it has cancelled that work."""
 
     loop: asyncio.AbstractEventLoop
     cancelled: threading.Event
@@ -36,6 +38,27 @@ async_caller: ContextVar[AsyncCaller | None] = ContextVar("langgraph_compat_asyn
 def stop_if_cancelled() -> None:
     if (caller := async_caller.get()) is not None and caller.cancelled.is_set():
         raise asyncio.CancelledError
+
+
+def awaitable(function: Callable[P, T], name: str) -> Callable[P, Coroutine[Any, Any, T]]:
+    """The async form of `function`. It runs in a thread, so the caller's loop is free to serve its connections."""
+
+    @wraps(function)
+    async def call(*args: P.args, **options: P.kwargs) -> T:
+        caller, context = AsyncCaller(asyncio.get_running_loop(), threading.Event()), copy_context()
+        context.run(async_caller.set, caller)
+        work = caller.loop.run_in_executor(None, context.run, partial(function, *args, **options))
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            # The open transaction must be rolled back before the caller goes on to close its connections.
+            caller.cancelled.set()
+            with suppress(Exception, asyncio.CancelledError):
+                await asyncio.shield(work)
+            raise
+
+    call.__name__ = call.__qualname__ = name
+    return call
 
 
 def open_database(target: object, schema: str | None, *, read_only: bool = False, must_exist: bool = False) -> Database:
@@ -103,7 +126,7 @@ def transaction(db: Database, *, write: bool) -> Iterator[Connection]:
     try:
         yield conn
     except BaseException as error:
-        # The pool must see the driver's own error, and must not take a broken pipe for one.
+        # The pool drops a connection by the driver's own error, so it gets that in place of our wrapper.
         cause = error.__context__ if isinstance(error, DatabaseError) and error.__context__ else error
         with suppress(Exception):
             db.call(lambda: manager.__exit__(type(cause), cause, None))

@@ -38,7 +38,7 @@ def _refusal(thread_id: str, reason: str, fix: str) -> RefusedError:
     )
 
 
-class _Added:
+class _TableAdditions:
     """One table's additions, as they concern one thread."""
 
     def __init__(self, conn: Connection, table: Table, thread_id: str) -> None:
@@ -54,7 +54,7 @@ class _Added:
         return self._admin.catalog(self._table, part)
 
     def _values(self) -> dict[Row, Row]:
-        """By key."""
+        """The values of the added columns in each of the thread's rows, by primary key."""
         if not self.columns:
             return {}
         shown = [self._admin.unconverted(_quoted(column.name)) for column in self.columns]
@@ -124,7 +124,7 @@ class _Added:
                 raise _refusal(self._thread_id, f"the column {self._table.name}.{column.name} {reason}", fix)
 
 
-def _by_column(tables: dict[_Added, dict[Row, Row]]) -> _ByColumn:
+def _by_column(tables: dict[_TableAdditions, dict[Row, Row]]) -> _ByColumn:
     values: _ByColumn = {}
     for table, rows in tables.items():
         for at, column in enumerate(table.columns):
@@ -135,7 +135,7 @@ def _by_column(tables: dict[_Added, dict[Row, Row]]) -> _ByColumn:
 @contextmanager
 def kept(conn: Connection, thread_id: str) -> Iterator[None]:
     """Around erasing a thread and writing it again, in one transaction: keep the additions, or refuse."""
-    tables = [_Added(conn, table, thread_id) for table in conn.thread_tables]
+    tables = [_TableAdditions(conn, table, thread_id) for table in conn.thread_tables]
     for table in tables:
         table.check_deletion()
     yield

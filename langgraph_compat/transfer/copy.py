@@ -9,7 +9,6 @@ from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from langgraph_compat.backends.base import Backend
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
@@ -23,6 +22,7 @@ from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames, unused_names
+from langgraph_compat.transfer.serializers import Serializers, serde_of, wrapped_serdes
 from langgraph_compat.transfer.sources import other_tables
 from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.writer import IncomingThread, write_threads
@@ -32,61 +32,11 @@ from langgraph_compat.wire.records import CheckpointRecord, LayoutName, Read, Th
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver
 
-    from langgraph_compat.serde.serializer import Serializer
-
-
-class Serializers:
-    """The `serde` at each end, or None for an end that is not a saver. `inner` are those that the source wraps."""
-
-    def __init__(
-        self, source: Any = None, target: Any = None, *, decrypt: bool = False, inner: Iterable[Any] = ()
-    ) -> None:
-        self._source: Serializer | None = None
-        self._target: Serializer | None = None
-        self.encrypts = self._guards_ciphertext = False
-        if target is None and not decrypt:
-            return
-        from langgraph.checkpoint.base import BaseCheckpointSaver
-
-        from langgraph_compat.serde import serializer
-        from langgraph_compat.transfer.secrecy import DECRYPT, Secrecy, secrecy_of
-
-        target = BaseCheckpointSaver.serde if target is None else target
-        before = max((secrecy_of(serde) for serde in (source, *inner) if serde is not None), default=Secrecy.READABLE)
-        after = secrecy_of(target)
-        if decrypt and after == Secrecy.ENCRYPTED:
-            raise InvalidInputError("decrypt=True asks for plain values, and the target's `serde` encrypts. Give one.")
-        if after < before and not decrypt:
-            raise RefusedError(
-                f"The source's `serde` {'encrypts' if before == Secrecy.ENCRYPTED else 'may encrypt'} its data and the "
-                f"target's does not, so nothing was copied. {DECRYPT}"
-            )
-        self.encrypts = after > Secrecy.READABLE and not decrypt
-        self._guards_ciphertext = after == Secrecy.READABLE and not decrypt
-        self._source = None if source is None else serializer.Serializer(source, False)
-        # With no `serde` at either end, a saver stands for its database, as in a backup made without the key.
-        if decrypt or target is not BaseCheckpointSaver.serde or not getattr(self._source, "is_transparent", True):
-            self._target = serializer.Serializer(target, False)
-
-    def recoding(self, thread_id: str, backend: type[Backend], masking: Masking) -> Recoding:
-        if self._target is None:
-            return Recoding(masking)
-        from langgraph_compat.transfer.reserializing import SerializerRecoding
-
-        return SerializerRecoding(
-            self._source, self._target, thread_id, backend, masking, self.encrypts, self._guards_ciphertext
-        )
-
-
-def serde_of(database: Any) -> Any:
-    return getattr(database, "serde", None)
-
-
-# Told how many more checkpoints are done.
+# A callback that is given the number of further checkpoints done.
 Progress: TypeAlias = Callable[[int], None]
 
 _FAILURES_SHOWN = 10
-# An official Postgres saver takes no lock, and each of its writes spoils a rewrite of that thread.
+# How often a thread is tried. An official Postgres saver takes no lock, so any of its writes can undo a rewrite.
 _ATTEMPTS = 5
 
 
@@ -97,12 +47,12 @@ class TransferReport:
     written: int = 0
     replaced: int = 0
     unchanged: int = 0
-    # In the threads that were written or replaced.
+    # These two count the rows of the threads that were written or replaced.
     checkpoints: int = 0
     writes: int = 0
     # Pending interrupts whose id is different in the other language, or under the new names.
     interrupts: list[InterruptChange] = field(default_factory=list)
-    # Those that `accept_loss` let through.
+    # The losses that `accept_loss` let through.
     losses: list[Loss] = field(default_factory=list)
     # Threads whose encrypted or custom values took a form that the official savers cannot read.
     needs_our_saver: list[str] = field(default_factory=list)
@@ -152,7 +102,7 @@ class ThreadCopier:
         self._has_leftovers = False
 
     def expect_leftovers(self, source: Database) -> None:
-        """In place, an earlier run may have encrypted every thread, and been stopped before it cleared the file."""
+        """Have `finish` wipe a file that is encrypted in place, since an earlier run may have stopped before that."""
         self._has_leftovers = self._serializers.encrypts and not self.dry_run and leftovers.is_one_file(source, self.db)
 
     def forget_failure(self, thread_id: str) -> None:
@@ -226,7 +176,7 @@ class ThreadCopier:
             self._damaged.add(thread_id)
 
     def move_from(self, source: Source, thread_id: str) -> None:
-        """The thread is read before the target is locked, since the source may need that database too."""
+        """Store a thread of another saver. It is read before the target is locked, since both may use one database."""
         try:
             thread = source.read(thread_id)
             if thread.losses and not self.accept_loss:
@@ -344,7 +294,7 @@ def copy_threads(
         # If neither end has schemas, the source gets it, so that its error explains why it cannot be used.
         source_schema = schema if target_schema is None or access.takes_schema(source) else None
     with (
-        _opened(source, source_schema, graph) as origin,
+        _open_source(source, source_schema, graph) as origin,
         access.database_for(target, target_schema, write=True) as db,
     ):
         copier = ThreadCopier(
@@ -363,7 +313,10 @@ def copy_threads(
         return copier.finish()
 
 
-def _opened(source: Any, schema: str | None, graph: GraphLike | None) -> AbstractContextManager[Database | Source]:
+acopy_threads = access.awaitable(copy_threads, "acopy_threads")
+
+
+def _open_source(source: Any, schema: str | None, graph: GraphLike | None) -> AbstractContextManager[Database | Source]:
     if not access.is_other_saver(source):
         return access.database_for(source, schema, write=False)
     if schema is not None:
@@ -376,8 +329,6 @@ def _opened(source: Any, schema: str | None, graph: GraphLike | None) -> Abstrac
 def _serializers(source: Any, origin: Database | Source, target: Any, decrypt: bool) -> Serializers:
     if isinstance(origin, Database):
         return Serializers(serde_of(source), serde_of(target), decrypt=decrypt)
-    from langgraph_compat.transfer.secrecy import wrapped_serdes
-
     # Another saver gives its values decrypted. A target with no serializer gets them as that saver would store them.
     stored_by = serde_of(target if decrypt or hasattr(target, "serde") else origin)
     return Serializers(serde_of(origin), stored_by, decrypt=decrypt, inner=wrapped_serdes(source))
@@ -412,38 +363,38 @@ def copy_with(
                 _copy_live_thread(copier, source, thread_id)
 
 
-class _Found(NamedTuple):
+class _ThreadState(NamedTuple):
     stored_as: Layout
     rows: dict[str, int]
 
 
-def _look(thread_id: str, conn: Connection) -> _Found | None:
+def _state_of(thread_id: str, conn: Connection) -> _ThreadState | None:
     if not catalog.has_thread(conn, thread_id):
         return None
-    return _Found(layout_of(conn, thread_id), rows_open_to_others(conn, thread_id))
+    return _ThreadState(layout_of(conn, thread_id), rows_open_to_others(conn, thread_id))
 
 
 def _copy_live_thread(copier: ThreadCopier, source: Database, thread_id: str) -> None:
     """A thread that is deleted meanwhile is skipped. One that failed while it changed is tried again."""
-    look = partial(source.call, partial(source.read, partial(_look, thread_id)))
-    found = look()
+    current_state = partial(source.call, partial(source.read, partial(_state_of, thread_id)))
+    state = current_state()
     for _ in range(_ATTEMPTS):
-        if found is None:
+        if state is None:
             return
         copier.forget_failure(thread_id)
         try:
-            _copy_thread(copier, source, thread_id, found.stored_as)
+            _copy_thread(copier, source, thread_id, state.stored_as)
         except InvalidInputError:
-            if look() is None:
+            if current_state() is None:
                 return
             raise
-        if thread_id not in copier.report.failed or found == (found := look()):
+        if thread_id not in copier.report.failed or state == (state := current_state()):
             return
 
 
 def _copy_thread(copier: ThreadCopier, source: Database, thread_id: str, stored_as: Layout) -> None:
     with ExitStack() as stack:
-        # Taken at the first read, when the target's thread is locked, so a conversion in place misses no write.
+        # The snapshot starts at the first read, once the target's thread is locked, so a copy in place misses no write.
         snapshot = cache(lambda: stack.enter_context(access.transaction(source, write=False)))
 
         def read() -> Iterator[ThreadItem]:

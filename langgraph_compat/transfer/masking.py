@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 class Masking:
     def __init__(self, keep: Iterable[str] | None = None, *ends: object) -> None:
-        """It also keeps the `keep_metadata` of each of `ends` that is one of our savers."""
+        """The keys in `keep` are not masked, nor is the `keep_metadata` of each of `ends` that is a `SQLSaver`."""
         self.keep = {keep} if isinstance(keep, str) else set(keep or ())
         self.keep.update(*(getattr(getattr(end, "_compat", None), "kept", ()) for end in ends))
         self._found: set[str] = set()
@@ -25,7 +25,7 @@ class Masking:
         return after
 
     def item(self, item: T) -> T:
-        """The item itself, if it has nothing to mask."""
+        """The item with its metadata masked. It is the same object if there is nothing to mask."""
         if isinstance(item, CheckpointRecord) and (after := self.metadata(item.metadata)) is not item.metadata:
             return replace(item, metadata=after)
         return item

@@ -35,7 +35,7 @@ class Renames:
 
 
 def applying_in(names: Mapping[str, str], graph_path: str) -> dict[str, str]:
-    """`graph_path` has the old names of the nodes that lead to the graph."""
+    """The new names that apply in one graph. `graph_path` has the old names of the nodes that lead to it."""
     chosen = {old: new for old, new in names.items() if "|" not in old}
     for old, new in names.items():
         path, bar, name = old.rpartition("|")
@@ -50,7 +50,7 @@ def entry_for(names: Mapping[str, str], graph_path: str, old: str) -> str:
 
 
 def unused_names(renames: Renames, used: Collection[tuple[str, str]]) -> list[str]:
-    """A misspelled old name renames nothing, and its threads would end silently."""
+    """A note for each old name that no thread has, since the threads of a misspelled name would end silently."""
     return [
         f"no thread shows a {word} {old!r}, so check its spelling unless it was renamed before"
         for kind, word in WORDS.items()

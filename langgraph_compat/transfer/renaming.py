@@ -1,7 +1,7 @@
 """A thread under new names for its nodes and state keys, in the language that it has."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from langgraph_compat.layouts.js.hints import Hints, hints_of
 from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.resolvers import StreamResolver
 from langgraph_compat.layouts.js.stock import recognition
+from langgraph_compat.layouts.js.stock.differences import CALL_WITH_STATE
 from langgraph_compat.layouts.js.task_ids import TaskInputs, graph_path
 from langgraph_compat.layouts.js.task_matching import StepTasks, task_losses
 from langgraph_compat.layouts.js.translate import add_chained, translate_thread
-from langgraph_compat.transfer.renamed_graph import RenamedGraph
 from langgraph_compat.transfer.renames import WORDS, Renames, applying_in, entry_for
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, language_of, other
@@ -42,7 +42,7 @@ from langgraph_compat.wire.records import (
     values_in,
 )
 from langgraph_compat.wire.triggers import BRANCH_PREFIX, START
-from langgraph_compat.wire.values import JOIN_PREFIX
+from langgraph_compat.wire.values import JOIN_PREFIX, Ext
 
 _REMEDY = "To rename it all the same, pass --accept-loss (accept_loss=True)."
 _UNSEEN_JOIN = (
@@ -56,12 +56,15 @@ _NOT_IN_GRAPH = "a new name that nothing would read, since the graph given has n
 _FIXED_NAME = "the {} {!r} of a stock agent{}, which would not read another name; "
 _LIMIT_IT = 'limit the old name to one graph, as in "|old" or "review|old", or to the threads of that graph'
 _FIXED = {"nodes": recognition.is_fixed_node, "keys": recognition.is_fixed_key}
+# A function that gives a dict its new keys. It gets the node's name if the dict is the argument of a Send.
+_Rekey = Callable[[dict[str, Any], str | None], dict[str, Any]]
+_LIBRARIES = ("langchain", "langchain_core", "langgraph")
 
 
 def renamed_thread(
     thread_id: str, read: Read, renames: Renames, layout: Layout | None, target: type[Backend], options: Translation
 ) -> Iterator[ThreadItem]:
-    """The names are those that the source has, so they change before the language does."""
+    """The thread renamed, and then translated, since the old names are spelled as the source has them."""
     renaming_options = options._replace(report=TranslationReport())
     translating_options = options._replace(report=TranslationReport())
     renamer = _ThreadRenamer(thread_id, read, renames, target, renaming_options)
@@ -90,22 +93,22 @@ class _ThreadRenamer:
     ) -> None:
         self._thread_id, self._read, self._renames = thread_id, read, renames
         self._target, self._options = target, options
-        self._given = hints_of(options.hints)
+        self._given_hints = hints_of(options.hints)
         self._nodes: dict[str, set[str]] = defaultdict(set)
         self._keys: dict[str, set[str]] = defaultdict(set)
         self._agents: set[str] = set()
         self._namings: dict[str, Naming] = {}
         self._language: Language = "python"
         self._is_paused = False
-        self._survey()
+        self._collect_names()
         self._to = other(self._language)
-        self._misfits: list[tuple[str, str]] = []
+        self._unfit_names: list[tuple[str, str]] = []
         # Whether the rows show an old name. Those of @task functions are only inside hashes.
         self._shows_old_name = self._check_names("nodes", self._nodes)
         if self._check_names("keys", self._keys) and self._is_hand_built:
             self._shows_old_name = True
 
-    def _survey(self) -> None:
+    def _collect_names(self) -> None:
         self._is_hand_built = False
         has_agents_names = any(
             is_fixed(old.rpartition("|")[2]) for kind, is_fixed in _FIXED.items() for old in self._names(kind)
@@ -165,13 +168,13 @@ class _ThreadRenamer:
                 if (new := applying[old]) in present and new not in applying:
                     raise self._collision(kind, old, new, inside)
                 self._note_use(kind, path, old)
-                graphs = self._given.triggers if kind == "nodes" else self._given.channels
+                graphs = self._given_hints.triggers if kind == "nodes" else self._given_hints.channels
                 declared = graphs.get(self._new_path(path))
                 channel = BRANCH_PREFIX + old if kind == "nodes" else old
                 if declared and new not in declared:
-                    self._misfits.append((channel, _NOT_IN_GRAPH.format(WORDS[kind], new, inside) + _LIMIT_IT))
+                    self._unfit_names.append((channel, _NOT_IN_GRAPH.format(WORDS[kind], new, inside) + _LIMIT_IT))
                 elif not declared and path in self._agents and _FIXED[kind](old):
-                    self._misfits.append((channel, _FIXED_NAME.format(WORDS[kind], old, inside) + _LIMIT_IT))
+                    self._unfit_names.append((channel, _FIXED_NAME.format(WORDS[kind], old, inside) + _LIMIT_IT))
         return found
 
     def _new_path(self, path: str) -> str:
@@ -179,19 +182,19 @@ class _ThreadRenamer:
         return "|".join(self.naming("|".join(parts[:at])).node(part, self._to) for at, part in enumerate(parts))
 
     def _applying(self, kind: str, path: str) -> dict[str, str]:
-        """A name that only the new graph has used stays, also where the mapping is read backwards."""
+        """The renames for one graph, without those that are done already, which a reverse lookup would undo."""
         applying, used = applying_in(self._names(kind), path), (self._nodes if kind == "nodes" else self._keys)[path]
         return {old: new for old, new in applying.items() if old in used or new not in used or new in applying}
 
     def naming(self, path: str) -> Naming:
-        """For the graph at this path of old names."""
+        """The old and new names of the graph at this path of old names."""
         if path not in self._namings:
             nodes, keys = self._applying("nodes", path), self._applying("keys", path)
-            self._namings[path] = RenamedGraph(nodes, keys, self._language, partial(self._rekeyed, path))
+            self._namings[path] = _RenamedGraph(nodes, keys, self._language, partial(self._rekeyed, path))
         return self._namings[path]
 
     def _rekeyed(self, path: str, fields: dict[str, Any], node: str | None) -> dict[str, Any]:
-        """A Send's argument is its target's input, so a name with that node's path wins."""
+        """The dict under its new keys. A Send's argument is its target's input, so a name with that path wins."""
         keys, target = self._renames.keys, f"{path}|{node}" if path else node
         sources: dict[str, str] = {}
         for old in fields:
@@ -205,8 +208,8 @@ class _ThreadRenamer:
         return {new: fields[old] for new, old in sources.items()}
 
     def _old_hints(self) -> Hints:
-        """Those given describe the new graph."""
-        given, back = self._given, self._language
+        """The caller's hints, which describe the new graph, under the old names."""
+        given, back = self._given_hints, self._language
 
         def old(path: str) -> tuple[str, Naming]:
             parts: list[str] = []
@@ -228,13 +231,13 @@ class _ThreadRenamer:
         return Hints([naming.node(task, back) for naming in namings for task in given.tasks], joins, triggers)
 
     def possible_tasks(self, namespace: str) -> list[str]:
-        """A name that is no node's may be a function's. Steps want it as their Python side spells it."""
+        """The renamed names that no node has, which may be @task functions, as `StepTasks` spells them for Python."""
         path = graph_path(namespace)
         applying = self._applying("nodes", path).items()
         return [old if self._language == "python" else new for old, new in applying if old not in self._nodes[path]]
 
     def changes_seen_from_python(self) -> list[InterruptChange]:
-        """Python has ids of its own for the interrupts of a thread in JS form. Call it after `items`."""
+        """The changes to Python's own ids for the interrupts of a thread in JS form. Call it after `items`."""
         report = self._options.report
         if not (self._language == "js" and self._is_paused and report.is_renamed):
             return []
@@ -244,19 +247,19 @@ class _ThreadRenamer:
             deque(translate_thread(read, "python", self._target, options), maxlen=0)
             return {change.old_id: change.new_id for change in options.report.interrupts}
 
-        before, after = python_ids(self._read, self._old_hints()), python_ids(self.items, self._given)
+        before, after = python_ids(self._read, self._old_hints()), python_ids(self.items, self._given_hints)
         js_ids = {change.old_id: change.new_id for change in report.interrupts}
         changes = ((old, after.get(js_ids.get(js, js), old)) for js, old in before.items())
         return [InterruptChange(self._thread_id, old, new) for old, new in changes if old != new]
 
     def items(self) -> Iterator[ThreadItem]:
-        """A refusal comes at the end, as in a translation. Reading them twice adds nothing to the report."""
-        # A step wants the names of its Python side.
-        hints = self._old_hints() if self._language == "python" else self._given
+        """The renamed items. A refusal comes after the last, and reading them twice adds nothing to the report."""
+        # Hints name the Python side of a step, which is the old graph only for a thread in Python's form.
+        hints = self._old_hints() if self._language == "python" else self._given_hints
         resolver = _Resolver(self._read, self._language, hints, self)
         losses, changes, last_steps = Losses(self._thread_id), dict[str, str](), list[_LastStep]()
-        for misfit in self._misfits:
-            losses.add(*misfit)
+        for unfit in self._unfit_names:
+            losses.add(*unfit)
         for stored in self._read():
             item = _split(stored)
             if isinstance(item, CheckpointRecord | LooseWrites):
@@ -301,14 +304,14 @@ class _ThreadRenamer:
             renamed = renaming.renamed_writes(resolver, step, writes, to)
             metadata = renaming.renamed_metadata(resolver, metadata, names, to)
             self._note_functions(step, graph_path(record.address.namespace), writes)
-            kept_notes, lost_notes = _notes(step, writes)
+            kept_notes, lost_notes = _task_id_notes(step, writes)
             if is_latest:
                 last_steps.append(_LastStep(step, writes, renamed, lost_notes))
                 if not record.address.namespace:
                     changes.update(renamed.interrupt_ids)
             # A finished step's delta writes are replayed in the order that they were first applied in.
             replayed = set() if is_latest else resolver.delta_channels[record.address.namespace]
-            writes = self._ordered(step, writes, renamed.writes, replayed) + kept_notes
+            writes = self._in_replay_order(step, writes, renamed.writes, replayed) + kept_notes
             writes = stored.writes if _rows(writes) == _rows(record.writes) else self._ranked(writes, replayed)
         else:
             writes = stored.writes
@@ -320,7 +323,7 @@ class _ThreadRenamer:
         )
 
     def _note_functions(self, step: StepTasks, path: str, writes: tuple[Write, ...]) -> None:
-        """The name of a @task or an @entrypoint shows only once a task's id has matched it."""
+        """Record the renamed @task and @entrypoint functions, whose names show only once a task's id matches one."""
         for task in filter(None, map(step.known, {write.task_id for write in writes})):
             if (names := step.naming.nodes(task.name)).python != names.js:
                 self._shows_old_name = True
@@ -338,11 +341,11 @@ class _ThreadRenamer:
                 if renamed.unknown_interrupts:
                     losses.add(INTERRUPT, UNKNOWN_INTERRUPT)
 
-    def _ordered(
+    def _in_replay_order(
         self, step: StepTasks, old: tuple[Write, ...], new: tuple[Write, ...], replayed: set[str]
     ) -> tuple[Write, ...]:
         """Writes are applied by task path, so where new names sort differently, the tasks keep their old paths."""
-        if self._language == "js":  # Its SQLite saver stores no paths.
+        if self._language == "js":  # the SQLite saver of LangGraph.js stores no task paths
             old = tuple(w._replace(task_path=w.task_path or step.path_of(w.task_id, "js")) for w in old)
         paths: dict[str, str] = {}
         for write in bookkeeping.in_apply_order(write for write in old if write.channel in replayed):
@@ -368,7 +371,7 @@ def _rows(writes: tuple[Write, ...]) -> set[tuple[object, ...]]:
     return {write[1:] for write in writes}
 
 
-def _notes(step: StepTasks, writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[str]]:
+def _task_id_notes(step: StepTasks, writes: tuple[Write, ...]) -> tuple[tuple[Write, ...], list[str]]:
     """The JS layout's notes of Python's task ids that still hold, and the nodes of the others."""
     kept, lost = [], list[str]()
     for note in filter(task_ids.is_note, writes):
@@ -386,10 +389,10 @@ class _Resolver(StreamResolver):
         super().__init__(read, other(language), hints)
 
     def _note_agent(self, record: CheckpointRecord) -> None:
-        """A rename is of the names that are stored, whatever graph they belong to."""
+        """Stock agents are not recognised here, since a rename applies to the stored names of any graph."""
 
     def _new_step(self, inputs: TaskInputs, namespace: PerLanguage[str]) -> StepTasks:
-        """Guessing is slow where it fails, and only the latest step's results are picked up again."""
+        """Only the latest step guesses at @task names, since that is slow and no earlier step is resumed."""
         stored, hints = namespace.of(self._source), self._hints
         if self._latest.get(stored) == inputs.checkpoint_id:
             hints = replace(hints, tasks=[*hints.tasks, *self._renamer.possible_tasks(stored)])
@@ -401,3 +404,32 @@ class _Resolver(StreamResolver):
     def segment(self, namespace: PerLanguage[str], name: str) -> PerLanguage[str]:
         naming = self._renamer.naming(graph_path(namespace.of(self._source)))
         return naming.nodes(naming.stored_node(name))
+
+
+class _RenamedGraph(Naming):
+    """One graph's names, also inside values whose fields are state keys. `nodes` and `keys` map old names to new."""
+
+    def __init__(self, nodes: Mapping[str, str], keys: Mapping[str, str], language: Language, rekey: _Rekey) -> None:
+        if language == "js":
+            nodes, keys = ({new: old for old, new in names.items()} for names in (nodes, keys))
+        super().__init__(nodes, keys, language)
+        self._rekey = rekey
+
+    def state(self, state: Any, to: Language) -> Any:
+        return self._renamed(state, None)
+
+    def argument(self, node: str, argument: Any, to: Language) -> Any:
+        return self._renamed(argument, node)
+
+    def _renamed(self, value: Any, node: str | None) -> Any:
+        """Rename the keys of a dict, dataclass or model, but not the fields of a message, document or tool call."""
+        match value:
+            case {"__type": kind, "state": state} if kind == CALL_WITH_STATE:
+                return {**value, "state": self._renamed(state, node)}
+            case {"lc": 1 | 2, "type": str()} | {"type": "tool_call", "name": _, "args": _}:
+                return value
+            case dict():
+                return self._rekey(value, node)
+            case Ext(payload=[str(module), name, dict(fields), *rest]) if module.partition(".")[0] not in _LIBRARIES:
+                return Ext(value.code, [module, name, self._rekey(fields, node), *rest])
+        return value

@@ -18,8 +18,7 @@ from langgraph_compat.backends.bulk import SENDS
 from langgraph_compat.errors import CompatError, DamagedDataError, RefusedError, SerializationError
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.transfer.masking import Masking
-from langgraph_compat.transfer.recoding import Recoding, Staleness, fingerprint, spelled
-from langgraph_compat.transfer.secrecy import DECRYPT
+from langgraph_compat.transfer.recoding import DECRYPT, Recoding, Staleness, canonical_text, fingerprint
 from langgraph_compat.upgrade import compact_v1
 from langgraph_compat.wire import codec, compact, msgpack_codec, sqlite_document
 from langgraph_compat.wire.compact import has_one_key
@@ -39,18 +38,19 @@ from langgraph_compat.wire.records import (
 from langgraph_compat.wire.session_format import IMPORT_MARK, MARK
 
 _WHOLE = "(the whole checkpoint)"
-# An object on its way to a custom serializer. No reader lets this tag in, so only our own pickles are loaded.
+# The tag of a pickled object on its way to a custom serializer. Stored values with this tag are refused, so only
+# pickles that this process made are loaded.
 _OBJECT = "compat-object"
 _PREVIEWS = ("last_user_message", "last_assistant_message")
 
 
 @cache
-def _stock(pickles: bool = False) -> Serializer:
+def _stock_serializer(pickles: bool = False) -> Serializer:
     return Serializer(JsonPlusSerializer(pickle_fallback=pickles), False)
 
 
 def without_values(metadata: Metadata) -> Metadata:
-    """Metadata is never encrypted, so a saver that hides its values quotes none of them there."""
+    """The metadata without the keys that quote the state, since metadata is never encrypted."""
     kept = {key: value for key, value in metadata.items() if key != "writes"}
     if isinstance(mark := kept.get(MARK), dict) and isinstance(derived := mark.get("derived"), dict):
         kept[MARK] = mark | {"derived": {key: value for key, value in derived.items() if key not in _PREVIEWS}}
@@ -74,15 +74,15 @@ def _tag_of(serializer: Serializer, value: Any, address: Address) -> str | None:
         return None
 
 
-def _unordered(code: int, data: bytes) -> Any:
+def _with_sorted_sets(code: int, data: bytes) -> Any:
     """A msgpack extension, with a set's members in an order that does not depend on the set's history."""
     try:
-        payload = ormsgpack.unpackb(data, ext_hook=_unordered, option=ormsgpack.OPT_NON_STR_KEYS)
+        payload = ormsgpack.unpackb(data, ext_hook=_with_sorted_sets, option=ormsgpack.OPT_NON_STR_KEYS)
     except ValueError:
         return code, data
     match payload:
         case ["builtins", "set" | "frozenset" as kind, list(members)]:
-            return kind, sorted(map(spelled, members))
+            return kind, sorted(map(canonical_text, members))
     return code, payload
 
 
@@ -109,14 +109,14 @@ class SerializerRecoding(Recoding):
         self._first: dict[str, ThreadItem] = {}
 
     def from_source(self, items: Iterable[ThreadItem]) -> Iterator[ThreadItem]:
-        # The target's serializer reads what an interrupted change of key has done, and its own archives.
-        plain = None if self.target.has_stock_bytes else _stock()
+        # The target's serializer is tried too, for its own archives and for threads that an interrupted run re-keyed.
+        plain = None if self.target.has_stock_bytes else _stock_serializer()
         return super().from_source(
             self._opened("source", items, _Opener(self, [self.source, self.target, plain], None))
         )
 
     def from_target(self, items: Iterable[ThreadItem], staleness: Staleness | None = None) -> Iterator[ThreadItem]:
-        plain = None if self.target.has_stock_bytes else _stock()
+        plain = None if self.target.has_stock_bytes else _stock_serializer()
         opener = _Opener(self, [self.target, self.source, plain], staleness)
         return super().from_target(self._opened("target", items, opener), staleness)
 
@@ -133,7 +133,7 @@ class SerializerRecoding(Recoding):
             return value
         if value.tag == _OBJECT:
             return pickle.loads(value.data)
-        reader = self.source if self.source is not None and self.source.has_stock_bytes else _stock()
+        reader = self.source if self.source is not None and self.source.has_stock_bytes else _stock_serializer()
         return reader.loads_plain(value, self._address, channel)
 
     def serialized(self, channel: str, value: Serialized) -> Serialized:
@@ -170,13 +170,13 @@ class SerializerRecoding(Recoding):
 
     def _comparable(self, channel: str, value: Value) -> Serialized:
         """The same bytes for equal objects, whichever serializer they came through."""
-        tag, data = _stock(True).dumps_plain(live := self._object(channel, value), self._address, channel)
+        tag, data = _stock_serializer(True).dumps_plain(live := self._object(channel, value), self._address, channel)
         if tag == "pickle":  # one more round, since a pickle records which equal strings were one object
             return Serialized(tag, pickle.dumps(pickle.loads(pickle.dumps(live))))
         if tag != "msgpack":
             return Serialized(tag, data)
-        raw = ormsgpack.unpackb(data, ext_hook=_unordered, option=ormsgpack.OPT_NON_STR_KEYS)
-        return Serialized(tag, spelled(raw).encode())
+        raw = ormsgpack.unpackb(data, ext_hook=_with_sorted_sets, option=ormsgpack.OPT_NON_STR_KEYS)
+        return Serialized(tag, canonical_text(raw).encode())
 
 
 class _Opener:
@@ -202,7 +202,7 @@ class _Opener:
         if isinstance(item, LooseWrites):
             return LooseWrites(address, writes)
         metadata = without_values(item.metadata) if self._recoding.hides else item.metadata
-        self._note_stale(self._recoding.hides and spelled(metadata) != spelled(item.metadata))
+        self._note_stale(self._recoding.hides and canonical_text(metadata) != canonical_text(item.metadata))
         record = CheckpointRecord(address, item.parent_id, self._checkpoint(item), metadata, writes)
         return self._with_sends(record)
 
@@ -222,7 +222,7 @@ class _Opener:
         return Checkpoint(checkpoint.fields, values)
 
     def _with_sends(self, record: CheckpointRecord) -> CheckpointRecord:
-        """Reading Postgres leaves out an old checkpoint's Sends if its parent's writes are encrypted."""
+        """The record with its parent's Sends, which reading Postgres leaves out while they are encrypted."""
         checkpoint, (_, namespace, checkpoint_id) = record.checkpoint, record.address
         if isinstance(checkpoint, Serialized) or checkpoint.v >= 4:
             return record
@@ -246,7 +246,7 @@ class _Opener:
         for reader in self._readers:
             try:
                 result = self._read(reader, value, address, channel)
-            except Exception as error:  # each cipher and serializer has its own
+            except Exception as error:  # each cipher and serializer has its own error classes
                 errors.append(error)
                 continue
             if self._recoding.guards_ciphertext and "+" in value.tag:
@@ -257,7 +257,7 @@ class _Opener:
             if errors:  # a few bytes can parse under two serializers, and the one that just worked is the likelier
                 self._readers.sort(key=lambda other: other is not reader)
             if self._staleness is not None:
-                self._judge(self._staleness, reader, value, address, channel)
+                self._check_staleness(self._staleness, reader, value, address, channel)
             self._last[channel] = value, result
             return result
         ours = next((error for error in errors if isinstance(error, CompatError)), None)
@@ -285,14 +285,16 @@ class _Opener:
         if self._target.has_stock_bytes:
             return self._target.dumps_plain(live, address, channel)
         if channel != _WHOLE:
-            return self._carried(live, address, channel)
+            return self._as_object_value(live, address, channel)
         fields = {**live, "channel_values": None}
         if fields.get(SENDS):
-            fields[SENDS] = msgpack_codec.unpack(_stock().dumps_plain(fields[SENDS], address, TASKS).data)
-        return Checkpoint(fields, {name: self._carried(v, address, name) for name, v in live["channel_values"].items()})
+            fields[SENDS] = msgpack_codec.unpack(_stock_serializer().dumps_plain(fields[SENDS], address, TASKS).data)
+        return Checkpoint(
+            fields, {name: self._as_object_value(v, address, name) for name, v in live["channel_values"].items()}
+        )
 
     def _loaded(self, reader: Serializer, plain: Serialized, address: Address, channel: str) -> Any:
-        """A custom serializer can make a wrong value of LangGraph's own bytes, with no error."""
+        """Load a value, unless a custom serializer would misread LangGraph's own bytes, which raises no error."""
         if reader.has_stock_bytes or not _is_stock(plain):
             return reader.loads_plain(plain, address, channel)
         probes: tuple[Any, ...] = ([], b"", bytearray(), None)
@@ -303,13 +305,15 @@ class _Opener:
                 return live
         raise ValueError("Another serializer wrote it.")
 
-    def _carried(self, live: Any, address: Address, channel: str) -> Serialized:
-        """LangGraph's own form would turn a tuple into a list, which the target's serializer may not."""
+    def _as_object_value(self, live: Any, address: Address, channel: str) -> Serialized:
+        """Pickle an object for the target's serializer, since LangGraph's own form would turn a tuple into a list."""
         if channel == TASKS and type(live).__name__ == "Send":
-            return _stock(True).dumps_plain(live, address, channel)  # an old checkpoint's Sends are compared with it
+            return _stock_serializer(True).dumps_plain(
+                live, address, channel
+            )  # an old checkpoint's Sends are compared with it
         return Serialized(_OBJECT, pickle.dumps(live))
 
-    def _judge(
+    def _check_staleness(
         self, staleness: Staleness, reader: Serializer, value: Serialized, address: Address, channel: str
     ) -> None:
         """Write the value again: another tag shows that it is stale, and the same bytes that it is not."""
@@ -333,5 +337,5 @@ class _Opener:
         try:
             self._read(source or target, value, address, channel)
         except Exception:
-            return  # it is under a key that the source lacks, which is the new one
+            return  # the source cannot read the value, so it is under the new key
         staleness.may_be_stale = True

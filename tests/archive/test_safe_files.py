@@ -125,3 +125,10 @@ def test_a_new_file_is_private_and_an_old_one_keeps_its_mode(tmp_path, request, 
         export_archive(saver, tmp_path / "a.jsonl")
         export_file(saver, tmp_path / "b.json", thread_id="t", format="rust")
         assert modes() == [0o664] * 2
+
+
+@pytest.mark.parametrize("function", [import_archive, export_archive])
+def test_a_url_in_place_of_the_file_is_named_without_its_password(sqlite_path, function):
+    with pytest.raises(InvalidInputError, match=r"app:\*\*\*@db") as raised:
+        function(sqlite_path, "postgresql://app:hunter2@db/agents")
+    assert "hunter2" not in str(raised.value)

@@ -23,7 +23,7 @@ def _hash(data: bytes, seed: int = 0) -> int:
 
 
 class _Ledger:
-    """Integers by integer, which move to a temporary file once there are many."""
+    """A map of integers to integers, which moves to a temporary file once it is large."""
 
     def __init__(self) -> None:
         self._recent: dict[int, int] = {}
@@ -58,7 +58,7 @@ def _variant(version: Version, number: int) -> Version:
 
 
 class BlobVersions:
-    """Follows one thread's checkpoints. The same checkpoints in the same order get the same versions."""
+    """Gives one thread's blobs distinct versions. The same checkpoints in the same order get the same versions."""
 
     def __init__(self) -> None:
         self._ledger = _Ledger()

@@ -2,20 +2,48 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from langgraph_compat.wire.losses import Losses
-from langgraph_compat.wire.records import ThreadItem
+from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, ThreadItem, updates_in
 
 
 @dataclass
 class SourceThread:
-    # In the order of `read_thread`. Empty if the source has no such thread.
+    # The items are in the order of `read_thread`, and are empty if the source has no such thread.
     items: list[ThreadItem]
     # What would make the copy behave differently from the source. It needs `accept_loss`.
     losses: Losses
     # What the source does not hold or cannot give, as phrases that name no thread.
     notes: list[str] = field(default_factory=list)
+
+    def uncount_lost_writes(self) -> None:
+        """Take a `DeltaChannel`'s deleted writes out of LangGraph's counters, and note it. Parents must come first.
+
+        The source goes on without those writes. Our saver would take counters that include them for damage.
+        """
+        lost: dict[Address, dict[str, int]] = {}
+        for place, record in enumerate(self.items):
+            if not isinstance(record, CheckpointRecord) or not isinstance(record.checkpoint, Checkpoint):
+                continue
+            counters = record.metadata.get(DELTA_COUNTERS)
+            counted = (
+                {name: updates_in(record.metadata, name) for name in counters} if isinstance(counters, dict) else {}
+            )
+            inherited = lost.get(record.address._replace(checkpoint_id=record.parent_id or ""), counted)
+            lost[record.address] = gone = {
+                name: min(count, counted[name])
+                for name, count in inherited.items()
+                if count and counted.get(name) and name not in record.checkpoint.channel_values
+            }
+            if gone and isinstance(counters, dict):
+                left = {name: [counted[name] - count, *counters[name][1:]] for name, count in gone.items()}
+                self.items[place] = replace(record, metadata=record.metadata | {DELTA_COUNTERS: counters | left})
+                self.notes += (
+                    f"the source had deleted the writes of a DeltaChannel, {name!r}, which lacks them there as "
+                    "in the copy"
+                    for name in gone
+                )
 
 
 class Source(ABC):

@@ -22,9 +22,9 @@ class Caller:
         held = getattr(saver, "__dict__", {}).values()
         self._own_loop = next((loop for loop in held if isinstance(loop, asyncio.AbstractEventLoop)), None)
         # An async saver's sync methods only pass the call to its loop, and wait for ever if that has stopped.
-        self.is_async = self._has("alist") and (self._own_loop is not None or not self._has("list"))
+        self.is_async = self._overrides("alist") and (self._own_loop is not None or not self._overrides("list"))
 
-    def _has(self, method: str) -> bool:
+    def _overrides(self, method: str) -> bool:
         return getattr(type(self.saver), method, None) is not getattr(BaseCheckpointSaver, method, None)
 
     def wait(self, start: Callable[[], Awaitable[T]]) -> T:
@@ -43,27 +43,29 @@ class Caller:
             return loop.run_until_complete(run())
         return asyncio.run_coroutine_threadsafe(run(), loop).result()
 
-    def _either(self, method: str, sync: Callable[[Any], T], start: Callable[[Any], Awaitable[T]]) -> T:
+    def _sync_or_async(self, method: str, sync: Callable[[Any], T], start: Callable[[Any], Awaitable[T]]) -> T:
         access.stop_if_cancelled()
         with self._errors():
             if not self.is_async:
                 try:
                     return sync(getattr(self.saver, method))
                 except NotImplementedError:
-                    if not self._has(f"a{method}"):
+                    if not self._overrides(f"a{method}"):
                         raise
             return self.wait(lambda: start(getattr(self.saver, f"a{method}")))
 
     def call(self, method: str, *args: Any, **options: Any) -> Any:
-        return self._either(method, lambda call: call(*args, **options), lambda call: call(*args, **options))
+        return self._sync_or_async(method, lambda call: call(*args, **options), lambda call: call(*args, **options))
 
     def listed(self, config: Any, keep: Callable[[Any], U]) -> list[U]:
-        """`keep` of each tuple. The listing is read to its end first, since it may hold the saver's lock."""
+        """Apply `keep` to each listed tuple. The listing is read to its end, since it may hold the saver's lock."""
 
         async def collect(tuples: AsyncIterator[Any]) -> list[U]:
             return [keep(one) async for one in tuples]
 
-        return self._either("list", lambda call: list(map(keep, call(config))), lambda call: collect(call(config)))
+        return self._sync_or_async(
+            "list", lambda call: list(map(keep, call(config))), lambda call: collect(call(config))
+        )
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
 _PACKAGES = "langgraph.checkpoint."
-# The most that the Redis saver's `list` gives. It does not say that there are more.
+# The Redis saver's `list` stops at this many checkpoints, and does not say that there are more.
 REDIS_LISTS = 10_000
 
 
@@ -41,7 +41,7 @@ def package_of(saver: object) -> str:
 
 
 def thread_ids(caller: Caller) -> list[Any] | None:
-    """Not for a subclass, whose `list` may hide other tenants' threads or rename its own."""
+    """The ids in the saver's storage. None for a subclass, whose `list` may hide or rename threads."""
 
     def ask() -> list[Any] | None:
         match package_of(saver := caller.saver):
@@ -94,7 +94,7 @@ def _optional(ask: Callable[[], T | None]) -> T | None:
 
 
 def _rows(caller: Caller, text: str, args: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-    """Through the saver's own cursor, and so under its lock."""
+    """Run a query through the saver's own cursor, which takes the saver's lock."""
     saver = caller.saver
     is_sqlite = package_of(saver) == "sqlite"
 

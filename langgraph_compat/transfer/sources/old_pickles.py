@@ -1,4 +1,4 @@
-"""Loading the pickles of LangGraph's first releases, whose classes have changed since. Only on the user's word."""
+"""Loading the pickles of LangGraph's first releases, whose classes have changed since. It needs `allow_pickle`."""
 
 import io
 import pickle

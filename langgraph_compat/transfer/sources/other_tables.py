@@ -16,7 +16,6 @@ from langgraph_compat.db.schema import OtherTablesError
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
-from langgraph_compat.transfer.sources import lost_writes
 from langgraph_compat.transfer.sources.base import Source, SourceThread
 from langgraph_compat.wire import codec, ids, postgres_document, sqlite_document
 from langgraph_compat.wire.losses import Losses
@@ -35,7 +34,7 @@ T = TypeVar("T")
 
 
 def source_for(db: Database, allow_pickle: bool) -> Source | None:
-    """None if the database has the usual tables."""
+    """The source that reads this database's older tables, or None if it has the usual ones."""
     try:
         db.call(lambda: db.read(lambda _: None))
     except OtherTablesError as found:
@@ -44,7 +43,7 @@ def source_for(db: Database, allow_pickle: bool) -> Source | None:
 
 
 def _of_thread(tables: Tables, name: str, *wanted: str | None) -> Any:
-    """None stands for a column that this release's table lacks, and `x::text` for a document."""
+    """Select a thread's rows. In `wanted`, None is a column that the table lacks, and `x::text` a document."""
     found = table(name, column("thread_id"), schema=tables.schema)
     cells = (
         null() if cell is None else cast(column(cell[:-6]), Text) if cell.endswith("::text") else column(cell)
@@ -116,12 +115,12 @@ class _Shallow(_OtherTables):
                 LooseWrites(Address(*address[:2], at), in_order(group)) for at, group in groups if at > checkpoint.id
             )
             thread.items += [record, *later]
-        lost_writes.uncount(thread)
+        thread.uncount_lost_writes()
         return thread
 
 
 def _with_sends(checkpoint: Checkpoint, applied: list[Write], thread: SourceThread) -> Checkpoint:
-    """Before format 4, a checkpoint's Sends are only in its parent's writes."""
+    """The checkpoint with its Sends, which before format 4 are only in its parent's writes."""
     sends = [write.value for write in applied if write.channel == TASKS]
     if checkpoint.v >= 4 or not sends:
         return checkpoint
@@ -158,7 +157,7 @@ class _ThreadTs(_OtherTables):
         checkpoints.sort(key=lambda row: _checkpoint_id(row[0]))
         for step, (thread_ts, parent_ts, data, stored_metadata) in enumerate(checkpoints):
             address = Address(thread_id, "", _checkpoint_id(thread_ts))
-            checkpoint = _as_of_today(self._value(data, address), address)
+            checkpoint = _in_current_format(self._value(data, address), address)
             given = self._value(stored_metadata, address) if stored_metadata else None
             # LangGraph reads `step` when it goes on, and the first releases stored no metadata.
             metadata = {"source": "loop", "step": step} | (
@@ -187,7 +186,7 @@ class _ThreadTs(_OtherTables):
 
 
 def _checkpoint_id(thread_ts: str) -> str:
-    """A time as an id would sort after every later checkpoint. The same time always gives the same id."""
+    """An id made from the time, and always the same one. The time itself would sort after every later id."""
     if ids.time_of(thread_ts) is not None:
         return thread_ts
     try:
@@ -201,8 +200,8 @@ def _checkpoint_id(thread_ts: str) -> str:
     return minted[:19] + str(uuid.uuid5(uuid.NAMESPACE_OID, thread_ts))[19:]
 
 
-def _as_of_today(stored: Serialized, address: Address) -> Checkpoint:
-    """With its id, and with versions that compare with the strings that a saver gives next."""
+def _in_current_format(stored: Serialized, address: Address) -> Checkpoint:
+    """The checkpoint with its id, and with versions that compare with the strings that a saver gives next."""
     if not isinstance(checkpoint := sqlite_document.split(stored), Checkpoint):
         raise DamagedDataError(f"The pickle of {address} holds no checkpoint. Restore the row from a backup.")
 

@@ -16,7 +16,7 @@ from langgraph_compat.wire.records import SPECIAL_WRITE_INDEX, CheckpointRecord,
 
 
 def as_stored(writes: Sequence[Write], positions: Collection[Position]) -> tuple[Write, ...] | None:
-    """None unless the positions are those of exactly these writes."""
+    """The writes with their stored paths and indices, or None unless the positions match exactly these writes."""
     free = defaultdict[tuple[str, str], list[Position]](list)
     for position in sorted(positions, reverse=True):
         free[position.task_id, position.channel].append(position)
@@ -29,7 +29,7 @@ def as_stored(writes: Sequence[Write], positions: Collection[Position]) -> tuple
 
 
 def derived(record: CheckpointRecord, hints: Hints) -> tuple[Write, ...]:
-    """A task's id is a hash of its path, so each task that can follow the checkpoint is tried."""
+    """The writes with paths worked out. A task's id is a hash of its path, so each possible task is tried."""
     paths: dict[str, str] = {}
     with suppress(DamagedDataError):  # a custom serializer's bytes
         namespace = record.address.namespace

@@ -18,7 +18,7 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import as_json
 from langgraph_compat.serde.serializer import Serializer
-from langgraph_compat.transfer.sources import known_savers, lost_writes, pending_writes
+from langgraph_compat.transfer.sources import known_savers, pending_writes
 from langgraph_compat.transfer.sources.base import Source, SourceThread
 from langgraph_compat.transfer.sources.calling import Caller
 from langgraph_compat.wire import codec
@@ -48,7 +48,7 @@ _NUMBERED = "the source replays some writes to a DeltaChannel out of task order;
 _LOOSE = "writes whose checkpoint was never stored are left behind, since the source does not give them"
 
 
-class _Reading:
+class _StrictSerde:
     """Stands in for LangGraph's serializer, which gives plain data, and no error, for a class that it cannot load.
 
     A saver that does not look inside values gets each object as its bytes. Another gets the object or an error.
@@ -84,16 +84,16 @@ class SaverSource(Source):
     def __init__(self, saver: Any, hints: Hints) -> None:
         self._hints = hints
         self.description = f"The source {type(saver).__name__}"
-        # What the items' values are in, less any cipher.
+        # The serializer whose bytes the items hold, without any cipher.
         self.serde = _portable(saver.serde)
         self._serializer = Serializer(self.serde, False)
         self._plain = self._caller = Caller(saver)
-        self._reading: _Reading | None = None
-        # LangGraph's `with_allowlist` makes such a twin too. One with a finalizer would close the connection.
+        self._reading: _StrictSerde | None = None
+        # The saver is read through a shallow copy, as in `with_allowlist`, unless a finalizer would close it.
         is_stock = self.serde is saver.serde and self._serializer.has_stock_bytes
         if is_stock and "serde" in vars(saver) and not hasattr(saver, "__del__"):
             twin = copy.copy(saver)
-            twin.serde = self._reading = _Reading(saver.serde, not known_savers.is_published(saver))
+            twin.serde = self._reading = _StrictSerde(saver.serde, not known_savers.is_published(saver))
             self._caller = Caller(twin)
         # A saver in memory keeps an id that is not text as it was given.
         self._ids: dict[str, Any] = {}
@@ -185,7 +185,7 @@ class SaverSource(Source):
         return latest.address == newest and _write_names(latest) == _write_names(records[newest])
 
     def _dumped(self, value: Any, address: Address, channel: str) -> Serialized:
-        """Most values are those of the checkpoint before, and are held once."""
+        """Serialize a value. Equal bytes are held once, since most values repeat the checkpoint before."""
         dumped = self._serializer.dumps_plain(value, address, channel)
         return self._seen.setdefault(dumped, dumped)
 
@@ -238,7 +238,7 @@ class SaverSource(Source):
             for channel in self._other_histories(records, latest, deltas):
                 thread.losses.add(channel, "a DeltaChannel that the source rebuilds from other writes than it lists")
         thread.items += [*records.values(), *self._transcripts(records.values())]
-        lost_writes.uncount(thread)
+        thread.uncount_lost_writes()
         return thread
 
     def _other_histories(self, records: _Records, latest: Address, deltas: list[str]) -> Iterator[str]:
@@ -259,7 +259,7 @@ class SaverSource(Source):
                 yield channel
 
     def _transcripts(self, records: Iterable[CheckpointRecord]) -> Iterator[ThreadItem]:
-        """The contract does not tell where a transcript forked, so each is stored with all its entries."""
+        """Each transcript with all its entries, since the contract does not tell where one forked."""
         heads: dict[tuple[str, str, str], int] = {}
         for record in records:
             for transcript_id, head in filter(None, map(codec.transcript_ref, _values(record).values())):

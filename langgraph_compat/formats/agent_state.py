@@ -8,11 +8,12 @@ from langgraph_compat.formats import base
 from langgraph_compat.formats.base import SingleState
 from langgraph_compat.formats.fields import Fields, Time, chosen_by, fits, record
 from langgraph_compat.formats.state import Snapshot
-from langgraph_compat.formats.validation import Note, ignore, utc_text
+from langgraph_compat.formats.validation import Note, utc_text
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message, is_text
 from langgraph_compat.wire.plain import plain
+from langgraph_compat.wire.values import ignore
 
 # A key of `response_metadata`. It travels with its message, so a signature outlives later turns and prunes.
 _KEPT = "compat_agent_state_1"

@@ -14,7 +14,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.formats import validation
 from langgraph_compat.formats.summary import summary_of
-from langgraph_compat.formats.validation import FieldError, ignore
+from langgraph_compat.formats.validation import FieldError
 from langgraph_compat.reader.stream import read_thread
 from langgraph_compat.thread import catalog
 from langgraph_compat.thread.thread import Key, SealedError, Thread
@@ -27,6 +27,7 @@ from langgraph_compat.transfer.serializers import Serializers, serde_of
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
+from langgraph_compat.wire.values import ignore
 
 if TYPE_CHECKING:
     from langgraph_compat.formats.base import Format

@@ -11,12 +11,13 @@ from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.formats import fields, validation
 from langgraph_compat.formats.fields import Fields, fits, record
 from langgraph_compat.formats.state import Builder, Snapshot, clamped, import_mark, note_dropped_rows, snapshot_of
-from langgraph_compat.formats.validation import Note, digest, ignore, storable
+from langgraph_compat.formats.validation import Note, digest, storable
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import session_format
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import CheckpointRecord, Metadata
+from langgraph_compat.wire.values import ignore
 
 # What a thread's state does not hold of a file, so that an export can give the file back.
 #

@@ -9,13 +9,14 @@ from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats.base import SingleState
 from langgraph_compat.formats.fields import Fields, Time, UInt64
 from langgraph_compat.formats.state import Snapshot, snapshot_of
-from langgraph_compat.formats.validation import Note, ignore, utc_text
+from langgraph_compat.formats.validation import Note, utc_text
 from langgraph_compat.thread.messages import MESSAGES, MessageEntry, Update, add_messages, entries_at
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages, msgpack_codec
 from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.session_format import PENDING
+from langgraph_compat.wire.values import ignore
 
 Outcome = Literal["succeeded", "failed", "unanswered", "unknown"]
 

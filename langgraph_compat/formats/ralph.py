@@ -6,8 +6,9 @@ from langgraph_compat.errors import RefusedError
 from langgraph_compat.formats.base import SingleState
 from langgraph_compat.formats.fields import Fields, Int64, Time
 from langgraph_compat.formats.state import Snapshot
-from langgraph_compat.formats.validation import Note, ignore, utc_text
+from langgraph_compat.formats.validation import Note, utc_text
 from langgraph_compat.wire import messages
+from langgraph_compat.wire.values import ignore
 
 
 class Ralph(SingleState):

@@ -18,7 +18,7 @@ from langgraph_compat.formats.state import (
     note_dropped_rows,
     snapshot_of,
 )
-from langgraph_compat.formats.validation import Note, ignore, nanoseconds, storable, utc_text
+from langgraph_compat.formats.validation import Note, nanoseconds, storable, utc_text
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages
@@ -26,6 +26,7 @@ from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import DELTA_COUNTERS, CheckpointRecord, Metadata, Version
 from langgraph_compat.wire.session_format import IMPORT_MARK, is_plain_key
+from langgraph_compat.wire.values import ignore
 
 NAME = "rust"
 # Rust's own channels each hold a whole state, and `__start__` would start a Python graph, so they are renamed.

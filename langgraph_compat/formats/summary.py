@@ -10,13 +10,14 @@ from langgraph_compat.thread import tasks
 from langgraph_compat.thread.brief import as_json, place_of, shortened
 from langgraph_compat.thread.messages import EDIT_NOTICE, MESSAGES, NO_RESULT, REJECTION, flattened, update_of
 from langgraph_compat.thread.tasks import EDITS, RunState
-from langgraph_compat.thread.thread import Thread, as_plain, ignore
+from langgraph_compat.thread.thread import Thread, as_plain
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message
 from langgraph_compat.wire.records import (
     ERROR,
     RESUME,
 )
+from langgraph_compat.wire.values import ignore
 
 _CODETETHER_KEYS = (
     "original_objective",

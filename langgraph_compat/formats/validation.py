@@ -19,10 +19,6 @@ MAX_DEPTH = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def ignore(_: str) -> None:
-    """A `Note` for work whose losses do not reach the user."""
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:

@@ -15,7 +15,7 @@ from langgraph_compat.db.remnants import PrunedError
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
-from langgraph_compat.thread.thread import Thread, as_plain, ignore
+from langgraph_compat.thread.thread import Thread, as_plain
 from langgraph_compat.wire import codec, msgpack_codec
 from langgraph_compat.wire import messages as shapes
 from langgraph_compat.wire.records import (
@@ -25,7 +25,7 @@ from langgraph_compat.wire.records import (
     Value,
     updates_in,
 )
-from langgraph_compat.wire.values import Ext, RawExt
+from langgraph_compat.wire.values import Ext, RawExt, ignore
 
 MESSAGES = "messages"
 # The one channel of a graph whose whole state is a list of messages.

@@ -34,7 +34,7 @@ from langgraph_compat.wire.records import (
     values_in,
 )
 from langgraph_compat.wire.tagged_json import to_json, value_json
-from langgraph_compat.wire.values import Code, Ext
+from langgraph_compat.wire.values import Code, Ext, ignore
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -60,10 +60,6 @@ UNREADABLE = (SealedError, DamagedDataError, PrunedError)
 
 class _Plaintext(Serialized):
     """A value that the key has decrypted. It must not be decrypted again, or be mistaken for stored plaintext."""
-
-
-def ignore(_: str) -> None:
-    """Takes the reports of lossy conversions, which do not matter for a value that is only shown."""
 
 
 def as_plain(raw: Any) -> Any:

@@ -100,6 +100,10 @@ def constructor(name: str, argument: list[Any], method: str | None = None) -> di
     return {"lc": 2, "type": "constructor", "id": [name], "method": method, "args": [argument], "kwargs": {}}
 
 
+def ignore(_: str) -> None:
+    """An `OnLoss` for conversions whose losses do not matter, or are reported elsewhere."""
+
+
 def is_undefined(value: Any) -> bool:
     return type(value) is dict and value.get("lc") == 2 and value.get("type") == "undefined"
 

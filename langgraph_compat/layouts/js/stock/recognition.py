@@ -25,6 +25,7 @@ from langgraph_compat.wire.records import (
     values_in,
 )
 from langgraph_compat.wire.triggers import BRANCH_PREFIX
+from langgraph_compat.wire.values import ignore
 
 _STOCK_NODES = (
     *(name for pair in differences.NODES.items() for name in pair if name not in MODEL),
@@ -155,7 +156,7 @@ def naming_of(record: CheckpointRecord, is_agent: bool) -> Naming:
 
     def edits() -> Value:
         # Losses are ignored here, since they are reported when the channel itself is translated.
-        return held[EDITS] if in_js else value_to_js(EDITS, held[EDITS], lambda _: None)
+        return held[EDITS] if in_js else value_to_js(EDITS, held[EDITS], ignore)
 
     return naming_for(checkpoint.fields, is_agent, edits if EDITS in held else None)
 

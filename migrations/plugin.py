@@ -16,7 +16,7 @@ import sqlalchemy as sa
 logger = logging.getLogger("alembic.langgraph_compat")
 
 CONTENT_TABLES = ("compat_pieces", "compat_transcripts", "compat_transcript_entries")
-OWN_TABLES = (*CONTENT_TABLES, "compat_thread_locks", "compat_schema_version", "compat_filler")
+OWN_TABLES = (*CONTENT_TABLES, "compat_thread_locks", "compat_runs", "compat_schema_version", "compat_filler")
 # An application may have a table of its own under such a name, so these are told by their columns too.
 OFFICIAL_TABLES = {
     "checkpoints": {"thread_id", "checkpoint_ns", "checkpoint"},

@@ -1,7 +1,6 @@
 """One borrowed connection, the same to every operation whichever driver is behind it."""
 
 import logging
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,6 +17,7 @@ from langgraph_compat.errors import SchemaError
 if TYPE_CHECKING:
     from langgraph_compat.backends.admin import Admin
     from langgraph_compat.backends.base import Backend
+    from langgraph_compat.db.schema import SchemaState
 
 _statements = logging.getLogger("langgraph_compat.sql")
 
@@ -95,8 +95,8 @@ class Connection(ABC):
     # Set while `tables` only assumes that the search path leads to the right ones. That is safe for the official
     # tables, as it is for the official saver. Ours could be another tenant's, so this looks before they are used.
     locate: Callable[["Connection"], None] | None = None
-    # Set once no other schema is found to keep rows in our own tables here. None can start to.
-    hosts_no_strays: threading.Event | None = None
+    # What is known of `tables`, unless `locate` is set or they are being inspected.
+    schema: "SchemaState | None" = None
     # An engine's `schema_translate_map`.
     schema_map: Mapping[str | None, str | None] = {}
     # True if the connection came with a transaction open.
@@ -152,6 +152,12 @@ class Connection(ABC):
         if self.locate:
             self.locate(self)
         return self.extra_tables == "usable"
+
+    def can_use(self, name: str) -> bool:
+        """For one of our own tables, by its attribute name in `Tables`. A role may lack one that a migration added."""
+        if self.locate:
+            self.locate(self)
+        return self.schema is not None and self.schema.can_use(getattr(self.tables, name))
 
     def _check_extra_tables(self, fills: bool) -> None:
         if not self.has_extra_tables and (fills or self.extra_tables == "absent"):

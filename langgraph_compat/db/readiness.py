@@ -102,7 +102,7 @@ class Readiness:
             raise SchemaError(f"{self._connector.description} is read-only or too old to write to. {MIGRATE}")
         tables = found.tables
         conn.tables = tables if found.has_task_path else tables_for(tables.backend, tables.schema, False)
-        conn.extra_tables, conn.hosts_no_strays = found.extra_tables, found.hosts_no_strays
+        conn.extra_tables, conn.schema = found.extra_tables, found
 
     def _first_use(self) -> Intent:
         follows = self._connector.follows_search_path or self._options.read_only or self._options.must_exist

@@ -17,7 +17,7 @@ from langgraph_compat.errors import DatabaseError, SchemaError
 logger = logging.getLogger("langgraph_compat")
 
 # Listed here so that opening a current database need not import Alembic. A test compares the two.
-REVISIONS = ("0001", "0002")
+REVISIONS = ("0001", "0002", "0003")
 _MIGRATION_WAIT = 120.0
 # Another starter, ours or official, made the same object first, or held a lock that we needed.
 _LOST_RACE = ("23505", "42P07", "42701", "42P06", "42710", "55P03")
@@ -36,6 +36,7 @@ class SchemaState:
     official_migration: int | None = None
     # The tables in which row-level security keeps this role from other tenants' rows.
     secured: frozenset[str] = frozenset()
+    # Set once no other schema is found to keep rows in our own tables here. None can start to.
     hosts_no_strays: threading.Event = field(default_factory=threading.Event, compare=False)
 
     def _has(self, tables: list[Any]) -> bool:
@@ -56,13 +57,20 @@ class SchemaState:
         has_tenants = any(table.name in self.secured for table in self.tables.official)
         return "unsecured" if has_tenants and any(t.name not in self.secured for t in self.tables.extra) else "usable"
 
+    def can_use(self, table: Table) -> bool:
+        """Whether this role may read one of our own tables, and sees no other tenant's rows in it."""
+        is_shared = any(other.name in self.secured for other in self.tables.official) and table.name not in self.secured
+        return (
+            self.has_extra_tables and table.name in self.columns and table.name not in self.unreadable and not is_shared
+        )
+
     @cached_property
     def has_task_path(self) -> bool:
         return "task_path" in self.columns.get(self.tables.writes.name, ())
 
     @property
     def is_whole(self) -> bool:
-        return self.has_task_path and self._has([*self.tables.official, *self.tables.extra, self.tables.locks])
+        return self.has_task_path and self._has([*self.tables.official, *self.tables.extra, *self.tables.leases])
 
     @property
     def is_current(self) -> bool:
@@ -108,7 +116,7 @@ def _official_migration(tables: Tables) -> Any:
 def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> SchemaState:
     """Read the schema, and refuse one that is not ours to use. Issues no DDL."""
     tables = conn.tables
-    owned = [*tables.official, *tables.extra, tables.locks]
+    owned = [*tables.official, *tables.extra, *tables.leases]
     rows = conn.admin.columns([*(table.name for table in owned), VERSION_TABLE, *conn.admin.ledgers])
     columns: dict[str, set[str]] = {}
     for table_name, column, *_ in rows:
@@ -132,7 +140,7 @@ def inspect(conn: Connection, last_migration: int = LAST_OFFICIAL_MIGRATION) -> 
                 f"{min(missing)!r}. Use another database, or another Postgres schema with `schema=`."
             )
     secured = {name for name, _, _, is_secured, _ in rows if is_secured}
-    for table in tables.extra:
+    for table in (*tables.extra, tables.runs):
         # With a tenant column outside the key, one tenant's piece would block another's, unseen.
         added = [is_key for name, column, _, _, is_key in rows if name == table.name and column not in table.c]
         if added and not any(added):

@@ -57,7 +57,7 @@ def compiled(statement: Statement, tables: Tables, options: tuple[Hashable, ...]
     result: Any = statement(tables, *options).compile(dialect=tables.dialect.compiler)
     constants = {name: bind.value for bind, name in result.bind_names.items() if not bind.required}
     text = str(result)
-    uses = any(table.name in text for table in (*tables.extra, tables.locks))
+    uses = any(table.name in text for table in (*tables.extra, *tables.leases))
     names = tables.dialect.compiler.identifier_preparer
     fills = any(f"INSERT INTO {names.format_table(table)} " in text for table in tables.extra)
     return Compiled(text, tuple(result.positiontup), constants, uses, fills)

@@ -84,6 +84,14 @@ class Tables:
         self.locks = Table(
             "compat_thread_locks", meta, *_key("thread_id"), *_text("holder"), Column("expires_at", Double)
         )
+        self.runs = Table(
+            "compat_runs",
+            meta,
+            *_key("thread_id", "slot"),
+            *_text("token", "kind", "state", "since", "request_key", "metadata"),
+            Column("expires_at", Double),
+            Column("yields_at", Double),
+        )
         self.ledger = Table(LEDGER_TABLE, meta, Column("v", Integer, primary_key=True))
         self.version = Table(VERSION_TABLE, meta, *_key("version_num"))
 
@@ -92,6 +100,8 @@ class Tables:
         self.value_data = self.values.c[backend.value_data_column]
         self.official = [*dict.fromkeys([self.checkpoints, self.writes, self.values])]
         self.extra = [self.transcripts, self.entries, self.pieces]
+        # These say who works on a thread, and are no part of it.
+        self.leases = [self.locks, self.runs]
 
 
 @lru_cache(maxsize=256)

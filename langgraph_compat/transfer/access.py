@@ -103,6 +103,7 @@ class _RelayedConnection(Connection):
     def __init__(self, db: Database, conn: Connection) -> None:
         self._database, self._conn = db, conn
         self.tables, self.extra_tables = conn.tables, conn.extra_tables
+        self.schema = conn.schema
         self.in_callers_transaction = conn.in_callers_transaction
         self.inherited, self.in_transaction = conn.inherited, True
 

@@ -48,12 +48,11 @@ FROM pg_class WHERE oid = to_regclass(quote_ident($1::text) || '.compat_pieces')
 
 def check_no_strays(conn: Connection, thread_id: str) -> None:
     """Refuse to change a thread whose rows in our own tables may be those of another schema's thread."""
-    known = conn.hosts_no_strays
-    if not conn.has_extra_tables or (known is not None and known.is_set()):
+    if not conn.has_extra_tables or (conn.schema and conn.schema.hosts_no_strays.is_set()):
         return
     guests = conn.execute(_GUESTS, (conn.tables.schema,))
-    if not guests and (known := conn.hosts_no_strays) is not None:
-        known.set()
+    if not guests and conn.schema:
+        conn.schema.hosts_no_strays.set()
 
     def has_rows(table: Table) -> bool:
         statement = f"SELECT 1 FROM {sql.quoted(table)} WHERE thread_id = $1::text LIMIT 1"

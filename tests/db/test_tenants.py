@@ -100,7 +100,7 @@ def leave_in_public(postgres_url):
         own[name] = [count(postgres_url, f"{name}.{table}") for table in EXTRA]
         for table in EXTRA:
             run_sql(postgres_url, f"INSERT INTO {table} SELECT * FROM {name}.{table} ON CONFLICT DO NOTHING")
-        gone = (*EXTRA, "compat_thread_locks", "compat_schema_version")
+        gone = (*EXTRA, "compat_thread_locks", "compat_runs", "compat_schema_version")
         run_sql(postgres_url, f"DROP TABLE {', '.join(f'{name}.{table}' for table in gone)}")
     as_first_release(postgres_url)
     return own

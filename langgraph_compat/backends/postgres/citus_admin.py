@@ -82,7 +82,7 @@ class CitusAdmin(PostgresAdmin):
             )
         if not (start or self.is_distributed()):
             return []
-        by_thread = [*tables.official, *tables.extra, tables.locks]
+        by_thread = [*tables.official, *tables.extra, *tables.leases]
         if start:
             _check_suitable(self.conn, by_thread)
         found = []

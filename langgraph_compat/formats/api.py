@@ -4,15 +4,19 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from langgraph_compat.archive import files
 from langgraph_compat.archive.limits import Limits, within_memory
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
-from langgraph_compat.formats import validation
+from langgraph_compat.formats import base, validation
+from langgraph_compat.formats.agent_state import AgentState
+from langgraph_compat.formats.base import Format
+from langgraph_compat.formats.codetether import Codetether
+from langgraph_compat.formats.ralph import Ralph
+from langgraph_compat.formats.rust import Rust
 from langgraph_compat.formats.summary import summary_of
 from langgraph_compat.formats.validation import FieldError
 from langgraph_compat.reader.stream import read_thread
@@ -29,20 +33,10 @@ from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
 from langgraph_compat.wire.values import ignore
 
-if TYPE_CHECKING:
-    from langgraph_compat.formats.base import Format
-
+FORMATS: dict[str, Format] = {format.name: format for format in (Rust(), Ralph(), Codetether(), AgentState())}
+_NAMES = ", ".join(FORMATS)
 # One key in common, such as `version` or `id`, says nothing.
 _LEAST_LIKENESS = 2
-
-
-@cache
-def formats() -> dict[str, "Format"]:
-    """By name. They are imported on first use, so that the other commands start without loading pydantic."""
-    from langgraph_compat.formats import agent_state, codetether, ralph, rust
-
-    found = rust.Rust(), ralph.Ralph(), codetether.Codetether(), agent_state.AgentState()
-    return {format.name: format for format in found}
 
 
 @dataclass
@@ -105,7 +99,7 @@ def import_file(
 
 @dataclass
 class ParsedFile:
-    format: "Format"
+    format: Format
     document: Any
     thread_id: str
 
@@ -153,7 +147,7 @@ class ParsedFile:
         """Whether an export of the thread gives this file. Rows cannot be compared, as each import makes new ids."""
         # A thread that is absent or cannot be exported is not this file.
         with suppress(InvalidInputError, RefusedError, DamagedDataError), _reading(db, self.thread_id) as thread:
-            return validation.digest(self.format.from_thread(thread, ignore)) == validation.digest(self.document)
+            return base.digest(self.format.from_thread(thread, ignore)) == base.digest(self.document)
         return False
 
 
@@ -179,17 +173,17 @@ def _stem(file: files.File) -> str | None:
     return Path(file).name.removesuffix(".gz").removesuffix(".json")
 
 
-def _named(name: str) -> "Format":
-    if name not in formats():
-        raise InvalidInputError(f"There is no format {name!r}. Choose one of {', '.join(formats())}.")
-    return formats()[name]
+def _named(name: str) -> Format:
+    if name not in FORMATS:
+        raise InvalidInputError(f"There is no format {name!r}. Choose one of {_NAMES}.")
+    return FORMATS[name]
 
 
-def _detected(document: Any, name: str) -> "Format":
-    best, second, *_ = sorted(formats().values(), key=lambda format: -format.likeness(document))
+def _detected(document: Any, name: str) -> Format:
+    best, second, *_ = sorted(FORMATS.values(), key=lambda format: -format.likeness(document))
     if best.likeness(document) < max(_LEAST_LIKENESS, second.likeness(document) + 1):
         raise InvalidInputError(
-            f"The format of {name} is not recognised: it is not an archive, nor one of {', '.join(formats())}. "
+            f"The format of {name} is not recognised: it is not an archive, nor one of {_NAMES}. "
             "Nothing was stored. If it is one of those, name it with --format (format=) to see what it lacks."
         )
     return best

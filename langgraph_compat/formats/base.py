@@ -5,13 +5,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any, ClassVar, TypeAlias
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.formats import fields, validation
 from langgraph_compat.formats.fields import Fields, fits, record
 from langgraph_compat.formats.state import Builder, Snapshot, clamped, import_mark, note_dropped_rows, snapshot_of
-from langgraph_compat.formats.validation import Note, digest, storable
+from langgraph_compat.formats.validation import Note, storable
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import session_format
@@ -25,6 +26,10 @@ from langgraph_compat.wire.values import ignore
 # applied only to that same output, so they never undo a later change.
 
 Patch: TypeAlias = dict[str, str]
+
+
+def digest(value: Any) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _changes(old: Any, new: Any, path: list[Any]) -> Iterator[list[Any]]:

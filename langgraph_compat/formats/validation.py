@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from hashlib import sha256
 from typing import Any, TypeAlias
 
 from langgraph_compat.archive import files
@@ -64,10 +63,6 @@ def parse(text: str, file: files.File) -> Any:
 def render(document: Any) -> bytes:
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
     return files.without_controls(text).encode(errors="backslashreplace") + b"\n"
-
-
-def digest(value: Any) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 CHANGES = (

@@ -296,7 +296,7 @@ for arguments in (["show", database, "types"], ["history", database, "pickle"], 
     except SystemExit as stop:
         assert stop.code == 0, arguments
 loaded = {name.partition(".")[0] for name in sys.modules}
-assert not loaded & {"langgraph", "langchain_core", "pydantic", "numpy", "fixtures"}, loaded"""
+assert not loaded & {"langgraph", "langchain_core", "numpy", "fixtures"}, loaded"""
     command = [sys.executable, "-c", script, restore(CURRENT, sqlite_path), "other.db"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

@@ -1,6 +1,7 @@
 """Every error that this library raises. Each message names the cause and the fix."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
@@ -27,6 +28,8 @@ class CompatError(Exception):
 
     # What a copy or an import did, if it left some threads out.
     report: "TransferReport | None" = None
+    # The threads that retention had deleted, if it left others as they were.
+    thread_ids: Sequence[str] = ()
     # The thread that the message names, where that is recorded.
     thread_id: str | None = None
 

@@ -5,6 +5,7 @@ from langgraph_compat.archive.files import File
 from langgraph_compat.db.targets import Target
 from langgraph_compat.formats.api import FileReport
 from langgraph_compat.layouts.js.hints import GraphLike
+from langgraph_compat.maintenance.erasure import Erased
 from langgraph_compat.maintenance.redaction import Redacted
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.sizes import ChannelSize, Stats, ThreadSize
@@ -20,6 +21,7 @@ __all__ = [
     "AsyncThreadLock",
     "ChannelSize",
     "DatabaseLike",
+    "Erased",
     "ExportReport",
     "File",
     "FileReport",

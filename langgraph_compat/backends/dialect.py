@@ -1,6 +1,7 @@
 """How a database spells the parts of a statement that differ."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Table, TableClause, engine
@@ -61,8 +62,20 @@ class Dialect(ABC):
         """NULL if `may_contain` is exact. Otherwise the metadata, for the caller to test."""
 
     @abstractmethod
-    def indexed_text(self, metadata: Expression, key: str) -> Expression:
+    def indexed_text(self, metadata: Expression, *path: str) -> Expression:
         """What an index on a metadata key holds: the start of its text, or `UNPARSABLE`."""
+
+    @abstractmethod
+    def may_have_key(self, document: Expression, key: str) -> Expression:
+        """False only if the document lacks the key. It is cheap enough for each put to test for a partial index."""
+
+    @abstractmethod
+    def without_keys(self, document: Expression, keys: Sequence[str]) -> Expression:
+        """The document without these keys, or as it is where `may_be_unparsable` holds."""
+
+    @abstractmethod
+    def with_key_of(self, document: Expression, other: Expression, key: str) -> Expression:
+        """The document with the object that `other` has under `key`, if it has one."""
 
     @abstractmethod
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:

@@ -26,6 +26,7 @@ app = typer.Typer(
 _COMMANDS: dict[str, dict[str, Any]] = {
     "Look": {
         "threads": inspect.threads,
+        "thread": inspect.thread_,
         "history": inspect.history,
         "messages": inspect.messages,
         "show": inspect.show,
@@ -41,6 +42,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
     "Maintain": {
         "migrate": maintain.migrate,
         "prune": maintain.prune,
+        "update": maintain.update,
         "delete": maintain.delete,
         "erase": maintain.erase,
         "redact": maintain.redact,

@@ -27,6 +27,7 @@ from langgraph_compat.cli.options import (
 )
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.thread import catalog, checkpoints, listing, state
+from langgraph_compat.thread import metadata as thread_metadata
 from langgraph_compat.thread.brief import as_json as json_text
 from langgraph_compat.thread.brief import call_text, in_brief, parts_of, place_of, shortened
 from langgraph_compat.thread.checkpoints import stops_json, task_json
@@ -77,13 +78,31 @@ def _read(database: str, schema: str | None, thread_id: str, read: Callable[[Thr
         return db.snapshot(lambda conn: read(Thread(conn, thread_id, key)))
 
 
+def _thread_json(info: listing.ThreadInfo) -> dict[str, Any]:
+    return asdict(info) | {"last_activity": _iso(info.last_activity), "created_at": _iso(info.created_at)}
+
+
+def thread_(
+    database: DatabaseArgument = None, thread: ThreadId = None, schema: Schema = None, as_json: Json = False
+) -> None:
+    """Show one thread's title, metadata and status."""
+    database, thread_id = shifted(database, thread, names="THREAD")
+    with reading(database, schema) as db:
+        found = _thread_json(listing.one(db, thread_id, key_from_environment()))
+    if as_json:
+        return output.print_json(found)
+    for name, value in found.items():
+        if name != "cursor" and value:
+            output.say(f"{name}: {value if isinstance(value, str) else json_text(value)}")
+
+
 def threads(
     database: DatabaseArgument = None,
-    order: Annotated[OrderChoice, typer.Option(help="By id, or with the latest activity first.")] = OrderChoice.ID,
+    order: Annotated[OrderChoice, typer.Option(help="By id, or the pinned and latest first.")] = OrderChoice.ID,
     status: Annotated[StatusChoice | None, typer.Option(help="Only those with this status.")] = None,
     metadata: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="Only those that have this in a run's metadata. May be repeated."),
+        typer.Option(metavar="KEY=VALUE", help="Only those whose metadata has this. May be repeated."),
     ] = None,
     search: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Only those with this in a message, in any letter case.")
@@ -92,20 +111,26 @@ def threads(
         str | None, typer.Option(metavar="CURSOR", help="Go on after the thread that has this `cursor` in --json.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="At most this many.")] = None,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many match --metadata and --status.")] = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
     """List the threads, each with its status and title."""
     try:
-        wanted = catalog.parse_metadata(metadata or [])
+        wanted = thread_metadata.parse(metadata or [])
     except InvalidInputError as error:
         raise typer.BadParameter(str(error), param_hint="--metadata") from None
     query = listing.ThreadQuery(order.value, wanted, None if status is None else status.value, search)
+    if count and (search or after or limit is not None):
+        raise typer.BadParameter("it goes with --metadata and --status only.", param_hint="--count")
     with reading(database, schema) as db:
+        if count:
+            return output.print_json(
+                listing.count(db, query.status, key_from_environment(), wanted=wanted, strict=True)
+            )
         page = listing.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
     if as_json:
-        times = "last_activity", "created_at"
-        output.print_json([asdict(t) | {name: _iso(getattr(t, name)) for name in times} for t in page.threads])
+        output.print_json(list(map(_thread_json, page.threads)))
     elif page.threads:
         rows = [
             (t.thread_id, _timestamp(t.last_activity), t.checkpoints, t.status or "?", shortened(t.title or "", 60))

@@ -1,8 +1,9 @@
-"""The commands that look after a database: migrate, prune, delete, erase, redact, stats and verify."""
+"""The commands that look after a database: migrate, prune, update, delete, erase, redact, stats and verify."""
 
 import re
 from dataclasses import asdict
 from datetime import timedelta
+from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,11 +15,13 @@ from langgraph_compat.cli.options import (
     DatabaseArgument,
     Json,
     Schema,
+    ThreadId,
     Threads,
     changing,
     database_of,
     key_from_environment,
     reading,
+    shifted,
 )
 from langgraph_compat.cli.output import counted
 from langgraph_compat.db import indexes
@@ -27,9 +30,13 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.maintenance import batches, erasure, redaction, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
+from langgraph_compat.maintenance.threads import Change, update_thread
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.thread import catalog
+from langgraph_compat.thread import metadata as thread_metadata
+from langgraph_compat.thread.thread import SealedError
 from langgraph_compat.transfer.access import open_database
+from langgraph_compat.wire.postgres_document import survives_jsonb
 
 
 def migrate(
@@ -108,11 +115,11 @@ def _duration(text: str) -> timedelta:
     raise typer.BadParameter("give a number and one of s, m, h, d or w, such as 30d.", param_hint="--idle-for")
 
 
-def _metadata(pairs: list[str]) -> dict[str, Any]:
+def _metadata(pairs: list[str], *, is_filter: bool = True) -> dict[str, Any]:
     try:
-        return catalog.parse_metadata(pairs)
-    except InvalidInputError:
-        raise typer.BadParameter("give each key once, as KEY=VALUE.", param_hint="--metadata") from None
+        return thread_metadata.parse(pairs, is_filter=is_filter)
+    except InvalidInputError as error:
+        raise typer.BadParameter(str(error), param_hint="--metadata") from None
 
 
 def _existing(db: Database, thread_ids: list[str]) -> list[str]:
@@ -129,7 +136,6 @@ _REASONS = {
     "fork": "where branches part that read channel {channel!r}",
     "sends": "for the Sends of a checkpoint in an old format",
     "subgraph": "of subgraphs",
-    "metadata": "for a metadata key that later ones lack",
     "javascript": "for channel {channel!r}, which LangGraph.js wrote in the last hour and may be reading",
     "unmovable": "whose part in channel {channel!r} cannot be moved",
     "unread": "that may hold removed messages or files. Without the key or the serializer, those cannot be dropped",
@@ -170,10 +176,12 @@ def prune(
         list[str] | None,
         typer.Option(
             metavar="KEY=VALUE",
-            help="Only threads whose latest metadata has this. VALUE is JSON or text. May be repeated.",
+            help="Only threads whose metadata has this. VALUE is JSON or text. May be repeated.",
         ),
     ] = None,
     threads: Threads = None,
+    spare_interrupted: Annotated[bool, typer.Option(help="Keep idle threads that wait for an answer.")] = True,
+    spare_pinned: Annotated[bool, typer.Option(help="Keep idle threads that are pinned.")] = True,
     dry_run: DryRun = False,
     reclaim: Annotated[
         bool, typer.Option("--reclaim", help="Then give free space back to the disk. Writers wait meanwhile.")
@@ -186,16 +194,17 @@ def prune(
     if not has_rule and (not reclaim or metadata or threads):
         raise typer.BadParameter("give --keep-last, --idle-for or both; or --reclaim alone.")
     policy = retention.Policy(keep_last, None if idle_for is None else _duration(idle_for), _metadata(metadata or []))
-    total, key = Removed(), key_from_environment()
+    policy = policy._replace(spare_interrupted=spare_interrupted, spare_pinned=spare_pinned)
+    parts, key = list[Removed](), key_from_environment()
     with (reading if dry_run else changing)(database, schema) as db:
         policy = policy._replace(thread_ids=_existing(db, threads) if threads else None)
         if reclaim:
             db.read(lambda conn: conn.admin.require_owner())  # before anything is deleted
         with output.progress("Threads") as advance:
             for removed in retention.apply(db, policy, dry_run=dry_run, serializer=key) if has_rule else ():
-                total += removed
+                parts += [removed] if removed != Removed() else []
                 advance(1)
-        _report(total, dry_run, sizes.reclaim(db) if reclaim and not dry_run else None, as_json)
+        _report(Removed.total(parts), dry_run, sizes.reclaim(db) if reclaim and not dry_run else None, as_json)
 
 
 def delete(
@@ -213,14 +222,53 @@ def delete(
     with (reading if dry_run else changing)(database, schema) as db:
         pacer = batches.Pacer(db)
         removed = (retention.delete_counting(db, name, dry_run=dry_run, pacer=pacer) for name in _existing(db, threads))
-        _report(sum(removed, Removed()), dry_run, None, as_json)
+        _report(Removed.total(removed), dry_run, None, as_json)
+
+
+def update(
+    database: DatabaseArgument = None,
+    thread: ThreadId = None,
+    title: Annotated[str | None, typer.Option(metavar="TEXT", help="Its title. Empty for the default one.")] = None,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE", help="Set this key. VALUE is JSON or text, and null removes the key. May be repeated."
+        ),
+    ] = None,
+    pinned: Annotated[
+        bool | None, typer.Option("--pin/--unpin", help="List it first, and spare it in retention.")
+    ] = None,
+    schema: Schema = None,
+) -> None:
+    """Change a thread's title, metadata or pin."""
+    database, thread_id = shifted(database, thread, names="THREAD")
+    if title is None and pinned is None and not metadata:
+        raise typer.BadParameter("give --title, --metadata, --pin or --unpin.")
+    if not survives_jsonb(title or ""):
+        raise typer.BadParameter("give it in valid Unicode.", param_hint="--title")
+    change = Change(_metadata(metadata or [], is_filter=False), title, pinned)
+    with changing(database, schema) as db:
+        catalog.require(db, thread_id)
+        try:
+            update_thread(db, thread_id, change, None)
+        except SealedError:  # only now, since the application may have no key for a thread in the clear
+            update_thread(db, thread_id, change, key_from_environment())
+    output.say(f"Updated thread {thread_id!r}.")
+
+
+class OthersChoice(StrEnum):
+    KEEP = "keep"
+    ERASE = "erase"
 
 
 def erase(
     database: DatabaseArgument = None,
     metadata: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="Erase threads in which any root checkpoint has this. May be repeated."),
+        typer.Option(metavar="KEY=VALUE", help="Erase the threads whose metadata has this. May be repeated."),
+    ] = None,
+    others: Annotated[
+        OthersChoice | None, typer.Option(help="What becomes of others' threads in which the person took part.")
     ] = None,
     dry_run: DryRun = False,
     no_rewrite: Annotated[
@@ -239,11 +287,15 @@ def erase(
     with (reading if dry_run else changing)(database, schema) as db:
         if reclaim:
             db.read(lambda conn: conn.admin.require_owner())  # before anything is deleted
-        erased = erasure.erase_threads(db, wanted, dry_run=dry_run, rewrite=not no_rewrite)
+        erased = erasure.erase_threads(
+            db, wanted, others=others.value if others else None, dry_run=dry_run, rewrite=not no_rewrite
+        )
         for thread_id in () if as_json else erased:
             output.say(f"{'Would erase' if dry_run else 'Erased'} thread {thread_id!r}.")
         reclaimed = sizes.reclaim(db) if reclaim and not dry_run else None
-        _report(sum(erased.values(), Removed()), dry_run, reclaimed, as_json, thread_ids=list(erased))
+        _report(erased.removed, dry_run, reclaimed, as_json, notes=list(erased.notes))
+        for note in () if as_json else erased.notes:
+            output.say(f"Note: {note}.")
 
 
 def redact(

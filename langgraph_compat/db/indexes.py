@@ -13,9 +13,12 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire.records import ERROR, INTERRUPT
+from langgraph_compat.wire.records import ERROR, INTERRUPT, THREAD
 
 RECENCY, STOPS, METADATA = "compat_by_recency", "compat_by_stop", "compat_metadata_"
+# These two hold only the checkpoints that have a thread's mark.
+PINS, MARKED = "compat_by_pin", "compat_thread_key_"
+PIN = THREAD, "pinned"
 
 
 def can_index(key: str) -> bool:
@@ -41,10 +44,14 @@ def wanted(tables: Tables, recent: bool, status: bool, keys: Iterable[str]) -> l
     def text(expression: Expression) -> str:
         return str(expression.compile(dialect=dialect.compiler, compile_kwargs={"include_table": False}))
 
-    found = []
+    def in_marks(name: str, *path: str) -> Index:
+        value, is_marked = dialect.indexed_text(column("metadata"), *path), dialect.may_have_key(row.metadata, THREAD)
+        return Index(name, tables.checkpoints, f"(({text(value)})) WHERE {text(is_marked)}")
+
+    found: list[Index] = []
     if recent:
         key = ", ".join(text(dialect.in_byte_order(part)) for part in (row.checkpoint_id, row.thread_id))
-        found.append(Index(RECENCY, tables.checkpoints, f"({key})"))
+        found += Index(RECENCY, tables.checkpoints, f"({key})"), in_marks(PINS, *PIN)
     if status:
         found.append(
             Index(STOPS, tables.writes, f"(channel, thread_id, checkpoint_id) WHERE {text(is_root_stop(tables))}")
@@ -57,6 +64,7 @@ def wanted(tables: Tables, recent: bool, status: bool, keys: Iterable[str]) -> l
         # Not partial, since Postgres plans by the statistics of an expression only if its index is whole.
         value = text(dialect.indexed_text(column("metadata"), key))
         found.append(Index(METADATA + key, tables.checkpoints, f"(({value}))"))
+        found.append(in_marks(MARKED + key, THREAD, "metadata", key))
     return found
 
 
@@ -71,7 +79,7 @@ def has_recency(conn: Connection) -> bool:
 
 def present(conn: Connection) -> list[str]:
     found = built(conn, conn.tables.checkpoints) | built(conn, conn.tables.writes)
-    return sorted(name for name in found if found[name] and name.startswith((RECENCY, STOPS, METADATA)))
+    return sorted(name for name in found if found[name] and name.startswith((RECENCY, PINS, STOPS, METADATA, MARKED)))
 
 
 def statements(conn: Connection, indexes: Iterable[Index]) -> Iterator[str]:

@@ -26,6 +26,7 @@ from sqlalchemy.sql import ClauseElement
 
 from langgraph_compat._json import orjson
 from langgraph_compat.db.tables import Tables, tables_for
+from langgraph_compat.wire.records import THREAD
 
 Statement: TypeAlias = Callable[..., ClauseElement]
 Expression: TypeAlias = ColumnElement[Any]
@@ -124,8 +125,11 @@ def write_columns(tables: Tables) -> list[Expression]:
     return [task_path(tables), writes.task_id, writes.idx, writes.channel, writes.type, tables.write_data]
 
 
-def on_conflict(insert: Any, conflict: OnConflict) -> Any:
+def on_conflict(insert: Any, conflict: OnConflict, tables: Tables | None = None) -> Any:
+    """With `tables`, a checkpoint that is stored again keeps its thread's mark, which reads leave out."""
     if conflict == "keep":
         return insert.on_conflict_do_nothing()
     updates = {name: insert.excluded[name] for name in conflict}
+    if tables is not None and insert.table is tables.checkpoints:
+        updates["metadata"] = tables.dialect.with_key_of(updates["metadata"], insert.table.c.metadata, THREAD)
     return insert.on_conflict_do_update(index_elements=list(insert.table.primary_key), set_=updates)

@@ -24,7 +24,7 @@ from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.postgres_document import survives_jsonb
-from langgraph_compat.wire.records import DELTA_COUNTERS, CheckpointRecord, Metadata, Version
+from langgraph_compat.wire.records import DELTA_COUNTERS, THREAD, CheckpointRecord, Metadata, Version
 from langgraph_compat.wire.session_format import IMPORT_MARK, is_plain_key
 from langgraph_compat.wire.values import ignore
 
@@ -227,7 +227,7 @@ def to_thread(document: Any, thread_id: str, note: Note) -> list[CheckpointRecor
 
 _DEFAULT_RECURSION_LIMIT = 25
 _OWN_STEP = "langgraph_step"
-_NOT_EXTRA = ("source", "step", "parents", "writes", DELTA_COUNTERS, IMPORT_MARK)
+_NOT_EXTRA = ("source", "step", "parents", "writes", DELTA_COUNTERS, IMPORT_MARK, THREAD)
 
 
 def from_thread(thread: Thread, note: Note) -> Any:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from contextvars import Context, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Double, bindparam, cast, func, select
@@ -64,19 +65,28 @@ class Retention:
         keep_last: Prune each thread to this many checkpoints.
         idle_for: Delete a thread whose newest checkpoint is older than this.
         every: The time between two passes, whichever worker makes them.
-        spare_interrupted: Never delete a thread that waits for an answer to `interrupt()`.
+        spare_interrupted: Never delete a thread that waits at `interrupt()` or at a breakpoint.
+        spare_pinned: Never delete a pinned thread.
+        on_delete: Called in the background thread with a list of ids, once those threads are deleted. If it raises,
+            it gets them again in this process's next pass.
     """
 
     keep_last: int | None = None
     idle_for: timedelta | None = None
     every: timedelta = timedelta(minutes=10)
-    spare_interrupted: bool = False
+    spare_interrupted: bool = True
+    spare_pinned: bool = True
+    on_delete: Callable[[list[str]], object] | None = None
 
     def __post_init__(self) -> None:
         if self.keep_last is None and self.idle_for is None:
             raise InvalidInputError("No rule says what to delete. Give Retention `keep_last`, `idle_for`, or both.")
         if self.keep_last is not None and (type(self.keep_last) is not int or self.keep_last < 1):
             raise InvalidInputError(f"`keep_last` is {self.keep_last!r}. Give a whole number of at least 1.")
+        if self.on_delete is not None and (not callable(self.on_delete) or iscoroutinefunction(self.on_delete)):
+            raise InvalidInputError(
+                "`on_delete` is called in a background thread. Give a plain function that takes a list of thread ids."
+            )
         for name, span in {
             "every": self.every,
             **({} if self.idle_for is None else {"idle_for": self.idle_for}),
@@ -127,9 +137,10 @@ class _Pass:
     def __init__(self, worker: "RetentionWorker", db: Database) -> None:
         self._worker, self._db = worker, db
         self._policy = policy = worker.policy
-        self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted}"
+        self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted} {policy.spare_pinned}"
         self._pacer = Pacer(db)
         self._postponed = worker.postponed[db.schema_name]
+        self._unreported = worker.unreported[db.schema_name]
         self._removed, self._visited, self._failed = Removed(), 0, 0
 
     def _read(self, statement: sql.Statement, *options: Any, **params: Any) -> list[Row]:
@@ -145,6 +156,7 @@ class _Pass:
     def run_if_due(self) -> float:
         """Returns the seconds until it is worth asking again."""
         db, every = self._db, self._policy.every.total_seconds()
+        self._report_deletions()
         db.call(partial(db.require_extra_tables, "Retention"))
         if 0 < (wait := self._stored_progress()[1]) <= every:
             return wait
@@ -174,7 +186,10 @@ class _Pass:
         for work, thread_ids in (policy, due), (self._remove_orphans, self._orphaned(earlier, is_sweep)):
             for thread_id in thread_ids:
                 started = time.monotonic()
+                waiting = len(self._unreported)
                 self._db.call(partial(self._visit, thread_id, work))
+                if not waiting:
+                    self._report_deletions()
                 # Two thirds of the time are left to the application's own calls.
                 self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
                 if lease.may_be_lost():
@@ -188,6 +203,15 @@ class _Pass:
             *(removed.checkpoints, removed.bytes, removed.threads, self._failed),
         )
         return _Progress(now, now if is_sweep else earlier.swept, cutoff)
+
+    def _report_deletions(self) -> None:
+        try:
+            if self._unreported and self._policy.on_delete is not None:
+                self._policy.on_delete(list(self._unreported))
+        except Exception as error:
+            logger.warning("`on_delete` failed, and will get %r again: %s", self._unreported[:10], _loggable(error))
+        else:
+            self._unreported.clear()
 
     def _sweep(self, cutoff: float) -> Iterator[str]:
         keep_last, after = self._policy.keep_last, None
@@ -244,8 +268,11 @@ class _Pass:
         self._postponed.discard(thread_id)
         if (info := db.read(partial(activity.of_thread, thread_id=thread_id))) is None:
             return
-        is_idle = policy.idle_for is not None and info.is_idle(idle_since)
-        expires = is_idle and not (policy.spare_interrupted and info.interrupted)
+        rules = retention.Policy(spare_interrupted=policy.spare_interrupted, spare_pinned=policy.spare_pinned)
+        has_expired = partial(
+            retention.has_expired, thread_id=thread_id, policy=rules, since=idle_since, key=self._worker.serializer
+        )
+        expires = policy.idle_for is not None and info.is_idle(idle_since) and db.snapshot(has_expired)
         if not (expires or (policy.keep_last is not None and info.checkpoints > policy.keep_last)):
             return
         if not db.read(is_unused):
@@ -254,13 +281,13 @@ class _Pass:
         # `is_unused` is asked again in each transaction, since planning a large thread takes a while.
         shared: dict[str, Any] = {"serializer": self._worker.serializer, "pacer": self._pacer}
         if expires:
-            self._removed += retention.delete_counting(
-                db, thread_id, idle_since=idle_since, only_if=is_unused, **shared
+            removed = retention.delete_counting(
+                db, thread_id, only_if=lambda conn: has_expired(conn) and is_unused(conn), **shared
             )
+            self._unreported += removed.thread_ids
+            self._removed += replace(removed, thread_ids=[])
         elif policy.keep_last is not None:
-            self._removed += retention.prune_thread(
-                db, thread_id, policy.keep_last, keep_findable=True, while_true=is_unused, **shared
-            )
+            self._removed += retention.prune_thread(db, thread_id, policy.keep_last, while_true=is_unused, **shared)
 
 
 def _is_locked(thread_id: str, conn: Connection) -> bool:
@@ -295,6 +322,8 @@ class RetentionWorker:
         self._starting = LRUCache[str, float](16384)
         # By schema, the threads that the next pass tries again.
         self.postponed = defaultdict[str | None, set[str]](set)
+        # By schema, the deleted threads that `on_delete` has not taken yet.
+        self.unreported = defaultdict[str | None, list[str]](list)
 
     def note_use(self, db: Database, serializer: Serializer) -> None:
         self._db, self.serializer = db, serializer

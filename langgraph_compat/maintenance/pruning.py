@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from langgraph_compat.backends.changes import Change
 from langgraph_compat.db import piece_queries, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.compact import usage
-from langgraph_compat.maintenance import batches, carried_writes, folding, removal, stubs, threads
+from langgraph_compat.maintenance import batches, carried_writes, folding, removal, threads
 from langgraph_compat.maintenance.removal import Kept, Removed
-from langgraph_compat.maintenance.survivors import Bypass, Survivors, last_to_have_a_key
+from langgraph_compat.maintenance.survivors import Bypass, Survivors
 from langgraph_compat.reader import thread_index
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire.compact import ID_SIZE
-from langgraph_compat.wire.records import STUB, Address, BlobKey, CheckpointRecord, Metadata, PieceId
+from langgraph_compat.wire.records import Address, BlobKey, PieceId
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
@@ -35,8 +34,6 @@ class _Step(NamedTuple):
     writes: int
     bytes: int
     cost: int
-    # What takes its place, if its metadata must stay.
-    stub: CheckpointRecord | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,34 +58,21 @@ def _plan(
     thread_id: str,
     keep_last: int,
     serializer: "Serializer | None",
-    keep_one: Callable[[Metadata], bool] | None,
-    keep_findable: bool,
     may_fold: bool,
 ) -> _Plan:
     conn.check_not_shared(thread_id)
     index = ThreadIndex(conn, thread_id)
     entries, dependencies = index.checkpoints, AncestorDependencies(index, serializer)
     parents = {address: entry.parent for address, entry in entries.items()}
-    marked = [a for a, entry in entries.items() if keep_one and not a.namespace and keep_one(entry.metadata)]
-    if keep_one and not marked:
-        return _Plan([], {}, {}, {}, Removed())
-    # Of a checkpoint that stays for its metadata, nothing else needs to.
-    findable = last_to_have_a_key(index, keep_last) if keep_findable else []
-    emptied = {record.address: stubs.emptied(record, serializer) for record in conn.backend.load_unchecked(findable)}
-    whole = marked[-1:] + [address for address, stub in emptied.items() if stub is None]
-    (survivors := Survivors(index, dependencies)).choose(keep_last, whole)
+    (survivors := Survivors(index, dependencies)).choose(keep_last)
     folds, unread = folding.plan(index, dependencies, survivors, serializer) if may_fold else ([], [])
     if folds:
         entries |= {fold.child: entries[fold.child]._replace(parent=None) for fold in folds}
-        (survivors := Survivors(index, dependencies)).choose(keep_last, whole)
+        (survivors := Survivors(index, dependencies)).choose(keep_last)
     survivors.staying |= dict.fromkeys(survivors.staying.keys() & unread, ("unread", None))
-    emptied = {address: stub for address, stub in emptied.items() if address not in survivors.staying}
-    also = [Kept("metadata", None, len(emptied))]
-    also += (Kept("writes", fold.writes[0][0], 1) for fold in folds)
-    kept = Kept.merged([*survivors.report, *(each for each in also if each.checkpoints)])
-    staying = [*survivors.staying, *(address for address in emptied if entries[address].metadata.get(STUB) == {})]
+    kept = Kept.merged([*survivors.report, *(Kept("writes", fold.writes[0][0], 1) for fold in folds)])
     # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
-    going = sorted(sorted(entries.keys() - staying, reverse=True), key=survivors.ancestors.__contains__)
+    going = sorted(sorted(entries.keys() - survivors.staying, reverse=True), key=survivors.ancestors.__contains__)
     if not going and not folds:
         return _Plan([], {}, {}, {}, Removed(kept=kept))
     blob_sizes, steps = index.blob_sizes(), []
@@ -104,13 +88,11 @@ def _plan(
         size = entries[address].size + sum(blobs.values()) + sum(totals.size for totals in deleted)
         cost = size + sum(by_channel[channel].size for channel in carried[address])
         cost += batches.ROW_BYTES * (1 + len(blobs) + sum(totals.rows for totals in by_channel.values()))
-        steps.append(
-            _Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost, emptied.get(address))
-        )
+        steps.append(_Step(address, bypass, blobs, sum(totals.rows for totals in deleted), size, cost))
     spare = usage.unused_pieces(conn, thread_id, carried, {key for step in steps for key in step.blobs})
     size = sum(step.bytes for step in steps) + sum(spare.values())
     size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
-    total = Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size, kept)
+    total = Removed(0, len(steps), sum(step.writes for step in steps), size, kept)
     return _Plan(steps[::-1], parents, *from_the_top(spare), total, folds)
 
 
@@ -192,14 +174,11 @@ def _take(index: ThreadIndex, steps: list[_Step], parents: dict[Address, Address
     orphans = [address for address, parent in parents.items() if parent in gone]
     parents |= dict.fromkeys(orphans)
     removal.remove_rows(index, gone, orphans)
-    for stub in (step.stub for step in steps if step.stub):
-        index.conn.backend.store(Change(stub.address, stub))
-        parents[stub.address] = None
     blobs = {key: size for step in steps for key, size in step.blobs.items()}
     in_use = blobs.keys() & set[BlobKey]().union(*(entry.blobs for entry in index.checkpoints.values()))
     index.conn.backend.remove_blobs(index.thread_id, blobs.keys() - in_use)
     size = sum(step.bytes for step in steps) - sum(blobs[key] for key in in_use)
-    return Removed(0, sum(not step.stub for step in steps), sum(step.writes for step in steps), size)
+    return Removed(0, len(steps), sum(step.writes for step in steps), size)
 
 
 def prune_thread(
@@ -209,23 +188,17 @@ def prune_thread(
     *,
     dry_run: bool = False,
     serializer: "Serializer | None" = None,
-    keep_one: Callable[[Metadata], bool] | None = None,
-    keep_findable: bool = False,
     may_fold: bool = True,
     while_true: Callable[[Connection], bool] | None = None,
     pacer: batches.Pacer | None = None,
 ) -> Removed:
-    """`keep_one` also keeps the newest root checkpoint that it accepts, and spares a thread that has none.
-
-    `keep_findable` keeps each metadata key in some root checkpoint, so that an erasure still finds the thread.
-
-    `while_true` is asked before each batch. Work on many threads shares a `pacer`, or many short transactions in a
+    """`while_true` is asked before each batch. Work on many threads shares a `pacer`, or many short transactions in a
     row would keep other writers out.
     """
     pace = pacer or batches.Pacer(db)
 
     def planned(conn: Connection) -> _Plan:
-        return _plan(conn, thread_id, keep_last, serializer, keep_one, keep_findable, may_fold)
+        return _plan(conn, thread_id, keep_last, serializer, may_fold)
 
     def batch(conn: Connection) -> tuple[_Plan, Removed] | None:
         threads.lock_for_update(db, conn, thread_id)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import cast, select, update
+from sqlalchemy import select
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
@@ -14,10 +14,10 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import metadata_of
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
-from langgraph_compat.maintenance import batches, threads, wiping
+from langgraph_compat.maintenance import batches, marks, threads, wiping
 from langgraph_compat.thread import catalog
-from langgraph_compat.wire import json_codec, secrets
-from langgraph_compat.wire.records import DELTA_COUNTERS, KEPT, Address, Metadata
+from langgraph_compat.wire import secrets
+from langgraph_compat.wire.records import DELTA_COUNTERS, KEPT, THREAD, Address, Metadata
 from langgraph_compat.wire.session_format import MARK
 
 
@@ -40,15 +40,13 @@ def _documents(tables: Tables) -> Any:
     return found.where(sql.in_thread(tables.checkpoints))
 
 
-def _replace(tables: Tables) -> Any:
-    document = cast(sql.text_param("document"), tables.dialect.document_type)
-    return update(tables.checkpoints).where(sql.at_checkpoint(tables.checkpoints)).values(metadata=document)
-
-
 def _without(metadata: Metadata, excluded: Collection[str]) -> Metadata:
     left = {key: value for key, value in metadata.items() if key not in excluded}
-    if isinstance(mark := left.get(MARK), dict):  # a session keeps its keys one level further down
-        left[MARK] = {name: _without(part, excluded) if isinstance(part, dict) else part for name, part in mark.items()}
+    for key in MARK, THREAD:  # a session and a thread keep their keys further down
+        if isinstance(mark := left.get(key), dict):
+            left[key] = {
+                name: _without(part, excluded) if isinstance(part, dict) else part for name, part in mark.items()
+            }
     return left
 
 
@@ -80,9 +78,8 @@ def redact(db: Database, kept: Collection[str], excluded: Collection[str], *, dr
 
     def rewrite(conn: Connection, thread_id: str) -> None:
         threads.lock_for_update(db, conn, thread_id)
-        for (_, namespace, checkpoint_id), metadata, _ in changes_in(conn, thread_id):
-            document = json_codec.render_as_python(metadata).decode()
-            conn.run(_replace, thread=thread_id, ns=namespace, id=checkpoint_id, document=document)
+        for change in changes_in(conn, thread_id):
+            marks.replace_metadata(conn, change.address, change.metadata)
 
     db.recheck_schema()
     if not dry_run:

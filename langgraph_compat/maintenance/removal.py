@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from sqlalchemy import delete, null, update
@@ -11,13 +11,12 @@ from langgraph_compat.db import sql, transcript_queries
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.layouts.compact import usage
+from langgraph_compat.maintenance import marks
 from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript, Value
 
-Reason: TypeAlias = Literal[
-    "snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "metadata", "unread"
-]
+Reason: TypeAlias = Literal["snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "unread"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,15 +45,21 @@ class Removed:
     writes: int = 0
     bytes: int = 0
     kept: tuple[Kept, ...] = ()
+    # The threads that were deleted whole.
+    thread_ids: list[str] = field(default_factory=list, hash=False)
 
     def __add__(self, other: "Removed") -> "Removed":
-        return Removed(
-            self.threads + other.threads,
-            self.checkpoints + other.checkpoints,
-            self.writes + other.writes,
-            self.bytes + other.bytes,
-            Kept.merged(self.kept + other.kept),
-        )
+        return Removed.total([self, other])
+
+    @staticmethod
+    def total(parts: Iterable["Removed"]) -> "Removed":
+        threads = checkpoints = writes = size = 0
+        kept, thread_ids = tuple[Kept, ...](), list[str]()
+        for part in parts:
+            threads, checkpoints = threads + part.threads, checkpoints + part.checkpoints
+            writes, size, kept = writes + part.writes, size + part.bytes, Kept.merged(kept + part.kept)
+            thread_ids += part.thread_ids
+        return Removed(threads, checkpoints, writes, size, kept, thread_ids)
 
 
 def _delete_at(tables: Tables, name: str) -> Any:
@@ -125,8 +130,9 @@ def remove_writes(index: ThreadIndex, addresses: Collection[Address]) -> None:
 
 def remove_rows(index: ThreadIndex, gone: Collection[Address], orphans: Collection[Address]) -> None:
     """Delete checkpoints with their writes, and take the parent from those that they leave behind."""
-    for params in ids_by_namespace(gone):
-        index.conn.run(_delete_at, "checkpoints", **params)
+    with marks.kept(index.conn, index.thread_id, gone):
+        for params in ids_by_namespace(gone):
+            index.conn.run(_delete_at, "checkpoints", **params)
     remove_writes(index, gone)
     for params in ids_by_namespace(orphans):
         index.conn.run(_orphan, **params)

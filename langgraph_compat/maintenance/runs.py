@@ -11,10 +11,10 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.maintenance import carried_writes, removal, threads
-from langgraph_compat.maintenance.survivors import application_keys
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import COPIED, RESUME, UNFINISHED_WRITES, Address, parents_of
+from langgraph_compat.wire.thread_metadata import application_keys
 
 
 def _threads_of_runs(tables: Tables) -> Any:
@@ -95,7 +95,7 @@ def _leap_back(index: ThreadIndex, child: Address, start: Address) -> RefusedErr
 
 
 def _check_no_leap_back(index: ThreadIndex, to_delete: set[Address]) -> None:
-    """A checkpoint that a prune kept for its metadata must not become the latest: its steps would run again."""
+    """Earlier releases pruned all but a checkpoint with metadata. As the latest, its steps would run again."""
     entries, roots = index.checkpoints, index.by_namespace().get("", [])
     if (latest := max(set(roots) - to_delete, default=None)) is None or latest == roots[-1]:
         return

@@ -1,12 +1,10 @@
-"""Checkpoints with no state, which a prune leaves where it needs only a row's metadata or its writes."""
+"""Checkpoints with no state, which a prune leaves where it needs only a row's writes."""
 
 from typing import TYPE_CHECKING
 
 from langgraph_compat.errors import CompatError
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.records import (
-    DELTA_COUNTERS,
-    STUB,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -41,9 +39,3 @@ def stub_like(
     elif isinstance(stored, Serialized):
         empty = sqlite_document.join(empty, js=stored.tag == "json")
     return CheckpointRecord(address, None, empty, metadata)
-
-
-def emptied(record: CheckpointRecord, serializer: "Serializer | None") -> CheckpointRecord | None:
-    """The checkpoint with nothing but its metadata. Old releases repeat a step's output there, under `writes`."""
-    metadata = {key: value for key, value in record.metadata.items() if key not in (DELTA_COUNTERS, "writes")}
-    return stub_like(record, record.address, metadata | {STUB: {}}, serializer)

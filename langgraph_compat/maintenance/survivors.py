@@ -7,7 +7,7 @@ writes since, so the snapshot's checkpoint stays, and the writes are gathered on
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,15 +18,10 @@ from langgraph_compat.maintenance.carried_writes import WriteKey
 from langgraph_compat.maintenance.removal import Kept, Reason
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, Address, Metadata, updates_in
+from langgraph_compat.wire.records import TASKS, Address, updates_in
 
 # LangGraph.js reads a history one checkpoint at a time, and would miss writes that move meanwhile.
 JS_QUIET_SECONDS = 3600
-# Metadata that libraries add, and that names no thread's owner.
-_BOOKKEEPING = frozenset({"source", "step", "parents", "writes", "run_id", "thread_id", "thread_ts", DELTA_COUNTERS})
-_BOOKKEEPING_PREFIXES = ("langgraph_", "checkpoint_", "ls_", "lc_", "compat_", "__")
-# An application that makes up a key for each run must still get its threads pruned.
-_MOST_FOR_METADATA = 8
 
 
 class Bypass(NamedTuple):
@@ -41,22 +36,6 @@ def _caller(index: ThreadIndex, address: Address) -> Address | None:
     parents = index.checkpoints[address].metadata.get("parents")
     root_id = parents.get("") if isinstance(parents, dict) else None
     return Address(address.thread_id, "", root_id) if isinstance(root_id, str) else None
-
-
-def application_keys(metadata: Metadata) -> set[str]:
-    keys = (key for key, value in metadata.items() if value is not None)
-    return {key for key in keys if key not in _BOOKKEEPING and not key.startswith(_BOOKKEEPING_PREFIXES)}
-
-
-def last_to_have_a_key(index: ThreadIndex, keep_last: int) -> list[Address]:
-    """Earlier root checkpoints with a metadata key that no later one has, as a resume leaves out the user's id."""
-    seen, found = set[str](), list[Address]()
-    for age, address in enumerate(reversed(index.by_namespace().get("", []))):
-        keys = application_keys(index.checkpoints[address].metadata)
-        if age >= keep_last and not keys <= seen:
-            found.append(address)
-        seen |= keys
-    return found[:_MOST_FOR_METADATA]
 
 
 class Survivors:
@@ -74,13 +53,11 @@ class Survivors:
         self._is_live_in_js: bool | None = None
         self._remnants = cache(partial(remnants.find, index.conn, index.thread_id))
 
-    def choose(self, keep_last: int, also: Collection[Address] = ()) -> None:
-        """`also` are root checkpoints that stay for their metadata."""
+    def choose(self, keep_last: int) -> None:
         index = self._index
         namespaces = index.by_namespace()
         latest_roots = namespaces.pop("", [])[-keep_last:]
-        self._keep([*latest_roots, *also], None)
-        self.staying.update((address, ("metadata", None)) for address in also if address not in latest_roots)
+        self._keep(latest_roots, None)
         kept: list[Address] = []
         for namespace, addresses in namespaces.items():
             if ":" in namespace:

@@ -11,7 +11,7 @@ from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.saver.core import SaverCore
-from langgraph_compat.serde.arguments import as_json, at_least, identifier, identifiers
+from langgraph_compat.serde.arguments import at_least, identifier, identifiers, logger, metadata_argument
 from langgraph_compat.thread import catalog
 
 
@@ -32,10 +32,32 @@ def prune(core: SaverCore, thread_ids: Sequence[str], strategy: str) -> None:
             retention.prune_thread(core.db, thread_id, 1, serializer=core.serializer, pacer=pacer)
 
 
-def copy_thread(core: SaverCore, source_thread_id: str, target_thread_id: str) -> None:
-    threads.copy_thread(
-        core.db, identifier(source_thread_id, "source thread_id"), identifier(target_thread_id, "target thread_id")
-    )
+def _change(
+    core: SaverCore, metadata: Mapping[str, object] | None, title: str | None = None, pinned: bool | None = None
+) -> threads.Change:
+    values = metadata_argument(metadata)
+    if excluded := sorted(values.keys() & core.excluded):
+        raise InvalidInputError(f"`exclude_metadata` keeps the key {excluded[0]!r} from being stored. Leave it out.")
+    if not isinstance(title, str | None) or not isinstance(pinned, bool | None):
+        raise InvalidInputError("Give `title` as a string, and `pinned` as True or False.")
+    return threads.Change(values, title and identifier(title, "title"), pinned, core.kept)
+
+
+def copy_thread(
+    core: SaverCore, source_thread_id: str, target_thread_id: str, at: str | None, metadata: Mapping[str, object] | None
+) -> None:
+    source, target = identifier(source_thread_id, "source thread_id"), identifier(target_thread_id, "target thread_id")
+    tip = None if at is None else identifier(at, "checkpoint id in `at`")
+    threads.copy_thread(core.db, source, target, tip, _change(core, metadata))
+
+
+def update_thread(
+    core: SaverCore, thread_id: str, title: str | None, metadata: Mapping[str, object] | None, pinned: bool | None
+) -> None:
+    thread_id, change = identifier(thread_id, "thread_id"), _change(core, metadata, title, pinned)
+    if title:
+        core.check_plaintext(thread_id)
+    threads.update_thread(core.db, thread_id, change, core.serializer)
 
 
 def delete_for_runs(core: SaverCore, run_ids: Sequence[str]) -> None:
@@ -48,6 +70,8 @@ def apply_retention(
     idle_for: timedelta | None,
     metadata: Mapping[str, Any] | None,
     thread_ids: Sequence[str] | None,
+    spare_interrupted: bool,
+    spare_pinned: bool,
     dry_run: bool,
 ) -> Removed:
     if keep_last is not None:
@@ -55,19 +79,20 @@ def apply_retention(
     if idle_for is not None and not (isinstance(idle_for, timedelta) and idle_for >= timedelta()):
         raise InvalidInputError(f"`idle_for` is {idle_for!r}. Give a timedelta that is not negative.")
     named = None if thread_ids is None else identifiers(thread_ids, "thread_id")
-    policy = retention.Policy(keep_last, idle_for, as_json(metadata or {}), named)
-    return sum(retention.apply(core.db, policy, dry_run=dry_run, serializer=core.serializer), Removed())
+    policy = retention.Policy(keep_last, idle_for, metadata_argument(metadata), named, spare_interrupted, spare_pinned)
+    return Removed.total(retention.apply(core.db, policy, dry_run=dry_run, serializer=core.serializer))
 
 
-def erase_threads(core: SaverCore, metadata: Mapping[str, Any], dry_run: bool, rewrite: bool) -> list[str]:
-    if not isinstance(metadata, Mapping):
-        raise InvalidInputError(f'`metadata` is a {type(metadata).__name__}. Give a dict, such as {{"user_id": "42"}}.')
-    wanted = as_json(metadata)
-    return list(
-        erasure.erase_threads(
-            core.db, wanted, dry_run=dry_run, rewrite=rewrite, serializer=core.serializer, forget=core.forget
-        )
+def erase_threads(
+    core: SaverCore, metadata: Mapping[str, Any], others: erasure.Others | None, dry_run: bool, rewrite: bool
+) -> erasure.Erased:
+    wanted = metadata_argument(metadata)
+    erased = erasure.erase_threads(
+        core.db, wanted, others=others, dry_run=dry_run, rewrite=rewrite, serializer=core.serializer, forget=core.forget
     )
+    for note in () if dry_run else erased.notes:
+        logger.warning("After an erasure: %s", note)
+    return erased
 
 
 def redact_metadata(core: SaverCore, dry_run: bool) -> Redacted:

@@ -50,6 +50,7 @@ from langgraph_compat.wire.records import (
     KEPT,
     STUB,
     TASKS,
+    THREAD,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -240,8 +241,8 @@ class SaverCore:
             self._awaiting_history.set(record.address, True)
         address, loads = record.address, self.serializer.loads
         metadata = record.metadata
-        if COPIED in metadata or KEPT in metadata:
-            metadata = {key: value for key, value in metadata.items() if key not in (COPIED, KEPT)}
+        if COPIED in metadata or KEPT in metadata or THREAD in metadata:
+            metadata = {key: value for key, value in metadata.items() if key not in (COPIED, KEPT, THREAD)}
         return CheckpointTuple(
             config_of(*address),
             cast(Any, self._live_checkpoint(record)),

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.errors import InvalidInputError, RefusedError
+from langgraph_compat.errors import RefusedError
 from langgraph_compat.saver.core import SaverCore
-from langgraph_compat.serde.arguments import as_json, at_least, identifier
+from langgraph_compat.serde.arguments import at_least, identifier, metadata_argument
 from langgraph_compat.thread import checkpoints, listing, messages, tasks
 from langgraph_compat.thread.listing import ThreadInfo, ThreadQuery
 from langgraph_compat.thread.ordering import Order
@@ -29,16 +29,25 @@ def list_threads(
     skip_unreadable: bool,
 ) -> list[ThreadInfo]:
     at_least(0, limit, "limit", int)
-    if not isinstance(metadata, Mapping | None):
-        raise InvalidInputError(f"`metadata` is a {type(metadata).__name__}. Give a dict, such as {{'user_id': '42'}}.")
     start = None if after is None else identifier(after, "cursor in `after`")
-    query = ThreadQuery(order, as_json(metadata or {}), status, search, core.kept)
-    adapt = partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
-    found = listing.page(core.db, query, core.serializer, start, limit, adapt=adapt)
+    query = ThreadQuery(order, metadata_argument(metadata), status, search, core.kept)
+    found = listing.page(core.db, query, core.serializer, start, limit, adapt=_adapter(core))
     if found.errors and not skip_unreadable:
         error = found.errors[0]
         raise type(error)(f"{error} To list the threads that can be read, pass `skip_unreadable=True`.")
     return found.threads
+
+
+def get_thread(core: SaverCore, thread_id: str) -> ThreadInfo | None:
+    return listing.find(core.db, identifier(thread_id, "thread_id"), core.serializer, core.kept, _adapter(core))
+
+
+def count_threads(core: SaverCore, metadata: Mapping[str, object] | None, status: Status | None) -> int:
+    return listing.count(core.db, status, core.serializer, wanted=metadata_argument(metadata), strict=True)
+
+
+def _adapter(core: SaverCore) -> listing.Adapter | None:
+    return partial(_as_python_resumes_it, core) if core.layout.language == "js" else None
 
 
 def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRecord, stored: RunState) -> RunState:

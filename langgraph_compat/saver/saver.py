@@ -37,10 +37,11 @@ if TYPE_CHECKING:
     from langgraph_compat.layouts.js.hints import GraphLike
     from langgraph_compat.maintenance import automatic
     from langgraph_compat.maintenance.automatic import Retention
+    from langgraph_compat.maintenance.erasure import Others
     from langgraph_compat.saver import admin, queries
     from langgraph_compat.thread.ordering import Order
     from langgraph_compat.thread.tasks import Status
-    from langgraph_compat.types import Finding, Redacted, Removed, Stats, ThreadInfo
+    from langgraph_compat.types import Erased, Finding, Redacted, Removed, Stats, ThreadInfo
 else:
     admin, queries = LazyModule("langgraph_compat.saver.admin"), LazyModule("langgraph_compat.saver.queries")
     automatic = LazyModule("langgraph_compat.maintenance.automatic")
@@ -296,11 +297,33 @@ class SQLSaver(BaseCheckpointSaver[Any]):
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         await self._compat_acall(admin.prune, thread_ids, strategy)
 
-    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        self._compat_call(admin.copy_thread, source_thread_id, target_thread_id)
+    def copy_thread(
+        self,
+        source_thread_id: str,
+        target_thread_id: str,
+        *,
+        at: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+    ) -> None:
+        """Copy a thread to a new id. The copy keeps the title, and none of the source's metadata.
 
-    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self._compat_acall(admin.copy_thread, source_thread_id, target_thread_id)
+        Args:
+            source_thread_id: The thread to copy.
+            target_thread_id: The copy's id.
+            at: Copy only the branch that ends at this root checkpoint, such as a message's `fork_from`.
+            metadata: The copy's metadata. Its first run gives the keys that this does not.
+        """
+        self._compat_call(admin.copy_thread, source_thread_id, target_thread_id, at, metadata)
+
+    async def acopy_thread(
+        self,
+        source_thread_id: str,
+        target_thread_id: str,
+        *,
+        at: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+    ) -> None:
+        await self._compat_acall(admin.copy_thread, source_thread_id, target_thread_id, at, metadata)
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         self._compat_call(admin.delete_for_runs, run_ids)
@@ -322,8 +345,8 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         """One page of threads. Only the last page has fewer than `limit`.
 
         Args:
-            order: "id", or "recent" for the latest activity first.
-            metadata: Only threads of which some root checkpoint has all of this.
+            order: "id", or "recent" for the pinned threads and then the rest, each with the latest activity first.
+            metadata: Only threads whose own metadata has all of this.
             status: Only those that are "finished", "interrupted", "failed" or "unfinished".
             search: Only those with this text in a message, in any letter case.
             after: The `cursor` of the last thread of the page before.
@@ -346,6 +369,50 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         return await self._compat_aread(
             queries.list_threads, order, metadata, status, search, after, limit, skip_unreadable
         )
+
+    def get_thread(self, thread_id: str) -> ThreadInfo | None:
+        """The thread as `list_threads` gives it, or None if it does not exist."""
+        return self._compat_call(queries.get_thread, thread_id)
+
+    async def aget_thread(self, thread_id: str) -> ThreadInfo | None:
+        return await self._compat_aread(queries.get_thread, thread_id)
+
+    def count_threads(self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None) -> int:
+        """How many threads `list_threads` gives for these filters."""
+        return self._compat_call(queries.count_threads, metadata, status)
+
+    async def acount_threads(
+        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None
+    ) -> int:
+        return await self._compat_aread(queries.count_threads, metadata, status)
+
+    def update_thread(
+        self,
+        thread_id: str,
+        *,
+        title: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+        pinned: bool | None = None,
+    ) -> None:
+        """Change what is given, and leave the rest. It adds no checkpoint, and does not wait for a run.
+
+        Args:
+            thread_id: A thread that exists.
+            title: Its title, which is encrypted if the messages are. "" brings back the default one.
+            metadata: Keys to set. The value None removes a key.
+            pinned: Whether it comes first in the order "recent", and is spared by retention.
+        """
+        self._compat_call(admin.update_thread, thread_id, title, metadata, pinned)
+
+    async def aupdate_thread(
+        self,
+        thread_id: str,
+        *,
+        title: str | None = None,
+        metadata: Mapping[str, object] | None = None,
+        pinned: bool | None = None,
+    ) -> None:
+        await self._compat_acall(admin.update_thread, thread_id, title, metadata, pinned)
 
     def get_messages(
         self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
@@ -385,13 +452,18 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         idle_for: timedelta | None = None,
         metadata: Mapping[str, Any] | None = None,
         thread_ids: Sequence[str] | None = None,
+        spare_interrupted: bool = True,
+        spare_pinned: bool = True,
         dry_run: bool = False,
     ) -> Removed:
         """Delete threads that have been idle for `idle_for`, and prune the rest to their `keep_last` checkpoints.
 
-        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes.
+        `metadata` and `thread_ids` narrow the threads. No kept checkpoint's state changes. A running thread is never
+        deleted, nor by default one that waits or is pinned. The result's `thread_ids` are those that were deleted.
         """
-        return self._compat_call(admin.apply_retention, keep_last, idle_for, metadata, thread_ids, dry_run)
+        return self._compat_call(
+            admin.apply_retention, keep_last, idle_for, metadata, thread_ids, spare_interrupted, spare_pinned, dry_run
+        )
 
     async def aapply_retention(
         self,
@@ -400,24 +472,30 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         idle_for: timedelta | None = None,
         metadata: Mapping[str, Any] | None = None,
         thread_ids: Sequence[str] | None = None,
+        spare_interrupted: bool = True,
+        spare_pinned: bool = True,
         dry_run: bool = False,
     ) -> Removed:
-        return await self._compat_acall(admin.apply_retention, keep_last, idle_for, metadata, thread_ids, dry_run)
+        return await self._compat_acall(
+            admin.apply_retention, keep_last, idle_for, metadata, thread_ids, spare_interrupted, spare_pinned, dry_run
+        )
 
     def erase_threads(
-        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
-    ) -> builtins.list[str]:
-        """Delete each thread in which any root checkpoint has this metadata, and return their ids.
+        self, *, metadata: Mapping[str, Any], others: Others | None = None, dry_run: bool = False, rewrite: bool = True
+    ) -> Erased:
+        """Delete each thread that has this metadata, and return a list of their ids, with `notes` on what is left.
+
+        If the person took part in somebody else's thread, it is refused until `others` is "keep" or "erase".
 
         On SQLite it then rewrites the file, while writers wait, and empties the WAL. Without `rewrite` it zeroes the
         free pages in short batches instead, which can leave fragments. Repeat a call that was interrupted.
         """
-        return self._compat_call(admin.erase_threads, metadata, dry_run, rewrite)
+        return self._compat_call(admin.erase_threads, metadata, others, dry_run, rewrite)
 
     async def aerase_threads(
-        self, *, metadata: Mapping[str, Any], dry_run: bool = False, rewrite: bool = True
-    ) -> builtins.list[str]:
-        return await self._compat_acall(admin.erase_threads, metadata, dry_run, rewrite)
+        self, *, metadata: Mapping[str, Any], others: Others | None = None, dry_run: bool = False, rewrite: bool = True
+    ) -> Erased:
+        return await self._compat_acall(admin.erase_threads, metadata, others, dry_run, rewrite)
 
     def redact_metadata(self, *, dry_run: bool = False) -> Redacted:
         """Put a digest in place of each secret in stored metadata, and remove the keys of `exclude_metadata`.

@@ -134,6 +134,11 @@ def stored_metadata(
 ) -> Metadata:
     """LangGraph's metadata with the config's scalar keys added, as the official savers store it, but no secret."""
     merged: Any = get_checkpoint_metadata(config, metadata)
+    for given in config.get("metadata"), config.get("configurable"):
+        # LangGraph drops a UUID, and a thread whose user has one for an id would then be nobody's.
+        if given and any(map(isinstance, given.values(), repeat(UUID))):
+            texts = {key: str(value) for key, value in given.items() if isinstance(value, UUID)}
+            merged = get_checkpoint_metadata({"metadata": texts}, merged)
     for key in excluded:
         merged.pop(key, None)
     return secrets.masked(merged if _is_plain_json(merged) else as_json(merged), kept)
@@ -164,6 +169,12 @@ def as_json(metadata: Mapping[str, Any]) -> Metadata:
                 f"The metadata key {key!r} holds something that is not JSON ({error}). Store JSON values only."
             ) from None
     return result
+
+
+def metadata_argument(given: Mapping[str, Any] | None) -> Metadata:
+    if not isinstance(given, Mapping | None):
+        raise InvalidInputError(f"`metadata` is a {type(given).__name__}. Give a dict, such as {{'user_id': '42'}}.")
+    return as_json(given or {})
 
 
 def _key(key: Any) -> str:

@@ -1,23 +1,17 @@
 """Which threads a database holds, without decoding their state."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from sqlalchemy import Table, func, or_, select, union
 
-from langgraph_compat._json import orjson
-from langgraph_compat.backends.dialect import INDEXED_LENGTH, UNPARSABLE
-from langgraph_compat.db import indexes, sql
+from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.db.rows import metadata_of
-from langgraph_compat.db.sql import Expression, Row, constant
+from langgraph_compat.db.sql import Expression, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.wire import json_codec, secrets
-from langgraph_compat.wire.postgres_document import survives_jsonb
-from langgraph_compat.wire.records import Metadata
 
 _PAGE = 500
 
@@ -100,94 +94,9 @@ def has_thread(conn: Connection, thread_id: str) -> bool:
     return look(conn, thread_id)[0]
 
 
-class OneOf(tuple[Any, ...]):
-    """A value in a metadata filter that matches any of its items."""
+def _count_threads(tables: Tables) -> Any:
+    return select(func.count()).select_from(select(tables.checkpoints.c.thread_id).distinct().subquery())
 
 
-def parse_metadata(pairs: Iterable[str]) -> Metadata:
-    """A filter from KEY=VALUE texts. A typed 12345 may be the number or the text, so it finds both."""
-    wanted: Metadata = {}
-    for key, equals, text in (pair.partition("=") for pair in pairs):
-        if not equals or key in wanted or not survives_jsonb(key + text):
-            raise InvalidInputError("Give each metadata key once, as KEY=VALUE, in valid Unicode.")
-        try:
-            orjson.loads(text)  # only to validate: `json_codec.parse` keeps long integers exact, but is lenient
-        except orjson.JSONDecodeError:
-            wanted[key] = text
-        else:
-            value = json_codec.parse(text)
-            wanted[key] = value if isinstance(value, str) else OneOf((value, text))
-    return wanted
-
-
-def _choices(key: str, value: Any) -> list[Any]:
-    given = value if isinstance(value, OneOf) else (value,)
-    return [form for one in given for form in secrets.stored_forms(key, one)]
-
-
-def has_metadata(metadata: Metadata, wanted: Metadata) -> bool:
-    return all(any(json_codec.contains(metadata, {key: one}) for one in _choices(key, wanted[key])) for key in wanted)
-
-
-def _spellings(choices: list[Any]) -> list[str]:
-    """Each text that `Dialect.indexed_text` may give for a matching value. Empty if they cannot be listed."""
-    found = [UNPARSABLE]
-    for one in choices:
-        if isinstance(one, bool):
-            found += str(one).lower(), str(int(one))
-        elif isinstance(one, int) and abs(one) < 10**15:
-            found += str(one), f"{one}.0"
-        elif isinstance(one, str):
-            found.append(one[:INDEXED_LENGTH])
-        else:
-            return []
-    return found
-
-
-def _with_metadata(tables: Tables, keys: tuple[tuple[str, int, int], ...], among: bool, limited: bool) -> Any:
-    """`keys` has, for each wanted key, its name ("" if no index can hold it) and its counts of spellings and values."""
-    row, dialect = tables.checkpoints.c, tables.dialect
-    statement = select(row.thread_id).where(row.checkpoint_ns == constant("''"))
-    for at, (key, spellings, choices) in enumerate(keys):
-        if key:
-            texts = [sql.text_param(f"text{at}_{n}") for n in range(spellings)]
-            text = dialect.indexed_text(row.metadata, key)
-            # Given threads are best found by their ids. Appending '' keeps the planner from using the key's index.
-            statement = statement.where((text.op("||")(constant("''")) if among else text).self_group().in_(texts))
-        documents = (sql.text_param(f"json{at}_{n}") for n in range(choices))
-        statement = statement.where(or_(*(dialect.may_contain(row.metadata, one) for one in documents)))
-    if among:
-        statement = statement.where(dialect.one_of(row.thread_id, "threads"))
-    if limited:
-        return statement.limit(sql.int_param("limit"))
-    return statement.add_columns(dialect.unchecked(row.metadata)).distinct()
-
-
-def _metadata_rows(conn: Connection, wanted: Metadata, among: Sequence[str] | None, limit: int | None) -> list[Row]:
-    keys, params = [], {"threads": sql.json_text(among), "limit": limit}
-    for at, (key, value) in enumerate(wanted.items()):
-        choices = _choices(key, value)
-        spellings = _spellings(choices) if indexes.can_index(key) else []
-        keys.append((key if spellings else "", len(spellings), len(choices)))
-        params |= {f"text{at}_{n}": text for n, text in enumerate(spellings)}
-        params |= {f"json{at}_{n}": json_codec.render({key: one}).decode() for n, one in enumerate(choices)}
-    return conn.run(_with_metadata, tuple(keys), among is not None, limit is not None, **params)
-
-
-def _matching(rows: list[Row], wanted: Metadata) -> set[str]:
-    found: set[str] = set()
-    for thread_id, unchecked in rows:
-        if thread_id not in found and (unchecked is None or has_metadata(metadata_of(unchecked), wanted)):
-            found.add(thread_id)
-    return found
-
-
-def threads_with_metadata(conn: Connection, wanted: Metadata, among: Sequence[str] | None = None) -> set[str]:
-    """The threads in which one root checkpoint has all of `wanted`. `among` limits the search to those threads."""
-    return _matching(_metadata_rows(conn, wanted, among, None), wanted)
-
-
-def candidates_for(conn: Connection, wanted: Metadata, most_rows: int) -> set[str] | None:
-    """A superset of `threads_with_metadata`, or None if finding it takes more than `most_rows` rows."""
-    rows = _metadata_rows(conn, wanted, None, most_rows + 1)
-    return {row[0] for row in rows} if len(rows) <= most_rows else None
+def count_threads(conn: Connection) -> int:
+    return int(conn.run(_count_threads)[0][0])

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +17,12 @@ from langgraph_compat.db import paging
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
-from langgraph_compat.thread import catalog, messages, ordering, tasks
+from langgraph_compat.thread import catalog, messages, metadata, ordering, tasks
 from langgraph_compat.thread.brief import shortened
 from langgraph_compat.thread.messages import MessageEntry
 from langgraph_compat.thread.ordering import Order, Outline
 from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
-from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -50,15 +50,17 @@ class ThreadInfo:
     interrupts: list[dict[str, Any]] = field(default_factory=list, hash=False)
     # Each error has `error` and `node`.
     errors: list[dict[str, Any]] = field(default_factory=list, hash=False)
-    # The start of the first user message, and of the last message.
+    # The title from `update_thread`, or else the start of the first user message.
     title: str | None = None
+    # The start of the last message.
     preview: str | None = None
-    # The metadata of the latest root checkpoint.
+    # The thread's own: each key as its first run gave it, or as `update_thread` changed it.
     metadata: Metadata = field(default_factory=dict, hash=False)
     # When the oldest checkpoint that is still stored was made.
     created_at: datetime | None = None
     # Pass this as `after`, with the same order, to get the threads that follow this one.
     cursor: str = ""
+    pinned: bool = False
 
 
 class ThreadQuery(NamedTuple):
@@ -89,6 +91,7 @@ def _check(query: ThreadQuery) -> None:
         raise InvalidInputError(f"There is no status {query.status!r}. Choose one of {', '.join(STATUSES)}.")
     if not isinstance(query.search, str | None):
         raise InvalidInputError(f"`search` is a {type(query.search).__name__}. Give the text to look for.")
+    metadata.check_keys(query.metadata or {})
 
 
 def _casefolded(text: str) -> str:
@@ -160,6 +163,19 @@ def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[C
         start, size = start + size, paging.next_page_size(size, records)
 
 
+def status_of(thread: Thread, latest: CheckpointRecord | None = None) -> Status:
+    """It raises if the status cannot be read. `latest` is the latest root checkpoint, if it is at hand."""
+    if (record := thread.record("") if latest is None else thread.opened(latest)) is None:
+        return "unfinished"  # a run that is stored only inside a subgraph has not ended
+    if (status := tasks.run_state(thread, record).status) is None:
+        raise thread.why_unreadable(record)
+    return status
+
+
+def _undecided(outline: Outline, error: CompatError) -> CompatError:
+    return type(error)(f"Could not tell whether thread {outline.thread_id!r} matches. {error}")
+
+
 class _Describer:
     def __init__(self, query: ThreadQuery, key: "Key | None", adapt: Adapter | None = None) -> None:
         self._query, self._key, self._adapt = query, key, adapt
@@ -171,7 +187,7 @@ class _Describer:
                 if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record):
                     found.append(info)
             except UNREADABLE as error:
-                errors.append(type(error)(f"Could not tell whether thread {outline.thread_id!r} matches. {error}"))
+                errors.append(_undecided(outline, error))
             if len(found) == limit:
                 break
         return Page(found, errors)
@@ -198,7 +214,10 @@ class _Describer:
                 return None
             title = _title(thread, outline.first_id, entries)
             preview = _excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
-        metadata = secrets.shown(record.metadata, self._query.keep_metadata) if record else {}
+        if (given := outline.own.title) is not None:
+            title = None
+            with suppress(*UNREADABLE):
+                title = str(thread.raw("title", given))
         return ThreadInfo(
             outline.thread_id,
             thread.checkpoint_time(None, outline.last_id),
@@ -209,9 +228,10 @@ class _Describer:
             [{"error": stop["message"], "node": stop["node"]} for stop in run.errors],
             title,
             preview,
-            {name: as_plain(value) for name, value in metadata.items()},
+            {name: as_plain(value) for name, value in outline.own.shown(self._query.keep_metadata).items()},
             thread.checkpoint_time("", outline.first_id),
             ordering.cursor_of(self._query.order, outline),
+            outline.own.pinned,
         )
 
 
@@ -244,28 +264,48 @@ def page(
     return Page(found, errors)
 
 
-def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
+def find(
+    db: Database, thread_id: str, key: "Key | None", keep: frozenset[str] = frozenset(), adapt: Adapter | None = None
+) -> ThreadInfo | None:
     def read(conn: Connection) -> list[ThreadInfo]:
-        outlines = ordering.outlines_of(conn, [thread_id]) if catalog.has_thread(conn, thread_id) else []
-        return _Describer(ThreadQuery(), key).page(outlines, 1, conn).threads
+        outlines = ordering.outlines_of(conn, [thread_id]) if conn.backend.can_store(thread_id) else []
+        return _Describer(ThreadQuery(keep_metadata=keep), key, adapt).page(outlines, 1, conn).threads
 
-    for info in db.snapshot(read):
-        return info
-    raise NotFoundError(f"There is no thread {thread_id!r}. `langgraph-compat threads` lists the ids.")
+    return next(iter(db.snapshot(read)), None)
 
 
-def count(db: Database, status: Status, key: "Key | None" = None, at_most: int = 1000) -> int:
-    """How many threads have a status, or may have it but cannot be read. It reads no messages."""
+def one(db: Database, thread_id: str, key: "Key | None" = None) -> ThreadInfo:
+    if (info := find(db, thread_id, key)) is None:
+        raise NotFoundError(f"There is no thread {thread_id!r}. `langgraph-compat threads` lists the ids.")
+    return info
+
+
+def count(
+    db: Database,
+    status: Status | None,
+    key: "Key | None" = None,
+    at_most: int = sys.maxsize,
+    *,
+    wanted: Metadata | None = None,
+    strict: bool = False,
+) -> int:
+    """How many threads match. It reads no messages. One whose status cannot be read counts, or raises if `strict`."""
 
     def matching(batch: list[Outline], conn: Connection) -> int:
-        others = 0
-        for record in filter(None, _latest_records(conn, batch)):
-            thread = Thread(conn, record.address.thread_id, key)
-            with suppress(*UNREADABLE):
-                others += tasks.run_state(thread, thread.opened(record)).status not in (status, None)
-        return len(batch) - others
+        found = 0
+        for outline, record in zip(batch, _latest_records(conn, batch), strict=True):
+            try:
+                found += status_of(Thread(conn, outline.thread_id, key), record) == status
+            except UNREADABLE as error:
+                if strict:
+                    raise _undecided(outline, error) from None
+                found += 1
+        return found
 
-    candidates, total = ordering.outlines(db, "id", None, None, _REQUIRED_WRITE.get(status), at_most), 0
+    _check(ThreadQuery(metadata=wanted, status=status))
+    if status is None and not wanted:
+        return min(db.read(catalog.count_threads), at_most)
+    candidates, total = ordering.outlines(db, "id", None, wanted, _REQUIRED_WRITE.get(status or ""), at_most), 0
     while total < at_most and (batch := list(islice(candidates, 128))):
-        total += db.snapshot(partial(matching, batch))
+        total += db.snapshot(partial(matching, batch)) if status else len(batch)
     return min(total, at_most)

@@ -18,9 +18,10 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError
-from langgraph_compat.thread import catalog
+from langgraph_compat.thread import metadata
 from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Metadata
+from langgraph_compat.wire.thread_metadata import ThreadMetadata
 
 Order: TypeAlias = Literal["id", "recent"]
 # A checkpoint id and a thread id. The order "recent" sorts these pairs byte by byte, descending.
@@ -39,6 +40,7 @@ class Outline(NamedTuple):
     first_id: str
     last_id: str
     root_id: str | None
+    own: ThreadMetadata
 
     @property
     def position(self) -> Position:
@@ -46,16 +48,17 @@ class Outline(NamedTuple):
 
 
 def cursor_of(order: Order, outline: Outline) -> str:
-    return (
-        outline.thread_id if order == "id" else urlsafe_b64encode(orjson.dumps(outline.position)).decode().rstrip("=")
-    )
+    if order == "id":
+        return outline.thread_id
+    return urlsafe_b64encode(orjson.dumps([*outline.position, *[True] * outline.own.pinned])).decode().rstrip("=")
 
 
-def _position(cursor: str) -> Position:
+def _position(cursor: str) -> tuple[Position, bool]:
+    """With whether it is among the pinned threads."""
     with suppress(ValueError):
         match orjson.loads(urlsafe_b64decode(cursor + "==")):
-            case [str(checkpoint_id), str(thread_id)] if survives_jsonb(checkpoint_id + thread_id):
-                return checkpoint_id, thread_id
+            case [str(checkpoint_id), str(thread_id), *pinned] if survives_jsonb(checkpoint_id + thread_id):
+                return (checkpoint_id, thread_id), bool(pinned)
     raise InvalidInputError(
         "`after` is not a cursor of the order 'recent'. Give the `cursor` of the last thread of the page before."
     )
@@ -108,10 +111,13 @@ def _chunks(thread_ids: Sequence[str]) -> Iterator[Sequence[str]]:
     return (thread_ids[start : start + _MOST_IDS] for start in range(0, len(thread_ids), _MOST_IDS))
 
 
-def outlines_of(conn: Connection, thread_ids: Sequence[str]) -> list[Outline]:
-    """The outlines of those threads that exist, in the order of `thread_ids`."""
-    rows = (row for chunk in _chunks(thread_ids) for row in conn.run(_outlines, threads=sql.json_text(chunk)))
-    found = {row[0]: Outline(*row) for row in rows}
+def outlines_of(conn: Connection, thread_ids: Sequence[str], wanted: Metadata | None = None) -> list[Outline]:
+    """The outlines of those threads that exist and have the `wanted` metadata, in the order of `thread_ids`."""
+    found = {}
+    for chunk in _chunks(thread_ids):
+        own = {key: one for key, one in metadata.of_threads(conn, chunk).items() if one.matches(wanted or {})}
+        for thread_id, count, first, last, root in conn.run(_outlines, threads=sql.json_text(list(own))) if own else ():
+            found[thread_id] = Outline(thread_id, count, first, last, root, own.get(thread_id, ThreadMetadata()))
     return [found[thread_id] for thread_id in thread_ids if thread_id in found]
 
 
@@ -122,75 +128,79 @@ class _Listing:
     rows, so the cost is near that of the better one.
     """
 
-    def __init__(
-        self, order: Order, after: str | None, metadata: Metadata | None, channel: str | None, size: int
-    ) -> None:
-        self._order, self._metadata, self._channel = order, metadata, channel
-        self._position = None if after is None else _position(after) if order == "recent" else ("", after)
+    def __init__(self, order: Order, wanted: Metadata | None, channel: str | None, size: int) -> None:
+        self._order, self._wanted, self._channel = order, wanted, channel
         self._size = min(max(size, 16), _MOST_IDS)
         self._is_indexed: bool | None = None
         self._allowance = _FIRST_ALLOWANCE
-        self._candidates: str | None = None
+        self._candidates: set[str] | None = None
 
-    def batches(self, db: Database) -> Iterator[list[Outline]]:
-        has_more = True
+    def may_be_pinned(self, conn: Connection) -> set[str]:
+        if self._candidates is None or len(self._candidates) > _MOST_IDS:
+            return metadata.may_be_pinned(conn)
+        return {thread_id for thread_id, own in metadata.of_threads(conn, [*self._candidates]).items() if own.pinned}
+
+    def after(self, db: Database, position: Position | None, among: set[str] | None = None) -> Iterator[Outline]:
+        has_more, size = among != set(), self._size
         while has_more:
-            positions, has_more = db.read(self._walk)
+            positions, has_more = db.read(partial(self._walk, position, among, size))
             # The index lists a thread once for each checkpoint, and only the newest gives the thread's place.
             first = {thread_id: (key, thread_id) for key, thread_id in reversed(positions)}
             for chunk in _chunks(list(dict.fromkeys(thread_id for _, thread_id in positions))):
                 found = db.read(partial(self._matching, chunk))
-                yield [one for one in found if self._order == "id" or one.position == first[one.thread_id]]
-            self._position = positions[-1] if positions else self._position
-            self._size, self._allowance = min(self._size * 4, _LONGEST_WALK), self._allowance * 4
+                yield from (one for one in found if self._order == "id" or one.position == first[one.thread_id])
+            position, size = positions[-1] if positions else position, min(size * 4, _LONGEST_WALK)
+            if has_more and among is None and self._candidates is None:
+                self._allowance *= 4
+                db.read(self.narrow)
 
-    def _walk(self, conn: Connection) -> tuple[list[Position], bool]:
-        if self._order == "recent" and self._is_indexed is None:
-            self._is_indexed = indexes.has_recency(conn)
-        if self._candidates is None and (found := self._find_candidates(conn)) is not None:
-            self._candidates = sql.json_text(sorted(found))
-        among, (key, thread_id) = self._candidates is not None, self._position or (None, None)
-        by_index = bool(self._is_indexed) and not among
-        size = self._size * (8 if by_index else 1)
-        params = {"id": key, "thread": thread_id, "threads": self._candidates, "limit": size}
+    def _walk(
+        self, position: Position | None, among: set[str] | None, size: int, conn: Connection
+    ) -> tuple[list[Position], bool]:
+        among, (key, thread_id) = self._candidates if among is None else among, position or (None, None)
+        by_index = self._order == "recent" and bool(self._is_indexed) and among is None
+        size *= 8 if by_index else 1
+        params = {"id": key, "thread": thread_id, "threads": sql.json_text(sorted(among or ())), "limit": size}
         if self._order == "id":
-            rows = conn.run(_by_id, thread_id is not None, among, **params)
+            rows = conn.run(_by_id, thread_id is not None, among is not None, **params)
         else:
-            rows = conn.run(_by_recency, thread_id is not None, among, by_index, **params)
+            rows = conn.run(_by_recency, thread_id is not None, among is not None, by_index, **params)
         return rows, len(rows) == size
 
-    def _find_candidates(self, conn: Connection) -> set[str] | None:
-        """The threads that may match, if there are few or a walk would scan the table anyway. Otherwise None."""
-        if self._metadata:
-            if self._is_indexed is False:
-                return catalog.threads_with_metadata(conn, self._metadata)
-            return catalog.candidates_for(conn, self._metadata, self._allowance)
-        if (
-            self._channel
-            and len(rows := conn.run(_first_with_write, self._channel, limit=self._allowance)) < self._allowance
-        ):
-            return {row[0] for row in rows}
-        return None
+    def narrow(self, conn: Connection) -> None:
+        """Find the threads that may match, if there are few or a walk would scan the table anyway."""
+        if self._is_indexed is None:
+            self._is_indexed = self._order == "id" or indexes.has_recency(conn)
+        if self._wanted:
+            self._candidates = metadata.candidates(conn, self._wanted, self._allowance if self._is_indexed else None)
+        elif self._channel:
+            rows = conn.run(_first_with_write, self._channel, limit=self._allowance)
+            self._candidates = {row[0] for row in rows} if len(rows) < self._allowance else None
 
     def _matching(self, thread_ids: Sequence[str], conn: Connection) -> list[Outline]:
-        if self._metadata:
-            matching = catalog.threads_with_metadata(conn, self._metadata, thread_ids)
-            thread_ids = [thread_id for thread_id in thread_ids if thread_id in matching]
         if not self._channel:
-            return outlines_of(conn, thread_ids)
+            return outlines_of(conn, thread_ids, self._wanted)
         writes = set(map(tuple, conn.run(_with_write_among, self._channel, threads=sql.json_text(thread_ids))))
         writers = {thread_id for thread_id, _ in writes}
-        found = outlines_of(conn, [thread_id for thread_id in thread_ids if thread_id in writers])
+        found = outlines_of(conn, [thread_id for thread_id in thread_ids if thread_id in writers], self._wanted)
         return [one for one in found if (one.thread_id, one.root_id) in writes]
 
 
 def outlines(
-    db: Database, order: Order, after: str | None, metadata: Metadata | None, channel: str | None, size: int
+    db: Database, order: Order, after: str | None, wanted: Metadata | None, channel: str | None, size: int
 ) -> Iterator[Outline]:
     """The threads after a cursor that have this metadata, and a write to `channel` at their latest root checkpoint.
 
-    `size` is about how many will be taken. A thread that is written meanwhile moves to the front of the order
-    "recent", and no other thread changes its place.
+    `size` is about how many will be taken. In the order "recent" the pinned threads come first. A thread that is
+    written meanwhile moves to the front, and no other thread changes its place.
     """
-    batches = _Listing(order, after, metadata, channel, size).batches(db)
-    return (outline for batch in batches for outline in batch)
+    listing = _Listing(order, wanted, channel, size)
+    if order == "id":
+        db.read(listing.narrow)
+        yield from listing.after(db, None if after is None else ("", after))
+        return
+    position, is_among_pinned = (None, True) if after is None else _position(after)
+    db.read(listing.narrow)
+    if is_among_pinned:
+        yield from (one for one in listing.after(db, position, db.read(listing.may_be_pinned)) if one.own.pinned)
+    yield from (one for one in listing.after(db, None if is_among_pinned else position) if not one.own.pinned)

@@ -9,6 +9,7 @@ from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from langgraph_compat.db import langgraph_store
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError, SerializationError
@@ -355,6 +356,8 @@ def copy_with(
             "Source and target are one saver. To convert in place, pass its URL or path twice, or two savers."
         )
     copier.expect_leftovers(source)
+    store_notes = partial(langgraph_store.notes, left_undone="its items were not copied")
+    copier.report.notes += source.call(partial(source.read, store_notes))
     listed = catalog.thread_ids(source, threads)
     while chunk := list(islice(listed, batching.MOST_THREADS)):
         stored = set() if copier.dry_run else copier.move_small(source, chunk)

@@ -1,5 +1,7 @@
 """One thread's records as rows of the target database, in the target layout."""
 
+from dataclasses import replace
+
 from langgraph_compat.backends.base import Backend
 from langgraph_compat.backends.bulk import Lose, TableRows
 from langgraph_compat.backends.changes import Pieces
@@ -11,6 +13,7 @@ from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.wire import compact
 from langgraph_compat.wire.language import Language, is_js_value, language_of
 from langgraph_compat.wire.records import (
+    THREAD,
     Checkpoint,
     CheckpointRecord,
     LooseWrites,
@@ -84,6 +87,8 @@ class ThreadEncoder:
             return {"transcripts": [item]}
         if isinstance(item, TranscriptEntry):
             return {"entries": [(*item[:-1], *self._recoding.sealed("entries", item.value))]}
+        if isinstance(item, CheckpointRecord) and THREAD in item.metadata:
+            item = replace(item, metadata=self._recoding.sealed_title(item.metadata))
         rows = self.writer.rows(item, self._encode_value) if isinstance(item, CheckpointRecord) else {}
         writes = write_rows(item.address, item.writes)
         rows["writes"] = [(*row[:-2], *self._encode_write(row[-3], Serialized(*row[-2:]))) for row in writes]

@@ -14,6 +14,7 @@ from langgraph_compat.wire.records import (
     CheckpointRecord,
     Cipher,
     LooseWrites,
+    Metadata,
     Serialized,
     ThreadItem,
     Transcript,
@@ -69,6 +70,10 @@ class Recoding:
     def sealed(self, channel: str, value: Serialized) -> Serialized:
         """An opened value as the target's serializer writes it, with its cipher."""
         return value
+
+    def sealed_title(self, metadata: Metadata) -> Metadata:
+        """A checkpoint's metadata, with the title in its thread's mark as the target's serializer writes it."""
+        return metadata
 
     def sealed_checkpoint(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
         """The checkpoint in one piece. It stays a `Checkpoint`, unsealed, if its values cannot share a document."""

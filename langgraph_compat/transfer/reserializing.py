@@ -36,6 +36,7 @@ from langgraph_compat.wire.records import (
     Value,
 )
 from langgraph_compat.wire.session_format import IMPORT_MARK, MARK
+from langgraph_compat.wire.thread_metadata import title_in, with_title
 
 _WHOLE = "(the whole checkpoint)"
 # The tag of a pickled object on its way to a custom serializer. Stored values with this tag are refused, so only
@@ -144,6 +145,11 @@ class SerializerRecoding(Recoding):
     def sealed(self, channel: str, value: Serialized) -> Serialized:
         return self.target.encrypt(self.serialized(channel, value))
 
+    def sealed_title(self, metadata: Metadata) -> Metadata:
+        if not (self.hides and isinstance(title := title_in(metadata), str)):
+            return metadata
+        return with_title(metadata, self.target.dumps(title, self._address, "title"))
+
     def sealed_checkpoint(self, checkpoint: Checkpoint | Serialized) -> Checkpoint | Serialized:
         if self.target.has_stock_bytes:
             return self.target.encrypt(checkpoint) if isinstance(checkpoint, Serialized) else checkpoint
@@ -203,6 +209,9 @@ class _Opener:
             return LooseWrites(address, writes)
         metadata = without_values(item.metadata) if self._recoding.hides else item.metadata
         self._note_stale(self._recoding.hides and canonical_text(metadata) != canonical_text(item.metadata))
+        if isinstance(title := title_in(metadata), Serialized):
+            metadata = with_title(metadata, self._recoding._object("title", self._value(title, address, "title")))
+        self._note_stale(self._recoding.hides and isinstance(title, str))
         record = CheckpointRecord(address, item.parent_id, self._checkpoint(item), metadata, writes)
         return self._with_sends(record)
 

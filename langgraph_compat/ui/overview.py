@@ -10,7 +10,7 @@ from flask import render_template, request
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DatabaseError
 from langgraph_compat.maintenance import sizes
-from langgraph_compat.thread import catalog, listing
+from langgraph_compat.thread import listing, metadata
 from langgraph_compat.thread.tasks import Status
 from langgraph_compat.thread.thread import Key
 from langgraph_compat.ui.tally import Tally
@@ -47,7 +47,7 @@ class Overview:
         given = reversed(request.args.getlist("meta"))
         pairs = sorted({pair.partition("=")[0]: pair for pair in given if pair}.values())
         # `listing.page` refuses an unknown status, so the cast is safe.
-        query = listing.ThreadQuery("recent", catalog.parse_metadata(pairs) or None, cast(Status, status), search)
+        query = listing.ThreadQuery("recent", metadata.parse(pairs) or None, cast(Status, status), search)
         with self._open() as db:
             page = listing.page(db, query, self._key, after=after, limit=THREADS_PER_PAGE + 1, seconds=SEARCH_SECONDS)
         shown = page.threads[:THREADS_PER_PAGE]

@@ -26,6 +26,8 @@ KEPT = "compat_kept_1"
 # The metadata key of a checkpoint whose state a prune took out. It has, for each DeltaChannel whose history the stub
 # holds as writes, the count of updates that those stand for.
 STUB = "compat_stub_1"
+# The metadata key under which a root checkpoint has its thread's own metadata, title and pin. Reads leave it out.
+THREAD = "compat_thread_1"
 # Channels that LangGraph clears at almost every step.
 TRIGGERS = ("branch:", "start:", "__start__")
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 from langgraph_compat._util import LRUCache
-from langgraph_compat.wire.records import COPIED, DELTA_COUNTERS, KEPT, Metadata
+from langgraph_compat.wire.records import COPIED, DELTA_COUNTERS, KEPT, THREAD, Metadata
 
 # What a key's name says of its value: a secret even if it is a number; a secret if it is other text; a secret if it
 # is text that looks random; or nothing.
@@ -22,7 +22,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 # LangGraph's own keys, and those that repeat a part of the state.
-_EXEMPT = _words(f"source step parents run_id writes compat_import {DELTA_COUNTERS} {COPIED} {KEPT}")
+_EXEMPT = _words(f"source step parents run_id writes compat_import {DELTA_COUNTERS} {COPIED} {KEPT} {THREAD}")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PLURAL = re.compile(r"(?<=\w\w[^\Wsu])s\b")
 _PASSWORD = re.compile(r"pass(word|wd|phrase|code)|\b(pwd|cv[vc]|t?otp)\b|\b(pass|pw|pin( code)?)$")
@@ -136,6 +136,8 @@ def masked(metadata: Metadata, keep: Collection[str] = ()) -> Metadata:
         keep = {*keep, *map(str, listed)}
     kept: set[str] = set()
     found = {key: value if key in _EXEMPT else _masked("", key, value, keep, kept) for key, value in metadata.items()}
+    if isinstance(mark := found.get(THREAD), dict) and isinstance(mark.get("metadata"), dict):
+        found[THREAD] = mark | {"metadata": masked(mark["metadata"], keep)}
     return found | {KEPT: sorted(kept)} if kept else found
 
 
@@ -147,7 +149,7 @@ def masked_keys(metadata: Metadata, keep: Collection[str] = ()) -> list[str]:
 
 def shown(metadata: Metadata, keep: Collection[str] = ()) -> Metadata:
     """For people: masked, and without this library's own marks."""
-    return {key: value for key, value in masked(metadata, keep).items() if key not in (COPIED, KEPT)}
+    return {key: value for key, value in masked(metadata, keep).items() if key not in (COPIED, KEPT, THREAD)}
 
 
 def stored_forms(key: str, value: Any) -> tuple[Any, ...]:

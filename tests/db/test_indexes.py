@@ -65,12 +65,14 @@ def test_only_the_owner_builds_them_and_the_revision_stays(database, kind):
     plain = run("migrate", database, "--json").json
     assert "indexes" not in plain
     script = run("migrate", database, "--sql", "--index-recent", "--index-metadata", "userId").out
-    assert script.count("CONCURRENTLY") == (2 if kind == "postgres" else 0) and "BEGIN" not in script
+    assert script.count("CONCURRENTLY") == (4 if kind == "postgres" else 0) and "BEGIN" not in script
     assert run("migrate", database, "--status", "--index-recent", "--json").json["indexes"] == []
     for statement in script.splitlines():
         run_sql(database, statement)
     built = run("migrate", database, "--index-recent", "--json").json
-    assert built == plain | {"indexes": ["compat_by_recency", "compat_metadata_userId"]}
+    assert built == plain | {
+        "indexes": ["compat_by_pin", "compat_by_recency", "compat_metadata_userId", "compat_thread_key_userId"]
+    }
     assert "cannot be indexed" in run("migrate", database, "--index-metadata", "a'b").err
 
 
@@ -80,7 +82,7 @@ def test_a_failed_build_is_redone_in_its_schema(postgres_url):
     with pytest.raises(psycopg.errors.UniqueViolation):
         run_sql(postgres_url, 'CREATE UNIQUE INDEX CONCURRENTLY compat_by_recency ON "My app".checkpoints (thread_id)')
     built = run("migrate", postgres_url, "--schema", "My app", "--index-recent", "--json").json
-    assert built["indexes"] == ["compat_by_recency"]
+    assert built["indexes"] == ["compat_by_pin", "compat_by_recency"]
 
 
 def test_partitions_are_indexed_one_by_one(postgres_url):
@@ -90,5 +92,8 @@ def test_partitions_are_indexed_one_by_one(postgres_url):
         connection.execute("CREATE TABLE checkpoints (LIKE plain INCLUDING ALL) PARTITION BY HASH (thread_id)")
         for n in 0, 1:
             connection.execute(f"CREATE TABLE p{n} PARTITION OF checkpoints FOR VALUES WITH (MODULUS 2, REMAINDER {n})")
-    assert run("migrate", postgres_url, "--index-recent", "--json").json["indexes"] == ["compat_by_recency"]
+    assert run("migrate", postgres_url, "--index-recent", "--json").json["indexes"] == [
+        "compat_by_pin",
+        "compat_by_recency",
+    ]
     assert run_sql(postgres_url, """SELECT count(*) FROM pg_indexes WHERE indexdef LIKE '%COLLATE "C"%'""") == [(3,)]

@@ -15,7 +15,6 @@ from fixtures.python.scenarios import questions, thread
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import DatabaseError, InvalidInputError, RefusedError
 from langgraph_compat.maintenance import batches, pruning
-from langgraph_compat.types import Kept
 from tests.support import cli, goldens, official_saver, run_sql
 from tests.support.graphs import log_graph, prose, states, talk, transcript_graph
 from tests.support.savers import config, put
@@ -82,11 +81,9 @@ def test_retention_leaves_a_thread_findable_whose_last_steps_name_nobody(saver):
     graph.invoke({"log": ["resumed"]}, thread("t") | {"metadata": {"run_id": "last"}})
     before = states(graph, thread("t"))
     removed = saver.apply_retention(keep_last=1)
-    assert (removed.checkpoints, removed.kept) == (len(before) - 2, (Kept("metadata", None, 1),))
+    assert (removed.checkpoints, removed.kept) == (len(before) - 1, ())
     assert states(graph, thread("t")).items() <= before.items()
     assert (saver.apply_retention(keep_last=1).checkpoints, saver.verify()) == (0, [])
-    with pytest.raises(RefusedError, match="go back to the much older"):
-        saver.delete_for_runs(["last"])
     assert saver.erase_threads(metadata=HERS, dry_run=True) == ["t"]
     graph.invoke({"log": ["back"]}, as_user("t"))
     assert saver.apply_retention(keep_last=1).kept == ()
@@ -171,7 +168,7 @@ def test_an_interrupted_erasure_of_a_large_thread_is_found_again(saver, monkeypa
         patch.setattr(pruning, "_batch", last_but_one)
         saver.erase_threads(metadata=HERS)
     after = states(graph, config())
-    assert len(after) == 3 and max(before) in after and all(after[name] == before[name] for name in after)
+    assert len(after) == 2 and max(before) in after and all(after[name] == before[name] for name in after)
     assert saver.erase_threads(metadata=HERS) == ["t"]
     assert saver.stats().bytes == 0
 

@@ -31,7 +31,7 @@ def one_pass(database):
         worker, db = automatic.RetentionWorker(Retention(idle_for=timedelta(days=9))), saver._compat.db
         worker.serializer = saver._compat.serializer
         run_sql(database, "UPDATE compat_thread_locks SET expires_at = 0")
-        automatic._Pass(worker, automatic._Background(db, None, threading.Event())).run_if_due()
+        automatic._Pass(worker, db.in_background(None, threading.Event())).run_if_due()
 
 
 CLEAN_UPS = {

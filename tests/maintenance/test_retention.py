@@ -1,16 +1,19 @@
 """Retention, the thread list and sizes."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
+from langgraph.graph import MessagesState
 from langgraph.types import Command
 
-from fixtures.python.scenarios import questions, thread
-from langgraph_compat import SQLSaver
+from fixtures.python.scenarios import chain, encrypting, questions, thread
+from langgraph_compat import Retention, SQLSaver
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.maintenance import activity
-from tests.support import goldens
+from tests.support import cli, goldens
 from tests.support.graphs import log_graph, prose, states, talk
+from tests.support.processes import wait_until
 from tests.support.savers import config, put, put_arguments
 
 
@@ -51,7 +54,7 @@ def test_idle_threads_are_deleted_if_their_metadata_matches(saver):
 def test_a_thread_that_wakes_up_after_being_listed_is_not_deleted(saver, monkeypatch):
     put(saver, {"n": [1]})
     [info] = saver.list_threads()
-    stale = activity.Activity("t", info.last_activity - timedelta(days=2), 1, False)
+    stale = activity.Activity("t", info.last_activity - timedelta(days=2), 1)
     monkeypatch.setattr(activity, "of_all_threads", lambda store: [stale])
     assert saver.apply_retention(idle_for=timedelta(days=1)).threads == 0
     assert thread_ids(saver) == ["t"]
@@ -75,11 +78,6 @@ async def test_list_threads_pages_and_sees_open_interrupts(saver):
     graph.invoke(Command(resume=2), thread("b"))
     first = await saver.alist_threads(limit=2)
     listed = first + saver.list_threads(after=first[-1].thread_id, limit=2)
-    assert [(i.thread_id, i.checkpoints, i.interrupted) for i in activity.of_all_threads(saver._compat.db)] == [
-        ("a", 2, True),
-        ("b", 3, False),
-        ("c", 2, True),
-    ]
     assert [(i.checkpoints, i.status) for i in listed] == [(2, "interrupted"), (3, "finished"), (2, "interrupted")]
     assert all(started <= info.last_activity <= datetime.now(UTC) for info in listed)
 
@@ -109,3 +107,50 @@ def test_space_is_given_back_on_request(saver):
     before = saver.stats().disk_bytes
     assert 400_000 < saver.reclaim_space() == before - saver.stats().disk_bytes
     assert thread_ids(saver) == ["t"]
+
+
+def leave_waiting(saver):
+    """Threads that wait for an answer, wait at a breakpoint, are pinned, have ended and have failed."""
+    questions(saver).invoke({"log": []}, thread("asks"))
+    graph = chain(MessagesState, reply=lambda state: {"messages": [str(1 / len(state["messages"]))]}).compile(saver)
+    graph.invoke({"messages": ["hi"]}, thread("breakpoint"), interrupt_before=["reply"])
+    for name in "pinned", "ended":
+        graph.invoke({"messages": ["hi"]}, thread(name))
+    saver.update_thread("pinned", pinned=True)
+    with pytest.raises(ZeroDivisionError):
+        graph.invoke({"messages": []}, thread("failed"))
+
+
+@pytest.mark.parametrize("options", [{}, {"layout": "js"}, {"serde": encrypting()}], ids=["python", "js", "encrypted"])
+def test_idle_threads_that_wait_or_are_pinned_are_spared(database, options):
+    with SQLSaver(database, **options) as saver:
+        leave_waiting(saver)
+        expire = partial(saver.apply_retention, idle_for=timedelta())
+        assert expire(keep_last=1).thread_ids == ["ended", "failed"]
+        assert [one.checkpoints for one in saver.list_threads()] == [1, 1, 1]
+        assert expire(spare_interrupted=False).thread_ids == ["asks", "breakpoint"]
+        assert expire(spare_pinned=False).thread_ids == ["pinned"]
+
+
+def test_the_command_spares_them_too_and_says_when_it_cannot_tell(sqlite_path):
+    with SQLSaver(sqlite_path, serde=encrypting()) as saver:
+        leave_waiting(saver)
+        expire = partial(cli.run, "prune", sqlite_path, "--idle-for", "0s", "--json")
+        assert "--no-spare-interrupted" in expire().err
+        assert thread_ids(saver) == ["asks", "breakpoint", "ended", "pinned"]
+        assert expire("--no-spare-interrupted").json["thread_ids"] == ["asks", "breakpoint", "ended"]
+
+
+def test_on_delete_gets_the_ids_again_if_it_fails(sqlite_path):
+    def on_delete(deleted):
+        calls.append(deleted)
+        if len(calls) == 1:
+            raise OSError
+
+    with SQLSaver(sqlite_path) as saver:
+        leave_waiting(saver)
+    calls, moment = [], timedelta(milliseconds=1)
+    with SQLSaver(sqlite_path, retention=Retention(idle_for=moment, every=moment, on_delete=on_delete)) as saver:
+        saver.setup()
+        wait_until(lambda: len(calls) == 2)
+        assert (calls, thread_ids(saver)) == ([["ended"], ["ended", "failed"]], ["asks", "breakpoint", "pinned"])

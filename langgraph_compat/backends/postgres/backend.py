@@ -89,11 +89,11 @@ _NO_BLOB_CHECKS = BlobChecks()
 def bulk_insert(tables: Tables, name: str, conflict: OnConflict) -> Any:
     """An insert into the table with this attribute name. It takes `bulk_params`."""
     table: Table = getattr(tables, name)
-    return _insert_from(table, _bulk_source(table), conflict)
+    return _insert_from(tables, table, _bulk_source(table), conflict)
 
 
-def _insert_from(table: Table, rows: Select[Any], conflict: OnConflict) -> Any:
-    return sql.on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict)
+def _insert_from(tables: Tables, table: Table, rows: Select[Any], conflict: OnConflict) -> Any:
+    return sql.on_conflict(postgresql.insert(table).from_select(list(table.c), rows), conflict, tables)
 
 
 @lru_cache(maxsize=64)
@@ -193,7 +193,7 @@ def _guarded_insert(tables: Tables, inserts: tuple[tuple[str, OnConflict, bool],
         # Most writes have one row for each table, which as plain parameters needs no JSON on either side.
         table: Table = getattr(tables, name)
         rows = select(*row_of_params(table, name)) if is_one_row else _bulk_source(table)
-        return _insert_from(table, rows.where(passed), conflict).cte(f"new_{name}")
+        return _insert_from(tables, table, rows.where(passed), conflict).cte(f"new_{name}")
 
     return select(checked.c.outcome).add_cte(*(insert(*each) for each in inserts))
 

@@ -57,7 +57,7 @@ def _verdict(tables: Tables, checks: Checks) -> Any:
 def _insert_values(tables: Tables, name: str, conflict: OnConflict, count: int) -> Any:
     table: Table = getattr(tables, name)
     rows = [dict(zip(table.c.keys(), backend.row_of_params(table, f"row{n}_"), strict=True)) for n in range(count)]
-    return sql.on_conflict(postgresql.insert(table).values(rows), conflict)
+    return sql.on_conflict(postgresql.insert(table).values(rows), conflict, tables)
 
 
 def _runs(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Sequence[Any]]]:

@@ -1,5 +1,6 @@
 """Postgres's spelling of the parts of shared statements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -63,8 +64,20 @@ class PostgresDialect(Dialect):
     def unchecked(self, metadata: Expression) -> Expression:
         return cast(null(), Text)
 
-    def indexed_text(self, metadata: Expression, key: str) -> Expression:
-        return func.substr(self.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
+    def indexed_text(self, metadata: Expression, *path: str) -> Expression:
+        return func.substr(self.json_text_at(metadata, *path), constant(1), constant(INDEXED_LENGTH))
+
+    def may_have_key(self, document: Expression, key: str) -> Expression:
+        return document.op("->")(constant(f"'{key}'")).is_not(None)
+
+    def without_keys(self, document: Expression, keys: Sequence[str]) -> Expression:
+        is_object = func.jsonb_typeof(document) == constant("'object'")
+        return case((is_object, document.op("-")(constant("'{" + ",".join(keys) + "}'::text[]"))), else_=document)
+
+    def with_key_of(self, document: Expression, other: Expression, key: str) -> Expression:
+        # `jsonb_set` gives NULL if `other` lacks the key.
+        held = other.op("->")(constant(f"'{key}'"))
+        return func.coalesce(func.jsonb_set(document, constant(f"'{{{key}}}'"), held), document)
 
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:
         flagged = document.op("||")(constant(f"'{{\"{flag}\": true}}'"))

@@ -59,7 +59,7 @@ def _writes_between(tables: Tables, by_channel: bool) -> Any:
 def _insert_row(tables: Tables, name: str, conflict: OnConflict) -> Any:
     table = getattr(tables, name)
     return sql.on_conflict(
-        sqlite.insert(table).values({field.name: bindparam(field.name) for field in table.c}), conflict
+        sqlite.insert(table).values({field.name: bindparam(field.name) for field in table.c}), conflict, tables
     )
 
 

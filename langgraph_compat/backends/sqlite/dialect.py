@@ -1,5 +1,6 @@
 """SQLite's spelling of the parts of shared statements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Integer, LargeBinary, Table, TableClause, Text, case, cast, func, select, true
@@ -49,9 +50,22 @@ class SqliteDialect(Dialect):
     def unchecked(self, metadata: Expression) -> Expression:
         return func.coalesce(metadata, constant("'{}'"))
 
-    def indexed_text(self, metadata: Expression, key: str) -> Expression:
-        text = func.substr(self.json_text_at(metadata, key), constant(1), constant(INDEXED_LENGTH))
+    def indexed_text(self, metadata: Expression, *path: str) -> Expression:
+        text = func.substr(self.json_text_at(metadata, *path), constant(1), constant(INDEXED_LENGTH))
         return case((self.may_be_unparsable(metadata), constant(f"'{UNPARSABLE}'")), else_=text)
+
+    def may_have_key(self, document: Expression, key: str) -> Expression:
+        return func.instr(cast(document, Text), constant(f"'\"{key}\"'")) > constant(0)
+
+    def without_keys(self, document: Expression, keys: Sequence[str]) -> Expression:
+        text = cast(document, Text)
+        left = func.json_remove(text, *(constant(f"'$.{key}'") for key in keys))
+        return case((func.json_valid(text), cast(left, LargeBinary)), else_=document)
+
+    def with_key_of(self, document: Expression, other: Expression, key: str) -> Expression:
+        held = self.json_text_at(other, key)
+        joined = func.json_set(cast(document, Text), constant(f"'$.{key}'"), func.json(held))
+        return case((held.is_not(None), cast(joined, LargeBinary)), else_=document)
 
     def with_json_flag(self, document: Expression, flag: str, if_has: str) -> Expression:
         # Spliced as text, since the document may be unparsable.

@@ -1,0 +1,143 @@
+"""Reading threads' own metadata, and narrowing in SQL the threads that may have some."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from sqlalchemy import func, or_, select
+
+from langgraph_compat._json import orjson
+from langgraph_compat.backends.dialect import INDEXED_LENGTH, UNPARSABLE
+from langgraph_compat.db import indexes, sql
+from langgraph_compat.db.connection import Connection
+from langgraph_compat.db.rows import metadata_of
+from langgraph_compat.db.sql import constant
+from langgraph_compat.db.tables import Tables
+from langgraph_compat.errors import DamagedDataError, InvalidInputError
+from langgraph_compat.wire import json_codec, thread_metadata
+from langgraph_compat.wire.postgres_document import survives_jsonb
+from langgraph_compat.wire.records import THREAD, Metadata
+from langgraph_compat.wire.thread_metadata import STEP_KEYS, OneOf, ThreadMetadata
+
+# The keys that lead to a value in a checkpoint's metadata.
+_Path: TypeAlias = tuple[str, ...]
+
+
+def parse(pairs: Iterable[str], *, is_filter: bool = True) -> Metadata:
+    """From KEY=VALUE texts, where a value is JSON or else text. In a filter, a typed `true` also finds the text."""
+    found: Metadata = {}
+    for key, equals, text in (pair.partition("=") for pair in pairs):
+        if not equals or key in found or not survives_jsonb(key + text):
+            raise InvalidInputError("Give each metadata key once, as KEY=VALUE, in valid Unicode.")
+        try:
+            orjson.loads(text)  # only to validate: `json_codec.parse` keeps long integers exact, but is lenient
+        except orjson.JSONDecodeError:
+            found[key] = text
+        else:
+            value = json_codec.parse(text)
+            found[key] = OneOf((value, text)) if is_filter and not isinstance(value, str) else value
+    check_keys(found)
+    return found
+
+
+def check_keys(given: Metadata) -> None:
+    for key in given:
+        if not thread_metadata.is_thread_key(key):
+            raise InvalidInputError(
+                f"The metadata key {key!r} describes a checkpoint, and no thread has it. Use a key of your own, or "
+                "find such checkpoints with `saver.list(None, filter=...)`."
+            )
+
+
+def _changes(tables: Tables) -> Any:
+    """The root checkpoints whose metadata differs from the one before, which in a long thread are few."""
+    row = tables.checkpoints.c
+    document = tables.dialect.without_keys(row.metadata, STEP_KEYS)
+    before = func.lag(document).over(partition_by=row.thread_id, order_by=row.checkpoint_id)
+    rows = select(row.thread_id, row.checkpoint_id, document.label("document"), before.label("earlier"))
+    found = rows.where(row.checkpoint_ns == constant("''"), tables.dialect.one_of(row.thread_id, "threads")).subquery()
+    changes = select(found.c.thread_id, found.c.checkpoint_id, tables.dialect.as_text(found.c.document))
+    return changes.where(found.c.document.is_distinct_from(found.c.earlier))
+
+
+def of_threads(conn: Connection, thread_ids: Sequence[str], *, strict: bool = False) -> dict[str, ThreadMetadata]:
+    """Metadata that does not parse is passed over, since the run's other checkpoints repeat it, unless `strict`."""
+    documents: dict[str, list[Metadata]] = {thread_id: [] for thread_id in thread_ids}
+    rows = conn.run(_changes, threads=sql.json_text(thread_ids)) if thread_ids else []
+    for thread_id, _, text in sorted(rows, key=lambda row: row[:2]):
+        try:
+            documents.setdefault(thread_id, []).append(metadata_of(text))
+        except DamagedDataError as error:
+            if strict:
+                raise error.in_thread(thread_id) from None
+    return {thread_id: thread_metadata.of_checkpoints(found) for thread_id, found in documents.items()}
+
+
+def of_thread(conn: Connection, thread_id: str) -> ThreadMetadata:
+    return of_threads(conn, [thread_id])[thread_id]
+
+
+def _spellings(choices: list[Any]) -> list[str]:
+    """Each text that `Dialect.indexed_text` may give for a matching value. Empty if they cannot be listed."""
+    found = [UNPARSABLE]
+    for one in choices:
+        if isinstance(one, bool):
+            found += str(one).lower(), str(int(one))
+        elif isinstance(one, int) and abs(one) < 10**15:
+            found += str(one), f"{one}.0"
+        elif isinstance(one, str):
+            found.append(one[:INDEXED_LENGTH])
+        else:
+            return []
+    return found
+
+
+def _with_value(tables: Tables, path: _Path, in_mark: bool, spellings: int, choices: int, limited: bool) -> Any:
+    """`path` is empty if no index can hold the value."""
+    row, dialect = tables.checkpoints.c, tables.dialect
+    documents = (sql.text_param(f"json{n}") for n in range(choices))
+    statement = select(row.thread_id).where(
+        row.checkpoint_ns == constant("''"), or_(*(dialect.may_contain(row.metadata, one) for one in documents))
+    )
+    if in_mark:
+        statement = statement.where(dialect.may_have_key(row.metadata, THREAD))
+    if path:
+        texts = [sql.text_param(f"text{n}") for n in range(spellings)]
+        statement = statement.where(dialect.indexed_text(row.metadata, *path).self_group().in_(texts))
+    return statement.limit(sql.int_param("limit")) if limited else statement
+
+
+def _holding(conn: Connection, path: _Path, choices: list[Any], limit: int | None = None) -> list[str]:
+    """The thread of each root checkpoint that may have one of `choices` at `path`."""
+    spellings = _spellings(choices) if indexes.can_index(path[-1]) else []
+    params = {f"text{n}": text for n, text in enumerate(spellings)}
+    for n, document in enumerate(choices):
+        for key in reversed(path):
+            document = {key: document}
+        params[f"json{n}"] = json_codec.render(document).decode()
+    options = path if spellings else (), path[0] == THREAD, len(spellings), len(choices), limit is not None
+    return [row[0] for row in conn.run(_with_value, *options, limit=limit, **params)] if choices else []
+
+
+def candidates(conn: Connection, wanted: Metadata, most_rows: int | None = None) -> set[str] | None:
+    """A superset of the threads that match, found by one of the keys. None if each takes more than `most_rows` rows."""
+    built = indexes.built(conn, conn.tables.checkpoints) if len(wanted) > 1 else {}
+    limit = None if most_rows is None else most_rows + 1
+    for key in [key for key in wanted if built.get(indexes.METADATA + key)] or wanted:
+        choices = thread_metadata.choices(key, wanted[key])
+        found = _holding(conn, (key,), choices, limit)
+        if len(found) != limit and len(marked := _holding(conn, (THREAD, "metadata", key), choices, limit)) != limit:
+            return {*found, *marked}
+    return None
+
+
+def may_mention(conn: Connection, wanted: Metadata) -> set[str]:
+    """A superset of the threads for which `ThreadMetadata.mentions` holds."""
+    found = []
+    for key, value in wanted.items():
+        digests = [[thread_metadata.digest(one)] for one in thread_metadata.choices(key, value)]
+        found.append({*(candidates(conn, {key: value}) or ()), *_holding(conn, (THREAD, "others", key), digests)})
+    return set.intersection(*found)
+
+
+def may_be_pinned(conn: Connection) -> set[str]:
+    return set(_holding(conn, indexes.PIN, [True]))

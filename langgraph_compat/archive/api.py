@@ -170,6 +170,7 @@ def import_archive(
             progress=progress,
             serializers=Serializers(target=serde_of(database), decrypt=decrypt),
             masking=Masking(keep_metadata, database),
+            target=database,
         )
         import_with(copier, ArchiveReader(file, lines, limits), thread_ids)
         return copier.finish()

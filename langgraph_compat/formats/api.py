@@ -93,6 +93,7 @@ def import_file(
             accept_loss=accept_loss,
             serializers=Serializers(target=serde_of(database)),
             masking=Masking(keep_metadata, database),
+            target=database,
         )
         return parsed.write(copier, replace)
 

@@ -32,14 +32,14 @@ def _neighbours(tables: Tables) -> Any:
     return union_all(select(before.subquery()), select(after.subquery()))
 
 
-def _is_encrypted(value: object) -> bool:
+def is_encrypted(value: object) -> bool:
     if not isinstance(value, Serialized):
         return False
     try:
         if compact.is_compact(value):
             return "+" in (head := compact.read_head(value.data)).tag or getattr(head, "cipher", None) is not None
         if value.tag in sqlite_document.CONTAINER_TAGS and isinstance(held := sqlite_document.split(value), Checkpoint):
-            return any(map(_is_encrypted, held.channel_values.values()))
+            return any(map(is_encrypted, held.channel_values.values()))
     except DamagedDataError:
         return False  # another thread's damage must not stop this one
     return "+" in value.tag
@@ -48,7 +48,14 @@ def _is_encrypted(value: object) -> bool:
 def _encrypted_thread(conn: Connection, thread_id: str) -> str | None:
     rows = conn.run(_neighbours, thread=thread_id)
     own = [row for row in rows if row[0] == thread_id]
-    return next((row[0] for row in own or rows if _is_encrypted(serialized_of(*row[1:]))), None)
+    return next((row[0] for row in own or rows if is_encrypted(serialized_of(*row[1:]))), None)
+
+
+def are_all_encrypted(conn: Connection, thread_id: str) -> bool:
+    """Whether there are threads around this id, and each has an encrypted value."""
+    rows = conn.run(_neighbours, thread=thread_id)
+    encrypted = {row[0] for row in rows if is_encrypted(serialized_of(*row[1:]))}
+    return bool(encrypted) and all(row[0] in encrypted or row[1] == "empty" for row in rows)
 
 
 class KeyGuard:

@@ -58,14 +58,15 @@ class _CheckedHook:
         repairs = read.repairs
         module, name, stored, *_ = _unpack(data, ext_hook=self)
         is_built = built is not None and (type(built) is not type(stored) or type(built).__name__ == name)
-        if not is_built or read.repairs > repairs or _has_aliases(type(built)):
+        lost = list(lost_fields.differences(built, stored)) if is_built and code >= Code.PYDANTIC_V1 else []
+        if not is_built or lost or read.repairs > repairs or _has_aliases(type(built)):
             with suppress(Exception):  # what is then wrong is reported below
                 built = _construct(type(built) if is_built else self._class(read, module, name), code, stored)
                 is_built, read.repairs = True, read.repairs + 1
+                lost = list(lost_fields.differences(built, stored)) if code >= Code.PYDANTIC_V1 else []
         if not is_built:
             read.failures.append((f"{module}.{name}", "it is not importable by that name, is blocked, or has changed"))
-        elif code >= Code.PYDANTIC_V1:
-            read.failures += lost_fields.differences(built, stored)
+        read.failures += lost
         return built
 
     def _class(self, read: StrictRead, module: str, name: str) -> type | None:
@@ -101,20 +102,30 @@ def _inner_class(module: str, name: str) -> type | None:
 
 
 def _construct(cls: Any, code: int, stored: Any) -> Any:
-    """Unlike LangGraph, it takes a root model, a datetime subclass, and a field with an alias or without `init`."""
+    """Unlike LangGraph, it takes root and strict models, sets of tuples, and fields with an alias or no `init`."""
     if issubclass(cls, BaseModel):
-        return cls.model_validate(stored, by_name=True)
+        return cls.model_validate(stored, by_name=True, strict=False)
+    if issubclass(cls, set | frozenset):
+        return cls(_hashable(stored))
     if issubclass(cls, datetime):
         return cls.fromisoformat(stored)
     if code == Code.SINGLE_ARG:
         return cls(stored)
     if code == Code.POSITIONAL:
         return cls(*stored)
-    later = {field.name for field in dataclasses.fields(cls) if not field.init} if dataclasses.is_dataclass(cls) else ()
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    if fields and all(field.name in stored for field in fields):  # any other stored field was removed, not renamed
+        stored = {field.name: stored[field.name] for field in fields}
+    later = {field.name for field in fields if not field.init}
     built = cls(**{name: value for name, value in stored.items() if name not in later})
     for name in stored.keys() & later:
         object.__setattr__(built, name, stored[name])
     return built
+
+
+def _hashable(value: Any) -> Any:
+    """A tuple is stored as a list, which no set can have held."""
+    return tuple(map(_hashable, value)) if type(value) is list else value
 
 
 def _mentions_aliases(annotation: Any, outer: tuple[type, ...] = ()) -> bool:

@@ -21,6 +21,7 @@ from langgraph_compat.thread import catalog
 from langgraph_compat.transfer import access, batching, leftovers
 from langgraph_compat.transfer.access import DatabaseLike
 from langgraph_compat.transfer.masking import Masking
+from langgraph_compat.transfer.plaintext_guard import PlaintextGuard
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.serializers import Serializers, serde_of, wrapped_serdes
@@ -86,10 +87,13 @@ class ThreadCopier:
         renames: Renames | None = None,
         dry_run: bool = False,
         masking: Masking | None = None,
+        target: object = None,
     ) -> None:
-        """Without `serializers`, bytes travel as they are."""
+        """Without `serializers`, bytes travel as they are. `target` is what the caller gave for `db`."""
         self.db, self.layout = db, None if layout is None else layout_named(layout)
         self._serializers = serializers or Serializers()
+        is_guarded = not (dry_run or self._serializers.encrypts or self._serializers.decrypts)
+        self._guard = PlaintextGuard(db, target) if is_guarded else None
         self.masking = masking or Masking()
         self.report = TransferReport()
         self.progress = progress
@@ -165,6 +169,8 @@ class ThreadCopier:
     ) -> Iterator[tuple[IncomingThread, TranslationReport]]:
         translation, recoding = TranslationReport(), self.recoding(thread_id)
         layout = self.layout or stored_as or layout_named("python")
+        if self._guard is not None:
+            read = self._guard.checked(thread_id, read)
         with (
             closing(self._items(thread_id, lambda: recoding.from_source(read()), translation, progress)) as items,
             closing(IncomingThread(self.db, thread_id, items, layout, recoding, self.accept_loss)) as thread,
@@ -309,6 +315,7 @@ def copy_threads(
             renames=renames,
             dry_run=dry_run,
             masking=Masking(keep_metadata, source, target),
+            target=target,
         )
         copy_with(copier, origin, thread_ids, allow_pickle)
         return copier.finish()

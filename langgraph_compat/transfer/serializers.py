@@ -63,6 +63,7 @@ class Serializers:
         self._source: Serializer | None = None
         self._target: Serializer | None = None
         self.encrypts = self._guards_ciphertext = False
+        self.decrypts = decrypt
         if target is None and not decrypt:
             return
         from langgraph.checkpoint.base import BaseCheckpointSaver

@@ -31,7 +31,9 @@ _ALWAYS = re.compile(
     r"|(api|access|secret|private|signing|encryption|master|licen[cs]e|subscription|auth|aes|ssh|hmac) ?key"
     r"|\b(openai|open ai|anthropic|azure|aws|google|gemini|groq|mistral|cohere|tavily|stripe|service role) key"
 )
-_AT_THE_END = re.compile(r"(token|secret|cookie|authorization|\bauth|\bbearer|\bpat)( (value|header|string|str|raw))?$")
+_AT_THE_END = re.compile(
+    r"(token|secret|cookie|authorization|\bo?auth|\bbearer|\bpat)( (value|header|string|str|raw))?$"
+)
 _SUSPECT = re.compile(r"token|secret|cookie|authorization|\bauth\b|\bkey\b|signature")
 # A name that ends in one of these is about a secret, and does not hold one.
 _ABOUT = _words(
@@ -41,6 +43,7 @@ _ABOUT = _words(
 # A model's tokens, and the keys of caches and tables.
 _ORDINARY = re.compile(
     r"\b(max|min|num|total|input|output|prompt|completion|stop|eos|bos|pad|unk|sep) token$"
+    r"|\b(first|second|last|current|next|max|num|render|review|boarding) pass$"
     r"|\b(cache|idempotency|dedup|partition|sort|primary|foreign|routing|shard|object|s|file|public|thread|"
     r"conversation|session|user|tenant|project) key$"
 )
@@ -57,7 +60,9 @@ _SHAPE = re.compile(
       | (?:Basic|Token)\ (?![A-Z]?[a-z]+\b)[A-Za-z\d+/=]{12}
     )
     | PRIVATE\ KEY(?:\ BLOCK)?-----
-    | ://[^\s/:@]*:(?!\d+/)[^\s@]{1,256}@                    # a URL with a password
+    | ://[^\s/:@]*:(?!\d+[/?\#])[^\s@]{1,256}@               # a URL with a password
+    | https?://[\w-]{20,256}@                                # a token in place of the user, as in a Sentry DSN
+    | (?<!\d)\d{8,10}:AA[\w-]{30}                            # a Telegram bot's token
     | hooks\.slack\.com/services/ | discord(?:app)?\.com/api/webhooks/
     | (?i:[?&;](?:sig|key|x-amz-signature|x-goog-signature)|accountkey)=[^\s&]{16}
     """,
@@ -77,7 +82,7 @@ _verdicts = LRUCache[tuple[_Hint, bytes], str](4096)
 
 @lru_cache(maxsize=4096)
 def _hint(key: str) -> _Hint:
-    name = _PLURAL.sub("", " ".join(_WORD.findall(key)).lower())
+    name = _PLURAL.sub("", " ".join(_WORD.findall(key)).lower()).partition(" for ")[0]
     if name.rpartition(" ")[2] in _ABOUT or _ORDINARY.search(name):
         return "none"
     if _PASSWORD.search(name):

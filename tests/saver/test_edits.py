@@ -78,6 +78,20 @@ def test_a_thread_that_the_official_saver_wrote_can_be_edited(postgres_url, layo
         assert all_values(saver, "t").items() > before.items()
 
 
+@pytest.mark.parametrize(("written_as", "encrypted"), SETUPS)
+def test_a_list_that_is_edited_beside_a_new_version_is_read_back(database, written_as, encrypted):
+    with SQLSaver(database, layout=written_as, serde=serde_for(encrypted)) as saver:
+        chain(State, step=lambda state: {"other": 1}).compile(saver).invoke({"value": ["secret"]}, config())
+        before, found = all_values(saver, "t"), saver.get_tuple(config())
+        checkpoint = found.checkpoint | {"id": str(uuid6())}
+        checkpoint["channel_values"]["value"][0] = "redacted"
+        checkpoint["channel_values"]["other"] = 2
+        new = {"other": saver.get_next_version(checkpoint["channel_versions"]["other"], None)}
+        checkpoint["channel_versions"] |= new
+        saver.put(found.config, checkpoint, found.metadata | {"source": "update"}, new)
+        assert all_values(saver, "t") == before | {checkpoint["id"]: exact({"value": ["redacted"], "other": 2})}
+
+
 @pytest.mark.parametrize("written_as", ["python", "compact", "js"])
 def test_an_edit_starts_no_node_and_stops_none(postgres_url, written_as):
     ran = []
@@ -125,7 +139,6 @@ def test_a_run_compares_no_stored_value(postgres_url, written_as, encrypted, mon
         with SQLSaver(postgres_url, layout=written_as, serde=serde_for(encrypted)) as saver:
             graph = chain(State, step=lambda state: {"other": 1}).compile(saver)
             graph.invoke({"other": 0} if turn else {"value": LONG}, config())
-            graph.update_state(config(), {"other": 2})
             assert values_at(saver)["value"] == LONG
             talk(delta_graph(saver, 2), 2, "delta")
 

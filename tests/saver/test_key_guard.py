@@ -3,7 +3,7 @@
 import pytest
 
 from fixtures.python.scenarios import chain, encrypting, thread
-from langgraph_compat import Sessions, SQLSaver, copy_threads
+from langgraph_compat import Sessions, SQLSaver, copy_threads, export_archive, import_archive
 from langgraph_compat.errors import CompatError, RefusedError
 from tests.support.goldens import rows_of
 from tests.support.graphs import State, chat_graph, talk
@@ -76,3 +76,37 @@ def test_plaintext_threads_go_on_and_new_ones_can_be_allowed(saver, database):
     with SQLSaver(database, require_encryption=False) as allowed:
         talk(chat_graph(allowed), 1, "z")
     assert len(saver.get_messages("z")) == 2
+
+
+@pytest.fixture
+def mixed(tmp_path, layout):
+    """A database with the encrypted thread "a" and the plaintext thread "b"."""
+    path = tmp_path / "mixed.db"
+    for name, serde in ("a", encrypting()), ("b", None):
+        with SQLSaver(path, layout=layout, serde=serde, require_encryption=False) as saver:
+            talk(chat_graph(saver), 1, name)
+    return path
+
+
+def test_a_copy_or_an_import_adds_no_plaintext(saver, database, mixed, tmp_path):
+    with SQLSaver(database, serde=encrypting()) as keyed:
+        talk(chat_graph(keyed), 1, "m")
+    export_archive(mixed, archive := tmp_path / "mixed.jsonl")
+    for target in database, saver:
+        with pytest.raises(RefusedError, match="'b' would be stored in the clear"):
+            copy_threads(mixed, target)
+        with pytest.raises(RefusedError, match="'b' would be stored in the clear") as refusal:
+            import_archive(target, archive)
+        assert list(refusal.value.report.failed) == ["b"]
+    assert [info.thread_id for info in saver.list_threads()] == ["a", "m"]
+    with SQLSaver(database, require_encryption=False) as allowed:
+        assert import_archive(allowed, archive).written == 1
+    saver.delete_thread("b")
+    assert copy_threads(mixed, database, thread_ids=["b"], decrypt=True).written == 1
+
+
+def test_a_database_with_both_kinds_of_thread_is_backed_up_whole(database, mixed):
+    assert copy_threads(mixed, database).written == 2
+    with SQLSaver(mixed, require_encryption=False) as saver:
+        talk(chat_graph(saver), 1, "c")
+    assert copy_threads(mixed, database).stored == 3

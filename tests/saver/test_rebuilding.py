@@ -110,9 +110,18 @@ MAPPED = """class Item(BaseModel):
 """
 ALIASED = "class Item(BaseModel):\n qty: int = Field(1, alias='Qty')\n"
 COMPUTED = ITEM + " @computed_field\n @property\n def twice(self) -> int: return 2 * self.qty\n"
+DATACLASS = "@dataclass\nclass Item:\n qty: int\n"
+TAGGED = """from pydantic import model_serializer
+class Item(BaseModel):
+ note: str | None = None
+ @model_serializer
+ def tagged(self): return {'kind': 'item'}
+"""
 HARMLESS = {
+    "key that the class's serializer adds": (TAGGED, "Item()", TAGGED, "Item()"),
     "optional field added": (ITEM, "Item(qty=2)", ITEM + " note: str = ''", "Item(qty=2)"),
     "field removed": (ITEM + " note: str", "Item(qty=2, note='a')", ITEM, "Item(qty=2)"),
+    "dataclass field removed": (DATACLASS + " note: str", "Item(2, 'a')", DATACLASS, "Item(2)"),
     "rename that the class maps": (ITEM, "Item(qty=2)", MAPPED, "Item(quantity=2)"),
     "computed field": (COMPUTED, "Item(qty=2)", COMPUTED + " note: str = ''", "Item(qty=2)"),
     "alias": (ALIASED, "Item(Qty=2)", ALIASED, "Item(Qty=2)"),
@@ -130,7 +139,10 @@ def test_a_change_that_loses_nothing_reads(before, value, after, expected, deplo
 
 
 UNIMPORTABLE = {
-    "in a function": "def make():\n class Item(BaseModel):\n  qty: int\n return Item(qty=2)\nvalue = make()",
+    "set of tuples": "value = {(1, 2), (3, (4, 5))}",
+    "strict model": ITEM + "class Cart(BaseModel, strict=True):\n item: Item\n size: tuple[int, int]\n"
+    "value = Cart(item=Item(qty=2), size=(1, 2))",
+    "in a function": "def make():\n class Line(BaseModel):\n  qty: int\n return Line(qty=2)\nvalue = make()",
     "in a class": "class Cart:\n class Status(enum.Enum):\n  OPEN = 1\nvalue = Cart.Status.OPEN",
     "generic": "import typing\nT = typing.TypeVar('T')\nclass Box(BaseModel, typing.Generic[T]):\n held: T\n"
     "value = (lambda: Box[int](held=1))()",

@@ -13,13 +13,13 @@ NAMES = """
     db_password PGPASSWORD passwd pwd db_pass passphrase secret client_secret clientSecret webhook_secret token
     access_token accessToken refresh_token github_token page_token x-csrf-token authorization Proxy-Authorization auth
     auth_header cookie cookies Set-Cookie credentials aws_secret_access_key private_key jwt bearer github_pat
-    Ocp-Apim-Subscription-Key llm.api_key
+    Ocp-Apim-Subscription-Key llm.api_key api_key_for_user oauth
 """
 ORDINARY = """
     user_id max_tokens maxTokens max_output_tokens token_count token_limit tokenizer eos_token stop_tokens model author
     authority auth_provider langgraph_auth_user_id keyword keywords key monkey cache_key idempotency_key partition_key
     session_id passenger compass bypass pinned secret_name secretary api_key_id password_policy cookie_consent
-    token_type token_status public_key s3_key path
+    token_type token_status public_key s3_key path first_pass boarding_pass
 """
 SHAPES = [
     *(prefix + RANDOM for prefix in ("sk-", "sk-proj-", "sk-ant-api03-", "sk_live_", "ghp_", "github_pat_", "hf_")),
@@ -30,6 +30,8 @@ SHAPES = [
     "Basic " + "YWRhOmh1bnRlcjI=",
     "-----BEGIN RSA PRIVATE " + "KEY-----\nMIIE",
     "postgresql://app:hunter2@db/agents",
+    f"https://{RANDOM}@github.com/shop/app",
+    "123456789:AA" + RANDOM,
     "redis://:hunter2@cache:6379",
     "host=db user=app password=hunter2",
     "Server=db;Pwd=hunter2;",
@@ -45,6 +47,7 @@ PLAIN = [
     RANDOM,
     "ada@example.com",
     "https://example.com:8443/users/ada@example.com?page=2&max_tokens=100",
+    "https://example.com:8443?user=ada@example.com",
     "postgresql://app@db:5432/agents",
     "risk-assessment-for-the-3rd-quarter",
     "sk-learn-pipeline-experiments",

@@ -106,7 +106,7 @@ class BlobBuilder(Builder):
                 checks.absent[channel] = key
                 if not put.is_run:
                     checks.unused[channel] = key
-            elif put.parent_id and not is_primitive:
+            elif put.is_run and put.parent_id and not is_primitive:  # only a run is known to version each change
                 checks.shared[channel] = key
             else:
                 raise StaleError

@@ -53,8 +53,8 @@ def test_a_kept_key_stays_readable_for_every_reader(database):
         stored = saver.get_tuple({"configurable": {"thread_id": "t"}}).metadata
         assert stored["page_token"] == "page-2" and not any(key.startswith("compat") for key in stored)
     [listed] = cli.run("threads", database, "--json", "--metadata", "page_token=page-2").json
-    assert listed["metadata"].items() <= stored.items() and listed["metadata"]["page_token"]
-        assert b"swordfish" not in stored_bytes(database)
+    assert listed["metadata"].items() <= stored.items() and listed["metadata"]["page_token"] == "page-2"
+    assert b"swordfish" not in stored_bytes(database)
 
 
 def test_excluded_keys_are_not_stored(database, layout):

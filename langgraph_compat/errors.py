@@ -12,13 +12,16 @@ __all__ = [
     "CompatError",
     "DamagedDataError",
     "DatabaseError",
+    "DuplicateRunError",
     "InvalidInputError",
     "LockLostError",
     "LockTimeoutError",
     "RefusedError",
+    "RunStoppedError",
     "SchemaError",
     "SerializationError",
     "SyncCallOnLoopError",
+    "ThreadBusyError",
     "TranscriptConflictError",
 ]
 
@@ -55,6 +58,18 @@ class DamagedDataError(CompatError, ValueError):
 
 class RefusedError(CompatError):
     """The operation would lose or change state, so it was not done."""
+
+
+class ThreadBusyError(RefusedError):
+    """Another run has the thread, or has changed it while this one waited. Nothing was run."""
+
+
+class RunStoppedError(RefusedError):
+    """The run was stopped, or its thread was deleted or passed to another run. It stores nothing more."""
+
+
+class DuplicateRunError(RefusedError):
+    """A run with this `idempotency_key` is under way on the thread, or has finished. Nothing was run."""
 
 
 class SchemaError(CompatError):

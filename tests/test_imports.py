@@ -19,6 +19,7 @@ LAYERS = """
     transfer
     sessions postgres sqlite
     saver
+    runs
     maintenance
     thread
     layouts

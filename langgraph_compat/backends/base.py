@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeAlias
 
 from sqlalchemy import Table, false, null, or_, select, tuple_
@@ -11,7 +12,8 @@ from langgraph_compat.backends.bulk import BulkReader, BulkWriter
 from langgraph_compat.backends.changes import Builder, Change
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.backends.dialect import Dialect
-from langgraph_compat.db import sql
+from langgraph_compat.db import claims, sql
+from langgraph_compat.db.claims import Claim, State
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.rows import in_order, metadata_of, write_of
 from langgraph_compat.db.sql import Expression, OnConflict, Row
@@ -185,7 +187,7 @@ class Backend(ABC):
 
     @abstractmethod
     def store(self, change: Change, waiting: Sequence[Change] = ()) -> None:
-        """Store all of a change or nothing. Raises `StaleError` or `LockLostError`.
+        """Store all of a change or nothing. Raises `StaleError`, `LockLostError` or `RunStoppedError`.
 
         A checkpoint that is stored again with no parent keeps the parent that it has. `waiting` are the changes of
         other callers who queue for this database, which may share the commit.
@@ -233,6 +235,26 @@ class Backend(ABC):
     @abstractmethod
     def inline_sizes(self, thread_id: str) -> Mapping[str, int]:
         """By channel, the bytes of the values that a thread's checkpoints hold in their own rows."""
+
+    # Claims of runs. No run outlives a power cut, so they need no sync to disk.
+
+    @abstractmethod
+    def unsynced_transaction(self) -> AbstractContextManager[None]:
+        """A write transaction whose commit need not reach the disk. An application's own is left as it is."""
+
+    def try_lock_claims(self, thread_id: str, *, alone: bool) -> bool:
+        """Inside a write transaction: wait out a deletion of the thread and, if `alone`, keep other claimers out."""
+        return True
+
+    def claim_and_get(self, thread_id: str, claim: Claim) -> list[CheckpointRecord] | None:
+        """If one statement can claim a thread at rest and read it: its latest checkpoint, if any. Otherwise None."""
+        return None
+
+    def finish_claim(self, thread_id: str, claim: Claim, outcome: State) -> State | None:
+        """The state in which the claim ends, or None if it is lost."""
+        with self.unsynced_transaction():
+            self.conn.run(claims.finishing, thread=thread_id, slot=claim.slot, token=claim.token, outcome=outcome)
+            return claims.state_of(self.conn, thread_id, claim)
 
     # Blobs are values in rows of their own, which checkpoints share. A database need not have any.
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.wire.records import (
@@ -17,9 +17,21 @@ from langgraph_compat.wire.records import (
     Write,
 )
 
+if TYPE_CHECKING:
+    from langgraph_compat.db.schema import SchemaState
+
 
 class StaleError(Exception):
     """The stored rows are not those that a write counted on. Nothing was stored; send it again in full."""
+
+
+class Fence(NamedTuple):
+    """The claim that a run must still have when a write of it is stored."""
+
+    slot: str
+    token: str
+    # The tables in which it was made.
+    schema: "SchemaState"
 
 
 class Put(NamedTuple):
@@ -35,6 +47,11 @@ class Put(NamedTuple):
     is_run: bool
     # Whether that run stores only its last checkpoint, as with durability="exit".
     skips_steps: bool = False
+    fence: Fence | None = None
+    # Whether the run has seen the thread exist, so that a thread with no checkpoint has been deleted under it.
+    needs_thread: bool = False
+    # For a run that could not claim its thread: no other writer may have added a checkpoint after the parent.
+    must_be_latest: bool = False
 
 
 @dataclass(slots=True)
@@ -58,6 +75,7 @@ class Change:
     pieces: Pieces = field(default_factory=Pieces)
     # The token of the thread's lock, if the writer believes that it holds one.
     holder: str | None = None
+    fence: Fence | None = None
     needs_parent: bool = False
     # What the backend's own `Builder` adds for its `store`.
     details: Any = None

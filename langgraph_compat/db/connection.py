@@ -104,6 +104,8 @@ class Connection(ABC):
     # True if that transaction is the application's, which goes on after this call.
     in_callers_transaction = False
     in_transaction = False
+    # What undoes a setting that an operation has changed for itself.
+    reset_statement: str | None = None
     # True if the writes of other callers may be stored through it, in its transaction.
     shares_commits = False
 
@@ -191,6 +193,24 @@ class Connection(ABC):
         """
         if self.in_transaction:
             self._abort()
+        with suppress(Exception):
+            self.reset()
+
+    def reset(self) -> None:
+        if self.reset_statement is not None and not self.in_transaction:
+            self.execute_between_transactions(self.reset_statement)
+            self.reset_statement = None
+
+    def execute_between_transactions(self, text: str) -> None:
+        self.execute(text)
+
+    def address(self) -> str | None:
+        """For a lent connection: how to open another one to the same database, if that is known."""
+        return None
+
+    def use(self, schema: "SchemaState") -> None:
+        """Go on with tables that an earlier operation has found, without looking for them again."""
+        self.tables, self.extra_tables, self.schema, self.locate = schema.tables, schema.extra_tables, schema, None
 
     def _abort(self) -> None:
         # The first error is the one to report; a connection that is gone has rolled back already.

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -40,6 +41,8 @@ class _Known:
     waiting: defaultdict[int, list[Change]] = field(default_factory=lambda: defaultdict(list))
     # Whether a statement has failed for the server's default isolation level, so that puts set their own.
     sets_isolation: bool = False
+    # `Connection.address`, once it has been asked.
+    address: tuple[str | None] | None = None
 
 
 @dataclass(slots=True)
@@ -77,6 +80,12 @@ class _Attempt(Generic[T]):
             raise
 
 
+def _store(change: Change, waiting: list[Change], conn: Connection) -> None:
+    if change.fence is not None and conn.locate:
+        conn.use(change.fence.schema)
+    conn.backend.store(change, waiting)
+
+
 class Database:
     """Every method blocks. With an async driver, call them only from a body given to `call` or `acall`."""
 
@@ -111,6 +120,12 @@ class Database:
     @property
     def readiness(self) -> Readiness:
         return self._current().readiness
+
+    def spare_address(self, conn: Connection) -> str | None:
+        """`Connection.address`, which is asked only once."""
+        known = self._current()
+        known.address = known.address or (conn.address(),)
+        return known.address[0]
 
     def with_connector(self, connector: Connector) -> "Database":
         twin = copy.copy(self)
@@ -171,7 +186,7 @@ class Database:
         waiting = known.waiting[os.getpid()] if self._joined is None else []
         try:
             waiting.append(change)
-            self._run(lambda conn: conn.backend.store(change, waiting), write=True, atomic=known.sets_isolation)
+            self._run(partial(_store, change, waiting), write=True, atomic=known.sets_isolation)
         finally:
             if change in waiting:
                 waiting.remove(change)

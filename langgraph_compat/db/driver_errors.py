@@ -193,3 +193,8 @@ def translate_errors(database: str, secrets: tuple[str, ...] = (), *, lent: bool
         state = f" ({_full_code(cause)})" if code(cause) else ""
         message = f"Could not use {database}: {reason}{state}. {advice.fix_for(kind, reason, lent)}"
         raise driver_classes.like(DatabaseError(message), cause, reason) from cause
+
+
+def loggable(error: Exception) -> object:
+    """A hook of the application may raise anything, and its text may hold anything."""
+    return error if isinstance(error, CompatError) else type(error).__name__

@@ -87,7 +87,7 @@ def bytes_param(name: str) -> Expression:
     return bindparam(name, type_=LargeBinary)
 
 
-def constant(sql: str | int) -> Expression:
+def constant(sql: str | float) -> Expression:
     return literal_column(str(sql))
 
 

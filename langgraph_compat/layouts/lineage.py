@@ -3,9 +3,10 @@
 from langchain_core.runnables import RunnableConfig
 
 from langgraph_compat.backends.changes import Put
+from langgraph_compat.db import claims
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
-from langgraph_compat.errors import RefusedError
+from langgraph_compat.errors import RefusedError, ThreadBusyError
 from langgraph_compat.serde import upstream
 from langgraph_compat.serde.arguments import is_run, parents_in, place_of
 from langgraph_compat.wire import ids
@@ -65,7 +66,11 @@ def lacks_ancestors(put: Put) -> bool:
 def must_be_read_first(put: Put) -> bool:
     """A script's put with no new version is an edit: any value may have changed, and the id may be stored."""
     is_edit = not (put.is_run or put.new_versions) and bool(put.checkpoint["channel_versions"])
-    return is_edit or (lacks_ancestors(put) if put.parent_id is None else _starts_empty(put.metadata))
+    return (
+        is_edit
+        or put.must_be_latest
+        or (lacks_ancestors(put) if put.parent_id is None else _starts_empty(put.metadata))
+    )
 
 
 def parent_is_gone(address: Address) -> RefusedError:
@@ -73,6 +78,18 @@ def parent_is_gone(address: Address) -> RefusedError:
         f"The parent of {address} was deleted or pruned during the run, and a DeltaChannel or a transcript "
         "builds on it. The checkpoint was not stored; start the run again from the thread's latest checkpoint."
     )
+
+
+def check_latest(conn: Connection, put: Put) -> None:
+    """For a root checkpoint of a run, whose thread another program may have deleted or gone on with."""
+    [(latest,)] = conn.run(claims.head, thread=put.address.thread_id)
+    if latest is None and put.needs_thread:
+        raise claims.lost(put.address.thread_id)
+    if put.must_be_latest and latest not in (None, put.parent_id, put.address.checkpoint_id):
+        raise ThreadBusyError(
+            f"Another run has gone on with thread {put.address.thread_id!r}, and this one would hide its work, so it "
+            "stores nothing more. Send the input again."
+        )
 
 
 def check_parent(conn: Connection, address: Address, parent_id: str, metadata: Metadata) -> None:

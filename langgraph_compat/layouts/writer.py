@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_compat.backends.changes import Change, Put, StaleError
+from langgraph_compat.backends.changes import Change, Fence, Put, StaleError
 from langgraph_compat.db import locks
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
@@ -61,14 +61,15 @@ class CheckpointWriter:
         try:
             if lineage.must_be_read_first(put):
                 raise StaleError
-            change = Change(put.address, holder=holder, needs_parent=needs_parent or lineage.checks_parent(put))
+            checks_parent = needs_parent or put.needs_thread or lineage.checks_parent(put)
+            change = Change(put.address, holder=holder, fence=put.fence, needs_parent=checks_parent)
             self.builder.build(change, put, encoder := self.encoder(change, put.parent_id, in_full=False))
             if appends:
                 self.db.write(partial(self._store_with_transcripts, put, change, appends))
             else:
                 self.store(change, put.config)
         except StaleError:
-            change = Change(put.address, holder=holder, needs_parent=needs_parent)
+            change = Change(put.address, holder=holder, fence=put.fence, needs_parent=needs_parent)
             encoder = self.encoder(change, put.parent_id, in_full=True)
             try:
                 self.store_after_reading(put, change, encoder, appends)
@@ -78,13 +79,19 @@ class CheckpointWriter:
         self.builder.note_stored(put, change)
 
     def put_writes(
-        self, address: Address, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str, config: RunnableConfig
+        self,
+        address: Address,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str,
+        config: RunnableConfig,
+        fence: Fence | None,
     ) -> None:
         holder = locks.current_holder(self.db, address.thread_id)
         # An error or an interrupt replaces the task's last one. Other output is written once and stays.
         replaces = SPECIAL_WRITE_INDEX.keys() >= dict(writes).keys()
         for in_full in False, True:
-            change = Change(address, holder=holder, replaces=replaces)
+            change = Change(address, holder=holder, fence=fence, replaces=replaces)
             encoder = self.encoder(change, address.checkpoint_id, in_full)
             change.writes = encoder.writes(writes, task_id, task_path)
             try:
@@ -118,6 +125,8 @@ class CheckpointWriter:
         """Fill in `change`, and return the stored checkpoint that it replaces."""
         if put.parent_id is not None and lineage.checks_parent(put):
             lineage.check_parent(conn, change.address, put.parent_id, put.metadata)
+        if put.needs_thread or put.must_be_latest:
+            lineage.check_latest(conn, put)
         replaced = conn.backend.get(*change.address)
         if replaced is None and lineage.lacks_ancestors(put):
             raise RefusedError(

@@ -5,15 +5,18 @@ from typing import Any
 
 from sqlalchemy import select
 
-from langgraph_compat.db import sql
+from langgraph_compat.db import claims, sql
+from langgraph_compat.db.claims import Claim
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
+from langgraph_compat.db.rows import write_rows
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.layouts.compact import usage
 from langgraph_compat.maintenance import carried_writes, removal, threads
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import COPIED, RESUME, UNFINISHED_WRITES, Address, parents_of
+from langgraph_compat.wire.records import COPIED, INTERRUPT, RESUME, UNFINISHED_WRITES, Address, parents_of
 from langgraph_compat.wire.thread_metadata import application_keys
 
 
@@ -31,7 +34,9 @@ def delete_runs(db: Database, run_ids: Sequence[str]) -> None:
     if not run_ids:
         return
     db.recheck_schema()
-    thread_ids = sorted(row[0] for row in db.read(lambda conn: conn.run(_threads_of_runs, runs=sql.json_text(run_ids))))
+    found = db.read(lambda conn: conn.run(_threads_of_runs, runs=sql.json_text(run_ids)))
+    answers = db.read(lambda conn: claims.runs_without_checkpoints(conn, run_ids))
+    thread_ids = sorted({row[0] for row in (*found, *answers)})
 
     def run(conn: Connection) -> None:
         owners: dict[str, str] = {}
@@ -39,6 +44,9 @@ def delete_runs(db: Database, run_ids: Sequence[str]) -> None:
             threads.lock_for_update(db, conn, thread_id)
             index = ThreadIndex(conn, thread_id)
             to_delete = _made_by(index, set(run_ids))
+            for run_id, start in ((row[1], Address(thread_id, "", row[2])) for row in answers if row[0] == thread_id):
+                if start in index.checkpoints and start not in to_delete:
+                    raise _resumed(f"Run {run_id!r}", start)
             _check_not_shared(index, to_delete, owners)
             _check_independent(index, to_delete)
             _check_no_leap_back(index, to_delete)
@@ -46,6 +54,23 @@ def delete_runs(db: Database, run_ids: Sequence[str]) -> None:
             removal.remove(index, to_delete)
 
     db.write(run)
+
+
+def roll_back(db: Database, conn: Connection, thread_id: str, runs: Sequence[Claim]) -> None:
+    """Remove all that these unfinished runs have saved, in the transaction that takes the thread from them."""
+    threads.lock_for_update(db, conn, thread_id)
+    # A token is an id from the clock that makes the run's checkpoint ids.
+    index, began = ThreadIndex(conn, thread_id), min(max(run.since, run.token) for run in runs)
+    starts = [Address(thread_id, "", run.since) for run in runs if run.slot == claims.EXCLUSIVE]
+    for start in starts:
+        # Its input to a DeltaChannel, its answer and its first results are writes there. A question stays asked.
+        asked = [write for write in conn.backend.writes_at(start) if write.channel == INTERRUPT]
+        removal.remove_writes(index, [start])
+        conn.insert("writes", write_rows(start, asked))
+    gone = {address for address in (*index.checkpoints, *index.writes) if address.checkpoint_id > began}
+    removal.remove_writes(index, gone - index.checkpoints.keys())
+    removal.remove(index, gone & index.checkpoints.keys())
+    usage.delete_unused_pieces(conn, thread_id)
 
 
 def _made_by(index: ThreadIndex, run_ids: set[str]) -> set[Address]:
@@ -106,6 +131,13 @@ def _check_no_leap_back(index: ThreadIndex, to_delete: set[Address]) -> None:
         raise _leap_back(index, child, latest)
 
 
+def _resumed(run: str, start: Address) -> RefusedError:
+    return RefusedError(
+        f"{run} cannot be deleted alone: it resumed {start}, where its answer and results would stay and be used "
+        "again. Nothing was deleted. Delete the run that paused with it, or replay that checkpoint to be asked again."
+    )
+
+
 def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Address]:
     """The checkpoints that become the latest, and whose writes are all from a deleted run that resumed them.
 
@@ -129,11 +161,7 @@ def _starts_to_clear(index: ThreadIndex, to_delete: set[Address]) -> list[Addres
         stopped = {write.task_id for write in writes if write.channel in UNFINISHED_WRITES}
         finished = {write.task_id for write in writes if write.channel not in UNFINISHED_WRITES}
         if stopped & finished or RESUME in index.writes[start]:
-            raise RefusedError(
-                f"{_run_of(index, child)} cannot be deleted alone: it resumed {start}, where its answer and "
-                "results would stay and be used again. Nothing was deleted. Delete the run that paused with it, "
-                "or replay that checkpoint to be asked again."
-            )
+            raise _resumed(_run_of(index, child), start)
         # Only LangGraph's own task paths show that the writes are those of the step that led to `child`.
         if not stopped and any(write.task_path.startswith("~") for write in writes):
             starts.append(start)

@@ -10,9 +10,14 @@ from langgraph_compat.maintenance.redaction import Redacted
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.maintenance.sizes import Stats
 from langgraph_compat.maintenance.verification import Finding
+from langgraph_compat.runs.claim import stop_runs
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.serde.arguments import at_least, identifier, identifiers, logger, metadata_argument
 from langgraph_compat.thread import catalog
+
+
+def stop_run(core: SaverCore, thread_id: str) -> bool:
+    return stop_runs(core.db, identifier(thread_id, "thread_id"))
 
 
 def delete_thread(core: SaverCore, thread_id: str) -> None:

@@ -34,6 +34,9 @@ from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.writer import CheckpointWriter
 from langgraph_compat.reader.listing import Pages
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
+from langgraph_compat.runs.claim import OPTIONS as RUN_OPTIONS
+from langgraph_compat.runs.guard import Guard, claim_of
+from langgraph_compat.runs.run import Run, run_of
 from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard
 from langgraph_compat.serde import arguments, upstream
@@ -54,6 +57,7 @@ from langgraph_compat.wire.records import (
     Address,
     Checkpoint,
     CheckpointRecord,
+    Metadata,
     Query,
     Serialized,
     values_in,
@@ -89,10 +93,11 @@ class SaverCore:
         worker: RetentionWorker | None,
         requires_encryption: bool | None,
         limits: SizeLimits,
+        guard: Guard,
     ) -> None:
-        self.worker = worker
+        self.worker, self.guard = worker, guard
         self.db, self.layout, self.serde, self.excluded, self.kept = db, layout, serde, excluded, kept
-        self.guard = LanguageGuard(layout.language)
+        self.languages = LanguageGuard(layout.language)
         self._copies = WeakValueDictionary({id(self): self})
         self._strict, self._requires_encryption, self.limits = strict, bool(requires_encryption), limits
         self._key_guard = KeyGuard() if requires_encryption is None else None
@@ -168,7 +173,19 @@ class SaverCore:
             self.start_retention()
             if is_root_run(config):
                 self.worker.note_start(arguments.place_of(config)[0])
-        record = self._get(config)
+        if (run := run_of(config)) is None or not run.is_reading:
+            return self._read(config, None)
+        thread_id = arguments.place_of(config)[0]
+        latest = partial(self._read, {"configurable": {"thread_id": thread_id}}, None)
+        self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
+        is_latest = run.claim is not None and not config["configurable"].get("checkpoint_ns")
+        found = self._read(config, run.claim.latest if run.claim and is_latest else None)
+        self.guard.check_start(run, found)
+        return found
+
+    def _read(self, config: RunnableConfig, rows: list[CheckpointRecord] | None) -> CheckpointTuple | None:
+        """`rows` has what the database holds for this config, if the claim's statement has read that."""
+        record = self._get(config, rows)
         # A stub has no state, so a graph, whose config has more keys, finds nothing there. A wrapper that walks along
         # `parent_config` needs the stub's writes.
         if record and STUB in record.metadata and config.keys() != {"configurable"}:
@@ -185,13 +202,17 @@ class SaverCore:
         self.writer.builder.note_read(record, found.checkpoint)
         return found
 
-    def _get(self, config: RunnableConfig) -> CheckpointRecord | None:
+    def _get(self, config: RunnableConfig, rows: list[CheckpointRecord] | None = None) -> CheckpointRecord | None:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
         running, names = is_run(config), None
 
         def read(conn: Connection) -> CheckpointRecord | None:
-            found = ThreadReader(conn, thread_id, self.serializer, self.writer.cache).checkpoint(
-                namespace, checkpoint_id
+            nonlocal rows
+            reader, known, rows = ThreadReader(conn, thread_id, self.serializer, self.writer.cache), rows, None
+            found = (
+                reader.checkpoint(namespace, checkpoint_id)
+                if known is None
+                else next(iter(reader.resolved(known)), None)
             )
             return found and self._with_pending_sends(conn, found)
 
@@ -202,13 +223,13 @@ class SaverCore:
             address = Address(thread_id, namespace, checkpoint_id or "")
             found, names = self.db.snapshot(lambda conn: self._js().find(conn, address, config))
             record = found or (self.db.read(read) if is_likely_renamed else record)
-        language = (record and language_of(record)) or self.guard.own
+        language = (record and language_of(record)) or self.languages.own
         if record:
-            self.guard.note(record.address, language)
+            self.languages.note(record.address, language)
         elif not namespace and checkpoint_id is None:
-            self.guard.note_thread(thread_id, language)
+            self.languages.note_thread(thread_id, language)
         if running:
-            self.guard.check(thread_id, language)
+            self.languages.check(thread_id, language)
         return self._js().to_continue(self.db, record, names, config) if record and language == "js" else record
 
     def _may_be_renamed(self, namespace: str | None, running: bool) -> bool:
@@ -284,7 +305,7 @@ class SaverCore:
         page = []
         for record in resolved_page(conn, records, self.serializer):
             language = language_of(record)
-            self.guard.note(record.address, language or self.guard.own)
+            self.languages.note(record.address, language or self.languages.own)
             page.append(
                 self._js().translated(conn, record, config)
                 if language == "js"
@@ -309,24 +330,35 @@ class SaverCore:
         values = checkpoint["channel_values"].items()
         # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
         self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
-        writer, excluded = self.writer, self.excluded | self.db.backend.excluded_metadata
-        # Old releases list channel values under this key, and metadata is never encrypted.
-        if not self.serializer.is_transparent:
-            excluded = excluded | {"writes"}
-        stored_metadata = arguments.stored_metadata(config, metadata, excluded, self.kept)
-        self.guard.before_writing(self.db, thread_id, base_id, running)
+        stored_metadata = self._stored_metadata(config, metadata, run_of(config))
+        self.languages.before_writing(self.db, thread_id, base_id, running)
         if not running:
             self.check_plaintext(thread_id)
         skips_steps = running and config["configurable"].get(upstream.DURABILITY_KEY) == "exit"
-        writer.put(
-            Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running, skips_steps)
-        )
-        self.guard.note(address, self.guard.own)
+        put = Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running, skips_steps)
+        if claim := claim_of(self.db, config, thread_id):
+            needs_thread = claim.has_thread and parent_id is not None and not namespace
+            must_be_latest = claim.fence is None and not (claim.is_fork or namespace)
+            put = put._replace(fence=claim.fence, needs_thread=needs_thread, must_be_latest=must_be_latest)
+        self.writer.put(put)
+        if claim and not namespace:
+            claim.has_thread = claim.has_stored_checkpoint = True
+        self.languages.note(address, self.languages.own)
         if self.worker is not None:
             self.start_retention()
             if not namespace:
                 self.worker.note_stored(thread_id)
         return config_of(config["configurable"]["thread_id"], namespace, address.checkpoint_id)
+
+    def _stored_metadata(self, config: RunnableConfig, metadata: CheckpointMetadata, run: Run | None) -> Metadata:
+        excluded = self.excluded | self.db.backend.excluded_metadata | RUN_OPTIONS
+        # Old releases list channel values under this key, and metadata is never encrypted.
+        if not self.serializer.is_transparent:
+            excluded |= {"writes"}
+        stored = arguments.stored_metadata(config, metadata, excluded, self.kept)
+        if run is not None and run.run_id is not None and "run_id" not in excluded:
+            stored.setdefault("run_id", str(run.run_id))  # so that `delete_for_runs` finds it
+        return stored
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
@@ -334,12 +366,14 @@ class SaverCore:
         address = arguments.address_of(config)
         if named := [(identifier(channel, "channel's name"), value) for channel, value in writes]:
             self.limits.check(self.serializer, address, named)
-            self.guard.before_writing(self.db, address.thread_id, address.checkpoint_id, running := is_run(config))
+            self.languages.before_writing(self.db, address.thread_id, address.checkpoint_id, running := is_run(config))
             if not running:
                 self.check_plaintext(address.thread_id)
-            self.writer.put_writes(
-                address, named, identifier(task_id, "task_id"), identifier(task_path, "task_path"), config
-            )
+            claim = claim_of(self.db, config, address.thread_id)
+            task = identifier(task_id, "task_id"), identifier(task_path, "task_path")
+            self.writer.put_writes(address, named, *task, config, claim.fence if claim else None)
+            if claim:
+                claim.has_stored_writes = True
 
     def get_delta_channel_history(
         self, config: RunnableConfig, channels: Sequence[str]
@@ -365,7 +399,7 @@ class SaverCore:
         return found
 
     def _histories(self, address: Address, channels: list[str], config: RunnableConfig) -> dict[str, ChannelHistory]:
-        if self.guard.language(self.db, address.thread_id, address.checkpoint_id, is_run(config)) == "js":
+        if self.languages.language(self.db, address.thread_id, address.checkpoint_id, is_run(config)) == "js":
             return self._js().history(self.db, address, channels, config)
         opener = partial(self.serializer.open, address=address)
         reader = partial(ThreadReader, thread_id=address.thread_id, serializer=self.serializer, cache=self.writer.cache)

@@ -28,6 +28,7 @@ from langgraph_compat.db.runners import (
 from langgraph_compat.db.tables import LAST_OFFICIAL_MIGRATION
 from langgraph_compat.db.targets import connector_for
 from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.runs import pregel
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.saver import SQLSaver
 
@@ -220,6 +221,8 @@ class DropInSaver(SQLSaver):
         cls._compat_refuse_unhonoured()
         if cls.__module__.startswith("langgraph_compat."):
             _stock.update(part for base in cls.__mro__ for part in vars(base).values() if inspect.isfunction(part))
+        else:
+            pregel.install(required=False)  # a subclass need not call our constructor before its first run
 
     @classmethod
     def _compat_refuse_unhonoured(cls) -> None:

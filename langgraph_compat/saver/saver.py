@@ -23,6 +23,10 @@ from langgraph_compat.db.connector import Options
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.targets import Target
 from langgraph_compat.layouts.base import layout_named
+from langgraph_compat.runs import pregel
+from langgraph_compat.runs.claim import OnBusy, policy_named
+from langgraph_compat.runs.guard import Guard
+from langgraph_compat.runs.run import run_of
 from langgraph_compat.saver import tracing
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.saver.locking import AsyncThreadLock, ThreadLock
@@ -55,6 +59,8 @@ class SaverOptions(TypedDict, total=False):
 
     layout: LayoutName
     schema: str | None
+    on_busy: OnBusy
+    max_wait: float
     strict: bool
     exclude_metadata: Collection[str]
     keep_metadata: Collection[str]
@@ -85,6 +91,9 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         layout: What is written. Every layout is read.
         serde: A LangGraph serializer, such as `EncryptedSerializer`.
         schema: The Postgres schema of the tables. By default, the search path decides.
+        on_busy: What a run does if another has its thread: "enqueue" waits, "reject" raises `ThreadBusyError`,
+            "interrupt" stops the other, "rollback" also removes its work, and "allow" lets them overwrite each other.
+        max_wait: Seconds for which a run waits for its thread before it raises `ThreadBusyError`.
         strict: Raise for an object that cannot be rebuilt. If False, it is read as plain data, and then stored so.
         exclude_metadata: Keys that are never stored in a checkpoint's metadata.
         keep_metadata: Keys that are stored and shown as they are, although they look like secrets.
@@ -108,6 +117,8 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         layout: LayoutName = "python",
         serde: SerializerProtocol | None = None,
         schema: str | None = None,
+        on_busy: OnBusy = "enqueue",
+        max_wait: float = 60.0,
         strict: bool = True,
         exclude_metadata: Collection[str] = (),
         keep_metadata: Collection[str] = (),
@@ -126,13 +137,27 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         at_least(1, pool_size, "pool_size", int)
         at_least(0, busy_timeout, "busy_timeout")
         at_least(0, retry_timeout, "retry_timeout")
+        at_least(0, max_wait, "max_wait")
+        guard = Guard(policy_named(on_busy), max_wait)
+        pregel.install(required=on_busy != "allow")
         limits = SizeLimits(warn_value_bytes, max_value_bytes)
         db = Database(target, schema, Options(pool_size, busy_timeout, retry_timeout))
         excluded = frozenset(identifiers(exclude_metadata, "metadata key"))
         kept = frozenset(identifiers(keep_metadata, "metadata key"))
         worker = None if retention is None else automatic.RetentionWorker(retention)
         self._compat_core = SaverCore(
-            db, chosen, self.serde, strict, excluded, kept, graph, accept_loss, worker, require_encryption, limits
+            db,
+            chosen,
+            self.serde,
+            strict,
+            excluded,
+            kept,
+            graph,
+            accept_loss,
+            worker,
+            require_encryption,
+            limits,
+            guard,
         )
 
     @property
@@ -199,7 +224,9 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         return self._compat_call(SaverCore.get_tuple, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self._compat_aread(SaverCore.get_tuple, config)
+        # The first read of a run also writes its claim, so it is not cancelled halfway.
+        claims = (run := run_of(config)) is not None and run.is_reading
+        return await (self._compat_acall if claims else self._compat_aread)(SaverCore.get_tuple, config)
 
     def list(
         self,
@@ -433,6 +460,16 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
     ) -> builtins.list[dict[str, Any]]:
         return await self._compat_aread(queries.get_messages, thread_id, channel, checkpoint_id)
+
+    def stop_run(self, thread_id: str) -> bool:
+        """Stop a thread's run, in any process, and return whether it had one.
+
+        The run raises `RunStoppedError` before its next node, and None as input resumes it.
+        """
+        return self._compat_call(admin.stop_run, thread_id)
+
+    async def astop_run(self, thread_id: str) -> bool:
+        return await self._compat_acall(admin.stop_run, thread_id)
 
     def lock_thread(self, thread_id: str, *, timeout: float | None = 60.0, lease: float = 10.0) -> ThreadLock:
         """Keep other holders, in any process, out of a thread.

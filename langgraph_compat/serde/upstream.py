@@ -1,7 +1,8 @@
-"""Every private name of LangGraph and Pydantic that this library uses. A test fails when one moves.
+"""The private names of LangGraph and Pydantic that this library uses, but for the loop's in `runs/pregel.py`.
 
-The oldest supported release lacks the classes of DeltaChannels and transcripts. They are None there, and no
-caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, are part of the format and are in `wire`.
+A test fails when one moves. The oldest supported release lacks the classes of DeltaChannels and transcripts. They are
+None there, and no caller hands us one. Names that are stored in rows, such as `__pregel_tasks`, are part of the format
+and are in `wire`.
 """
 
 from collections.abc import Callable, Container, Mapping
@@ -28,6 +29,7 @@ DeltaSnapshot: Any = getattr(types, "_DeltaSnapshot", None)
 # Keys of `config["configurable"]` that only a running graph sets.
 RUNTIME_KEY = "__pregel_runtime"
 TASK_ID_KEY = "__pregel_task_id"
+RESUMING_KEY = "__pregel_resuming"
 DURABILITY_KEY = "__pregel_durability"
 
 

@@ -174,7 +174,7 @@ class Sessions:
             raise InvalidInputError(f"Expected a list of results, not a {type(results).__name__}. Put it in a list.")
         named = [(_task_id(result), result) for result in results]
         # One Python row would make a thread in JS form unreadable to JS.
-        self._saver._compat.guard.before_writing(self._database, _name(session_id), None)
+        self._saver._compat.languages.before_writing(self._database, _name(session_id), None)
         self._saver._compat.check_plaintext(_name(session_id))
         self._change(session_id, lambda thread: thread.save_pending(named))
 

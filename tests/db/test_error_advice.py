@@ -28,7 +28,7 @@ def printed(error):
 
 
 def explained(action, *secrets, lent=False):
-    with pytest.raises(DatabaseError) as raised, driver_errors.translate_errors("it", secrets, borrowed=lent):
+    with pytest.raises(DatabaseError) as raised, driver_errors.translate_errors("it", secrets, lent=lent):
         action()
     return raised.value
 

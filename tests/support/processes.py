@@ -78,8 +78,8 @@ def in_processes(work, count):
         return [child.receive() for child in children]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "the awaited condition never held"
         time.sleep(0.005)

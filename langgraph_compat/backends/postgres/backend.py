@@ -1,6 +1,7 @@
 """Checkpoints and writes in the official Postgres tables."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -26,13 +27,14 @@ from langgraph_compat.backends.base import Backend, Opener, held_lock, lock_lost
 from langgraph_compat.backends.bulk import BulkReader, BulkWriter
 from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
-from langgraph_compat.backends.postgres import losses, reads
+from langgraph_compat.backends.postgres import claiming, losses, reads
 from langgraph_compat.backends.postgres.admin import PostgresAdmin
 from langgraph_compat.backends.postgres.advisory_locks import as_writer, has_room, key_of, take, try_to_take
 from langgraph_compat.backends.postgres.blobs import BlobBuilder, BlobChecks
 from langgraph_compat.backends.postgres.dialect import PostgresDialect
 from langgraph_compat.backends.postgres.schemas import HAS_CITUS
-from langgraph_compat.db import driver_errors, piece_queries, sql
+from langgraph_compat.db import claims, driver_errors, piece_queries, sql
+from langgraph_compat.db.claims import Claim, State
 from langgraph_compat.db.connection import UnpreparedError
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_rows
 from langgraph_compat.db.sql import Expression, OnConflict, Row, constant
@@ -81,7 +83,7 @@ def _check_no_citus(has_citus: bool) -> None:
 # Rows by the attribute name of their table, and what to do with those that are stored already.
 Inserts: TypeAlias = dict[tuple[str, OnConflict], list[Row]]
 
-STORED, _LOCK_LOST, _STALE, _FOUND_CITUS = range(4)
+STORED, _LOCK_LOST, _CLAIM_LOST, _STALE, _FOUND_CITUS = range(5)
 _WRITE_VALUE = ("channel", "type", "blob")
 _NO_BLOB_CHECKS = BlobChecks()
 
@@ -142,6 +144,7 @@ class Checks(NamedTuple):
     """Which conditions a `Change` has. Each combination is a statement of its own."""
 
     holder: bool
+    fence: bool
     parent: bool
     blobs: bool
     unused: bool
@@ -160,6 +163,8 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
         checks.append((constant(HAS_CITUS), _FOUND_CITUS))
     if wanted.holder:
         checks.append((~held_lock(tables).exists(), _LOCK_LOST))
+    if wanted.fence:
+        checks.append((~claims.held(tables).exists(), _CLAIM_LOST))
     if wanted.parent:
         row = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints, "parent"))
         checks.append((~row.with_for_update(read=True, key_share=True).exists(), _STALE))
@@ -370,6 +375,7 @@ class PostgresBackend(Backend):
             inserts["pieces", "keep"] = piece_queries.rows_of(address.thread_id, pieces.new)
         checks = Checks(
             holder=change.holder is not None,
+            fence=change.fence is not None,
             parent=change.needs_parent or bool(blobs.shared),
             blobs=bool(blobs.shared or blobs.absent),
             unused=bool(blobs.unused),
@@ -381,12 +387,18 @@ class PostgresBackend(Backend):
             "id": address.checkpoint_id,
             "parent": record and record.parent_id,
             "holder": change.holder,
+            "slot": change.fence and change.fence.slot,
+            "token": change.fence and change.fence.token,
             "ids": b"".join(sorted(pieces.old)),
             "expected_blobs": checks.blobs and reads.expected_blobs(blobs.shared, blobs.absent),
             "unused": checks.unused and sql.json_text(blobs.unused),
         }
         if (outcome := self._insert_if(inserts, checks, params)) != STORED:
-            raise StaleError if outcome == _STALE else lock_lost(address.thread_id)
+            raise (
+                StaleError
+                if outcome == _STALE
+                else (lock_lost if outcome == _LOCK_LOST else claims.lost)(address.thread_id)
+            )
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         """The `verdict`. If it is `STORED`, the rows are."""
@@ -397,18 +409,54 @@ class PostgresBackend(Backend):
                 params.update(zip(param_names(name, len(rows[0])), rows[0], strict=True))
             else:
                 params |= bulk_params(getattr(conn.tables, name), rows)
-        try:
-            [(outcome,)] = conn.run(
-                _guarded_insert, tuple(shapes), checks, lock=self._writer_key(params["thread"]), **params
-            )
-        except Exception as error:
-            # Citus refuses most forms of this statement on distributed tables.
-            if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
-                _check_no_citus(conn.execute(f"SELECT {HAS_CITUS}")[0][0])
-            raise
+        [(outcome,)] = self._run_unless_distributed(
+            _guarded_insert, tuple(shapes), checks, lock=self._writer_key(params["thread"]), **params
+        )
         if outcome == _FOUND_CITUS:
             raise UnpreparedError
         return int(outcome)
+
+    def _run_unless_distributed(self, statement: sql.Statement, *options: Hashable, **params: Any) -> list[Row]:
+        """For a statement with several parts, most forms of which Citus refuses on distributed tables."""
+        conn = self.conn
+        try:
+            return conn.run(statement, *options, **params)
+        except Exception as error:
+            if driver_errors.code(error) == "0A000" and not (conn.in_transaction or conn.inherited):
+                _check_no_citus(conn.execute(f"SELECT {HAS_CITUS}")[0][0])
+            raise
+
+    @contextmanager
+    def unsynced_transaction(self) -> Iterator[None]:
+        is_ours = not (self.conn.inherited or self.conn.in_transaction)
+        with self.conn.transaction():
+            if is_ours:
+                self.limit_idle_time()
+                self.conn.execute("SET LOCAL synchronous_commit = off")
+            yield
+
+    def try_lock_claims(self, thread_id: str, *, alone: bool) -> bool:
+        lock = self._writer_key(thread_id)
+        params = {"thread": thread_id, "lock": lock, "claims_lock": self._claims_key(thread_id)}
+        return bool(self.conn.run(self._lock_claims, alone and lock >= 0, **params)[0][0])
+
+    _lock_claims = staticmethod(claiming.lock_claims)
+
+    def _claims_key(self, thread_id: str) -> int:
+        return key_of(f"{self.conn.tables.schema}.{thread_id}")
+
+    def claim_and_get(self, thread_id: str, claim: Claim) -> list[CheckpointRecord] | None:
+        if self.conn.inherited:
+            return None
+        params = claim._asdict() | {"thread": thread_id, "ns": "", "claims_lock": self._claims_key(thread_id)}
+        [(is_claimed, *row)] = self._run_unless_distributed(claiming.claim_and_get, **params)
+        return ([] if row[0] is None else [self._record(tuple(row))]) if is_claimed else None
+
+    def finish_claim(self, thread_id: str, claim: Claim, outcome: State) -> State | None:
+        if self.conn.inherited or self.conn.in_transaction:
+            return super().finish_claim(thread_id, claim, outcome)
+        rows = self.conn.run(claiming.finish, thread=thread_id, slot=claim.slot, token=claim.token, outcome=outcome)
+        return rows[0][0] if rows else None
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:
         thread_id, namespace, checkpoint_id = address

@@ -9,7 +9,8 @@ from typing import Any
 from sqlalchemy import Double, Integer, Table, bindparam, cast, extract, func, select, update
 from sqlalchemy.dialects import postgresql
 
-from langgraph_compat.backends.postgres import advisory_locks, backend
+from langgraph_compat.backends.base import Backend
+from langgraph_compat.backends.postgres import advisory_locks, backend, claiming
 from langgraph_compat.backends.postgres.advisory_locks import key_of
 from langgraph_compat.backends.postgres.backend import STORED, Checks, Inserts, PostgresBackend
 from langgraph_compat.backends.postgres.citus_admin import CitusAdmin
@@ -48,6 +49,10 @@ def _take(tables: Tables, excludes: bool, has_room: bool) -> Any:
 
 def _try_to_take(tables: Tables) -> Any:
     return _on_threads_node(tables, select(advisory_locks.try_to_take(bindparam("lock", type_=Integer))))
+
+
+def _lock_claims(tables: Tables, alone: bool) -> Any:
+    return _on_threads_node(tables, claiming.lock_claims(tables, alone))
 
 
 def _verdict(tables: Tables, checks: Checks) -> Any:
@@ -128,6 +133,10 @@ class CitusBackend(PostgresBackend):
                 for (name, conflict), rows in inserts.items():
                     insert_rows(conn, name, rows, conflict)
         return int(outcome)
+
+    # A claim is a transaction on the thread's node too.
+    _lock_claims = staticmethod(_lock_claims)
+    claim_and_get, finish_claim = Backend.claim_and_get, Backend.finish_claim
 
     def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:
         return [name for name in thread_ids if self.conn.run(_try_to_take, thread=name, lock=key_of(name))[0][0]]

@@ -183,6 +183,10 @@ class LentPsycopgConnection(Connection):
     def sleep(self, seconds: float) -> None:
         await_only(asyncio.sleep(seconds)) if self._is_async else time.sleep(seconds)
 
+    def address(self) -> str | None:
+        info = self.connection.info
+        return str(psycopg.conninfo.make_conninfo(info.dsn, password=info.password or None))
+
     def withhold_syncs(self) -> None:
         """Until `end`. Entering a nested pipeline would sync, so an open one is joined as it is."""
         self._unsynced = ExitStack()

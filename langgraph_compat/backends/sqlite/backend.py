@@ -4,6 +4,7 @@ import json
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from langgraph_compat.backends.changes import Change, StaleError
 from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, follow
 from langgraph_compat.backends.sqlite.admin import SqliteAdmin
 from langgraph_compat.backends.sqlite.dialect import SqliteDialect
-from langgraph_compat.db import piece_queries, sql
+from langgraph_compat.db import claims, piece_queries, sql
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of, write_rows
 from langgraph_compat.db.runners import is_abandoned
 from langgraph_compat.db.sql import OnConflict, Row, constant
@@ -31,6 +32,8 @@ from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord,
 _CONTENT = ("parent_checkpoint_id", "type", "checkpoint", "metadata")
 _WRITE_VALUE = ("task_path", "channel", "type", "value")
 _WALK_BYTES = 2**20
+# The level of `PRAGMA synchronous` at which a commit to the WAL is not synced, and the file still stays sound.
+_NORMAL = 1
 _CANDIDATES_AT_ONCE = 20_000
 # The most changes in one transaction, which bounds how long other processes are kept out.
 _LARGEST_GROUP = 64
@@ -191,6 +194,8 @@ class SqliteBackend(Backend):
         parent_id = record and record.parent_id
         if change.holder is not None:
             self.check_holder(thread_id, change.holder)
+        if (fence := change.fence) and not conn.run(claims.held, thread=thread_id, slot=fence.slot, token=fence.token):
+            raise claims.lost(thread_id)
         if change.needs_parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
             raise StaleError
         if pieces.old and not piece_queries.all_stored(conn, thread_id, pieces.old):
@@ -205,6 +210,20 @@ class SqliteBackend(Backend):
             conn.insert(
                 "writes", write_rows(change.address, change.writes), _WRITE_VALUE if change.replaces else "keep"
             )
+
+    @contextmanager
+    def unsynced_transaction(self) -> Iterator[None]:
+        conn = self.conn
+        if not (conn.inherited or conn.in_transaction):
+            [(level,)] = conn.execute("PRAGMA synchronous")
+            if level > _NORMAL:
+                conn.reset_statement = f"PRAGMA synchronous = {level}"
+                conn.execute_between_transactions(f"PRAGMA synchronous = {_NORMAL}")
+        try:
+            with conn.transaction():
+                yield
+        finally:
+            conn.reset()
 
     def find(self, query: Query, after: Address | None, limit: int) -> tuple[list[Address], Address | None]:
         """Few candidates may pass a filter, which SQLite cannot apply, and each search sorts the table."""

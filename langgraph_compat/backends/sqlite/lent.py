@@ -117,6 +117,20 @@ class LentSqliteConnection(Connection):
         if self._autocommit is False and not self._connection.in_transaction:
             self._control("BEGIN")
 
+    def execute_between_transactions(self, text: str) -> None:
+        """Another thread's open transaction is committed, as by each of our writes."""
+        while True:
+            try:
+                with self._between_transactions():
+                    self._cursor.execute(text)
+                return
+            except sqlite3.OperationalError as error:
+                if "inside a transaction" not in str(error):
+                    raise
+
+    def address(self) -> str | None:
+        return self.admin.file() or None
+
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:
         """It commits the application's work, as the official `setup()` does."""

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 
-from langgraph_compat.backends.changes import Change, Put
+from langgraph_compat.backends.changes import Change, Fence, Put
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import write_rows
@@ -253,11 +253,17 @@ class JsWriter(CheckpointWriter):
             super().put(_with_agents_names(put._replace(checkpoint=numbered, metadata=metadata)))
 
     def put_writes(
-        self, address: Address, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str, config: RunnableConfig
+        self,
+        address: Address,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str,
+        config: RunnableConfig,
+        fence: Fence | None,
     ) -> None:
         self._reader.check_unharmed(address.thread_id, address.checkpoint_id)
         with self._repeating_refusals(address, config):
-            super().put_writes(address, writes, task_id, task_path, config)
+            super().put_writes(address, writes, task_id, task_path, config, fence)
 
     def store(self, change: Change, config: RunnableConfig) -> None:
         address, record = change.address, change.record

@@ -1,0 +1,65 @@
+"""What the saver's read does for a run that is starting. It is the one call that LangGraph awaits before any node."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import CheckpointTuple
+
+from langgraph_compat.db.database import Database
+from langgraph_compat.runs import heartbeat, resumes
+from langgraph_compat.runs.claim import OnBusy, Request, ThreadClaim, key_in, policy_named
+from langgraph_compat.runs.run import MustWait, Run, run_of
+from langgraph_compat.serde import arguments
+from langgraph_compat.wire.records import Metadata
+
+ReadLatest = Callable[[], CheckpointTuple | None]
+
+
+def claim_of(db: Database, config: RunnableConfig, thread_id: str) -> ThreadClaim | None:
+    """The claim under which a write with this config is made."""
+    claim = run.claim if (run := run_of(config)) else None
+    return claim if claim and claim.thread_id == thread_id and claim.db.identity is db.identity else None
+
+
+class Guard(NamedTuple):
+    """A saver's settings for overlapping runs."""
+
+    on_busy: OnBusy
+    max_wait: float
+
+    def claim(self, db: Database, run: Run, config: RunnableConfig, metadata: Metadata, latest: ReadLatest) -> None:
+        """Give the run its thread, or raise. A read that is repeated after `MustWait` comes here again."""
+        if run.claim is None:
+            given, (thread_id, _, checkpoint_id) = config["configurable"], arguments.place_of(config)
+            policy, key = policy_named(given.get("on_busy") or self.on_busy), key_in(given)
+            if any(outer.claim and outer.claim.request.key == key for outer in run.outer_runs()):
+                key = None  # a node has passed its own config on
+            if policy == "allow" and key is None:
+                run.is_reading = False
+                return
+            run.claim = ThreadClaim(run, db, Request(thread_id, checkpoint_id, policy, self.max_wait, key, metadata))
+        claim = run.claim
+        # New input follows whatever came before it. Anything else was meant for the state that it found.
+        needs_its_state = run.kind == "resume" or (run.kind == "update" and claim.is_fork)
+        if not claim.attempt():
+            if needs_its_state and run.pause_before is None:
+                run.pause_before = resumes.pause_of(latest())
+            raise MustWait
+        run.is_reading = False
+        heartbeat.start()
+        goes_on_after_a_stop = claim.follows_a_stop and run.kind == "resume" and run.answer is None
+        if run.pause_before is not None and not (claim.has_taken_over or goes_on_after_a_stop):
+            now = resumes.pause_of(latest())
+            resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, claim.was_overtaken)
+
+    @staticmethod
+    def check_start(run: Run, found: CheckpointTuple | None) -> None:
+        """With the checkpoint that the run starts from."""
+        if (claim := run.claim) is None:
+            return
+        claim.has_thread = found is not None
+        if run.kind == "resume" and run.loop is not None:
+            resumes.check_ids(claim.thread_id, run.answer, found, claim.request.checkpoint_id is not None)
+            if found is not None:
+                resumes.check_nodes(claim.thread_id, found.checkpoint, run.loop.node_names())

@@ -1,0 +1,124 @@
+"""`Run`: one call of `invoke`, `stream` or `update_state`, from before it reads its thread until its last save."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, Protocol
+
+from langgraph_compat.db.claims import Kind
+from langgraph_compat.wire import ids
+
+if TYPE_CHECKING:
+    from langgraph_compat.runs.claim import ThreadClaim
+    from langgraph_compat.runs.resumes import Pause
+
+# The key of `config["configurable"]` that has the run's token. LangGraph keeps this prefix out of metadata and events.
+KEY = "__pregel_compat_run"
+# Seconds for which a run must have had no work under way to count as at rest. A finished node's save starts in them.
+_SETTLING = 0.05
+
+open_runs: dict[str, "Run"] = {}
+# A generator runs in its consumer's context, so this has the tokens of the streams that the context is reading.
+_reading: ContextVar[frozenset[str]] = ContextVar("langgraph_compat_streams", default=frozenset())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=open_runs.clear)
+
+
+class MustWait(BaseException):
+    """Another run has the thread. It unwinds to LangGraph's loop, which waits and then reads again.
+
+    So no wrapper of the saver holds its lock or its worker thread meanwhile, and `except Exception` lets it pass.
+    """
+
+
+class Loop(Protocol):
+    """What a run needs of LangGraph's loop."""
+
+    def unfinished(self) -> list[Any]:
+        """The futures of its nodes and saves that are under way."""
+
+    def save_now(self) -> None:
+        """Start the saves that it would make at its end."""
+
+    def node_names(self) -> Mapping[str, Any]: ...
+
+
+def run_of(config: Mapping[str, Any] | None) -> "Run | None":
+    return open_runs.get(((config or {}).get("configurable") or {}).get(KEY, ""))
+
+
+def _caller() -> tuple[int, object]:
+    try:
+        return threading.get_ident(), asyncio.current_task()
+    except RuntimeError:
+        return threading.get_ident(), None
+
+
+class Run:
+    """It exists for any saver, and has a `claim` only if one of ours is asked for its thread."""
+
+    def __init__(self, kind: Kind, loop: Loop | None, answer: Any, outer: "Run | None", run_id: Any) -> None:
+        """`outer` is the run of the node that calls, and `run_id` is `config["run_id"]`."""
+        self.kind, self.loop, self.answer, self.outer, self.run_id = kind, loop, answer, outer, run_id
+        self.token, self.arrived = ids.mint(time.time_ns()), time.monotonic()
+        # Hooks on an engine or a pool read the tenant from the caller's context variables.
+        self.context = copy_context()
+        self.claim: ThreadClaim | None = None
+        # True until its first read has got past the claim.
+        self.is_reading = True
+        # For a resume that has to wait: where the thread stood when it arrived.
+        self.pause_before: Pause | None = None
+        self._caller, self._streams = _caller(), _reading.get()
+        # When its stream last gave a chunk, if the consumer has not asked for the next, and who that is.
+        self._parked: tuple[float, tuple[int, object]] | None = None
+        # When a node first raised an interrupt.
+        self.paused_at: float | None = None
+        self._at_rest_since: float | None = None
+        self._handing_over = threading.RLock()
+        open_runs[self.token] = self
+
+    def outer_runs(self) -> Iterator["Run"]:
+        run = self.outer
+        while run is not None:
+            yield run
+            run = run.outer
+
+    def park(self) -> None:
+        """The stream is about to give its consumer a chunk, and goes on only when it is asked for the next."""
+        if self.token not in (tokens := _reading.get()):
+            _reading.set(frozenset(open_runs.keys() & tokens | {self.token}))
+        self._parked = time.monotonic(), _caller()
+
+    def unpark(self) -> None:
+        with self._handing_over:
+            self._parked = self._at_rest_since = None
+
+    def is_idle_for(self, seconds: float) -> bool:
+        """Whether nobody has read its stream for this long, and nothing of it is under way."""
+        parked = self._parked
+        return bool(parked and time.monotonic() - parked[0] > seconds and self.loop and not self.loop.unfinished())
+
+    def gives_way_to(self, other: "Run") -> bool:
+        """Whether `other` might wait for ever for this parked stream: it is the consumer, or answers the interrupt."""
+        if (parked := self._parked) is None:
+            return False
+        is_consumer = parked[1] == other._caller and self.token in other._streams
+        return is_consumer or (self.paused_at is not None and self.paused_at < other.arrived)
+
+    def try_hand_over(self, other: "Run") -> bool:
+        """Whether all of its work is saved, in which case it starts no more. Ask again until it is."""
+        with self._handing_over:
+            if self.claim is None or self.loop is None or not self.gives_way_to(other) or self.loop.unfinished():
+                self._at_rest_since = None
+                return False
+            self._at_rest_since = self._at_rest_since or time.monotonic()
+            if time.monotonic() - self._at_rest_since < _SETTLING:
+                return False
+            self.loop.save_now()
+            if self.loop.unfinished():
+                return False
+            self.claim.is_lost = True
+            return True

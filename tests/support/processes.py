@@ -26,7 +26,7 @@ class Child:
         self._process = context.Process(target=self._run, args=(work, far_end), daemon=True)
         self._process.start()
         far_end.close()
-        self.send = self._pipe.send
+        self.send, self.pid = self._pipe.send, self._process.pid
 
     @staticmethod
     def _run(work, parent):

@@ -99,7 +99,8 @@ def test_no_turn_is_lost_and_no_payment_is_made_twice(database, layout, tmp_path
             assert thread_id not in working, f"{detail} began beside another run's node"
             working[thread_id] = pid
             if detail.startswith(("yes ", "no ")):
-                assert (payment := detail.split()[1]) not in paid, f"{payment} was decided twice"
+                payment = detail.split()[1]
+                assert payment not in paid, f"{payment} was decided twice"
                 paid[payment] = pid
         elif event == "end":
             del working[thread_id]

@@ -26,13 +26,13 @@ from langgraph_compat.cli.options import (
     shifted,
 )
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.thread import catalog, checkpoints, listing, state
+from langgraph_compat.thread import catalog, checkpoints, conversation, listing, state
 from langgraph_compat.thread import metadata as thread_metadata
+from langgraph_compat.thread.brief import abbreviated, call_text, in_brief, parts_of, place_of, shortened
 from langgraph_compat.thread.brief import as_json as json_text
-from langgraph_compat.thread.brief import call_text, in_brief, parts_of, place_of, shortened
 from langgraph_compat.thread.checkpoints import stops_json, task_json
 from langgraph_compat.thread.history import Node, Step, lineage, steps_to, walk
-from langgraph_compat.thread.messages import MESSAGES, conversation
+from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import KEY_VARIABLE, Thread
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.tagged_json import to_json
@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 _LONGEST_LABEL = 60
 _LONGEST_LINE = 200
+_NEEDS_REDUCER = "(These are the writes to a DeltaChannel. Only the graph's own reducer can make its value of them.)"
 
 Namespace = Annotated[
     str | None, typer.Option(metavar="NS", help="A subgraph's namespace, as `history --json` has it.")
@@ -49,6 +50,8 @@ CheckpointOption = Annotated[
     str | None,
     typer.Option("--checkpoint", "-c", metavar="ID", help="Its id, or a unique part of it. By default, the latest."),
 ]
+
+Whole = Annotated[bool, typer.Option("--whole", help="Print inline images and other base64 whole, as --json does.")]
 
 
 class OrderChoice(StrEnum):
@@ -179,6 +182,7 @@ def _as_json(node: Node, step: Step) -> dict[str, Any]:
         "stopped": list(map(task_json, step.stopped)),
         "tool_calls": step.calls,
         "tool_results": step.results,
+        "discarded_results": step.discarded,
         "written": node.written,
         "next": list(step.pending.next) if step.pending else [],
         **stops_json(step.pending),
@@ -199,7 +203,11 @@ def _nodes_run(step: Step) -> str:
 
 
 def _outcome(result: dict[str, Any]) -> str:
-    return "rejected" if result["rejected"] else str(result["status"])
+    return {"succeeded": "success", "failed": "error"}.get(result["outcome"]) or str(result["outcome"])
+
+
+def _results(results: list[dict[str, Any]]) -> str:
+    return _with_counts(f"{result['name'] or 'a tool'} ({_outcome(result)})" for result in results)
 
 
 def _duration(seconds: float | None) -> str:
@@ -231,6 +239,8 @@ def _notes(step: Step) -> Iterator[tuple[str, str]]:
             yield f"{place} had asked: {shortened(json_text(interrupt['value']), _LONGEST_LINE)}", "dim"
         if task.error:
             yield f"{place} had raised: {shortened(task.error, _LONGEST_LINE)}", "dim"
+    if step.discarded:
+        yield f"had finished, but its result was dropped: {_results(step.discarded)}", "dim"
     if step.pending:
         if done := _with_counts(
             task.calls[0]["name"] if task.calls else task.node
@@ -251,8 +261,8 @@ def _print_tree(nodes: list[Node], steps: dict[Node, Step]) -> None:
             named = call if call.partition(":")[0] == node.name else f"{node.name} ({call})"
             title = f"subgraph {named}" if branch == "subgraph" else branch
             output.say(output.styled((f"{indent[:-2]}├─╮ ", "dim"), (title, "magenta")))
-        results = _with_counts(f"{result['name'] or 'a tool'} ({_outcome(result)})" for result in step.results)
-        calls = _with_counts(call["name"] for call in step.calls)
+        results = _results(step.results)
+        calls = _with_counts(f"{call['name']}{' (invalid arguments)' * ('error' in call)}" for call in step.calls)
         facts = [
             _timestamp(node.time),
             _step_label(node),
@@ -307,36 +317,52 @@ def messages(
     checkpoint: CheckpointOption = None,
     namespace: Namespace = None,
     channel: Annotated[str, typer.Option(metavar="KEY", help="The state key that holds the messages.")] = MESSAGES,
+    full: Annotated[bool, typer.Option("--full", help="Also those that were summarized or trimmed.")] = False,
+    before: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only those before the one with this `id` or `cursor` in --json.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="At most this many, the newest.")] = None,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
     """Print a thread's conversation."""
 
     def read(view: Thread) -> list[dict[str, Any]]:
-        return conversation(view, checkpoints.find(view, namespace, checkpoint), channel, pending=checkpoint is None)
+        record, pending = checkpoints.find(view, namespace, checkpoint), checkpoint is None
+        return conversation.read(view, record, channel, pending=pending, full=full, before=before, limit=limit)
 
     database, thread_id = shifted(database, thread, names="THREAD")
     found = _read(database, schema, thread_id, read)
     if as_json:
         return output.print_json(found)
-    if not found:
+    if not found and before is None and limit is None:
         output.note(f"There are no messages under the state key {channel!r}. `langgraph-compat show` prints the state.")
     for message in found:
         if message is not found[0]:
             output.say()
-        who = " ".join(filter(None, [message["role"], message["name"], message["status"] and f"({_outcome(message)})"]))
-        time = _timestamp(message["created_at"] and datetime.fromisoformat(message["created_at"]))
-        output.say(
-            output.styled((who, "bold red" if message["status"] == "error" else "bold"), (f"  {time}".rstrip(), "dim"))
-        )
-        for line in message["text"].split("\n") if message["text"] else ():
-            output.say("  " + line.removesuffix("\r").expandtabs(4))
-        blocks = message["content"] if isinstance(message["content"], list) else ()
-        for kind in (block.get("type") for block in blocks if isinstance(block, dict)):
-            if kind not in ("text", "tool_use", "tool_call"):
-                output.say(f"  [{kind}]", "dim")
-        for call in message["tool_calls"]:
-            output.say(f"  calls {call_text(call)}", "cyan")
+        _print_message(abbreviated(message))
+
+
+def _print_message(message: dict[str, Any]) -> None:
+    role = "summary" if message["summary"] else message["role"]
+    marks = [message["outcome"] and _outcome(message), message["hidden"] and not message["summary"] and "hidden"]
+    who = " ".join(filter(None, [role, message["name"], *(f"({mark})" for mark in marks if mark)]))
+    time = _timestamp(message["created_at"] and datetime.fromisoformat(message["created_at"]))
+    style = "bold red" if message["status"] == "error" or message["outcome"] == "failed" else "bold"
+    output.say(output.styled((who, style), (f"  {time}".rstrip(), "dim")))
+    for block in message["blocks"]:
+        if block["type"] in ("text", "refusal"):
+            for line in f"{'[refusal] ' * (block['type'] == 'refusal')}{block['text']}".split("\n"):
+                output.say("  " + line.removesuffix("\r").expandtabs(4))
+        elif block["type"] != "tool_call":
+            output.say(f"  [{block.get('kind', block['type'])}]", "dim")
+    for call in message["tool_calls"]:
+        output.say(f"  calls {call_text(call)}", "cyan")
+        if review := message["reviews"].get(call["id"]):
+            instead = f", to {call_text(review['executed'])}" if review["executed"] else ""
+            output.say(f"    reviewer's decision: {review['decision']}{instead}", "yellow")
+    for call in message["invalid_tool_calls"]:
+        output.say(f"  calls {call_text(call)} (invalid arguments)", "red")
 
 
 _HEADING = {
@@ -356,6 +382,7 @@ def show(
     thread: ThreadId = None,
     checkpoint: CheckpointOption = None,
     namespace: Namespace = None,
+    whole: Whole = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -369,6 +396,7 @@ def show(
     if as_json:
         output.print_json(shown)
         return
+    shown = shown if whole else abbreviated(shown)
     texts = shown | {
         "metadata": shown["metadata"] and json_text(shown["metadata"]),
         "next": _with_counts(shown["next"]),
@@ -397,6 +425,8 @@ def show(
 def _print_value(channel: str, value: Any, indent: str) -> None:
     parts = parts_of(value)
     output.say(output.styled(indent, (f"{channel}:", "cyan"), "" if parts else f" {in_brief(value)}"))
+    if isinstance(value, dict) and value.keys() == {"$delta"}:
+        output.say(f"{indent}  {_NEEDS_REDUCER}", "dim")
     for prefix, item in parts or ():
         output.say(f"{indent}  {prefix}{in_brief(item)}")
 
@@ -420,6 +450,7 @@ def diff(
     ] = None,
     new: Annotated[str | None, typer.Argument(metavar="NEW", help="Another. With neither, the last step.")] = None,
     namespace: Namespace = None,
+    whole: Whole = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -441,11 +472,13 @@ def diff(
         output.say("No channel differs.")
     else:
         for entry in changes:
-            _print_change(entry)
+            _print_change(entry, (lambda value: value) if whole else abbreviated)
 
 
-def _print_change(entry: dict[str, Any]) -> None:
+def _print_change(entry: dict[str, Any], cut: Callable[[Any], Any]) -> None:
     output.say(output.styled((entry["channel"], "cyan"), f" ({entry['change']})"))
+    if isinstance(entry.get("new"), dict) and entry["new"].keys() == {"$delta"}:
+        output.say(f"  {_NEEDS_REDUCER}", "dim")
     for unchanged, removed, added in state.hunks(entry):
         if unchanged:
             output.say(f"    ({unchanged:,} unchanged)", "dim")
@@ -454,4 +487,8 @@ def _print_change(entry: dict[str, Any]) -> None:
         render = json_text if look_alike else in_brief
         for sign, style, parts in ("-", "red", removed), ("+", "green", added):
             for prefix, item in parts:
-                output.say(f"  {sign} {prefix}{render(item)}", style)
+                output.say(f"  {sign} {prefix}{render(cut(item))}", style)
+    for file in entry.get("files", ()):
+        output.say(f"  {file['path']} ({file['change']})", "bold")
+        for line in file["lines"]:
+            output.say(f"    {cut(line)}".expandtabs(4), {"+": "green", "-": "red", "@": "dim"}.get(line[0], ""))

@@ -138,7 +138,8 @@ _REASONS = {
     "subgraph": "of subgraphs",
     "javascript": "for channel {channel!r}, which LangGraph.js wrote in the last hour and may be reading",
     "unmovable": "whose part in channel {channel!r} cannot be moved",
-    "unread": "that may hold removed messages or files. Without the key or the serializer, those cannot be dropped",
+    "unread": "that may hold removed messages or files. Without the key or the serializer, those cannot be sorted out",
+    "conversation": "to hold the messages that were summarized or trimmed",
 }
 
 

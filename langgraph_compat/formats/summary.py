@@ -1,22 +1,18 @@
 """What a run has done and what it waits for, with a prompt that tells the next agent."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from langgraph_compat.formats.codetether import Codetether, digest_of, first_line
-from langgraph_compat.thread import tasks
+from langgraph_compat.formats.codetether import Action, Codetether, Digest, digest_of, first_line
+from langgraph_compat.thread import conversation, history, reviews, search, tasks
 from langgraph_compat.thread.brief import as_json, place_of, shortened
-from langgraph_compat.thread.messages import EDIT_NOTICE, MESSAGES, NO_RESULT, REJECTION, flattened, update_of
-from langgraph_compat.thread.tasks import EDITS, RunState
+from langgraph_compat.thread.message_parts import EDIT_NOTICE
+from langgraph_compat.thread.messages import entries_at
+from langgraph_compat.thread.tasks import RunState
 from langgraph_compat.thread.thread import Thread, as_plain
 from langgraph_compat.wire import messages
 from langgraph_compat.wire.messages import Message
-from langgraph_compat.wire.records import (
-    ERROR,
-    RESUME,
-)
 from langgraph_compat.wire.values import ignore
 
 _CODETETHER_KEYS = (
@@ -30,57 +26,14 @@ _CODETETHER_KEYS = (
 _LONGEST_QUESTION = 1000
 
 
-class _Review:
-    """What people decided about tool calls, by the id of the call."""
-
-    def __init__(self, thread: Thread, state: dict[str, Any], listed: Any) -> None:
-        self.decisions: dict[str | None, str] = {}
-        edits = [state.get(EDITS)]
-        written = thread.index.writes
-        reviewed = [a.checkpoint_id for a in thread.roots if RESUME in written[a] or EDITS in written[a]]
-        for checkpoint_id in reviewed:
-            [(_, writes)] = thread.writes("", [checkpoint_id], [RESUME, EDITS, MESSAGES])
-            edits += [thread.raw(EDITS, write.value) for write in writes if write.channel == EDITS]
-            for own in tasks.by_task(writes).values():
-                # LangGraph.js records a rejection only in the resume value, which is a write of the interrupted task.
-                if any(
-                    '"type": "reject"' in as_json(as_plain(thread.raw(RESUME, w.value)))
-                    for w in own
-                    if w.channel == RESUME
-                ):
-                    updates = (update_of(thread, MESSAGES, w.value) for w in own if w.channel == MESSAGES)
-                    results = flattened(entry for update in updates for entry in update.entries)
-                    self.decisions |= {m["tool_call_id"]: "reject" for m in results if m["status"] == "error"}
-        for item in listed if isinstance(listed, list) else ():
-            match messages.fields_of(item):
-                case {"tool_call_id": str(call_id), "additional_kwargs": {"lc_data": {"decision": str(decision)}}}:
-                    self.decisions[call_id] = decision
-        self.names = {
-            call_id: str(edit["name"])
-            for found in edits
-            if isinstance(found, dict)
-            for call_id, edit in found.items()
-            if isinstance(edit, dict) and "name" in edit
-        }
-
-    def as_run(self, chat: list[Message]) -> list[Message]:
-        """The chat with the calls that ran in place of those that a reviewer replaced."""
-        for message in chat:
-            if message.role == "tool" and (notice := EDIT_NOTICE.match(message.text)):
-                self.names[message.call_id or ""] = notice[1]
-                message.content = message.text[notice.end() :]
-        return [
-            replace(message, calls=[call._replace(name=self.names.get(call.id, call.name)) for call in message.calls])
-            for message in chat
-        ]
-
-
-def _asked_about(stop: dict[str, Any], call: messages.ToolCall) -> bool:
+def _asked_about(stop: dict[str, Any], call: dict[str, Any]) -> bool:
     match stop["value"]:
         case {"action_requests": list(requests)} | {"actionRequests": list(requests)}:
-            return any(isinstance(r, dict) and (r.get("name"), r.get("args")) == call[1:] for r in requests)
+            return any(
+                isinstance(r, dict) and (r.get("name"), r.get("args")) == (call["name"], call["args"]) for r in requests
+            )
         case {"type": "tool_approval", "tool_call_id": call_id}:
-            return bool(call_id == call.id)
+            return bool(call_id == call["id"])
     return False
 
 
@@ -89,9 +42,9 @@ def _may_have_lost_answer(error: dict[str, Any]) -> bool:
     return bool(error["had_asked"] and not error["calls"])
 
 
-def _open_outcome(call: messages.ToolCall, run: RunState, is_only: bool) -> str:
+def _open_outcome(call: dict[str, Any], run: RunState, is_only: bool) -> str:
     """The outcome of a call in the last step that has no result. `is_only` says that it is the only such call."""
-    own = {task.id for task in run.tasks if any(sent["id"] == call.id for sent in task.calls)}
+    own = {task.id for task in run.tasks if any(sent["id"] == call["id"] for sent in task.calls)}
     # A node that runs all of a message's calls stores no Send that names them.
     own |= {task.id for task in run.tasks if is_only and task.node == "tools" and not task.calls}
     # A review that raised, as over an answer in the wrong form, has approved nothing.
@@ -106,38 +59,49 @@ def _open_outcome(call: messages.ToolCall, run: RunState, is_only: bool) -> str:
     return "unanswered"
 
 
-def _raised_earlier(thread: Thread) -> Iterator[str]:
-    """The ids of the calls that raised at an earlier checkpoint. A new input leaves such a call with no result."""
-    for address in thread.roots[:-1]:
-        if ERROR in thread.index.writes[address]:
-            run = tasks.run_state(thread, thread.at(address))
-            failed = {stop["task_id"] for stop in run.errors if not tasks.is_cancelled(stop)}
-            yield from (call["id"] for task in run.tasks if task.id in failed for call in task.calls)
+def _abandoned(thread: Thread) -> dict[str, str]:
+    """The outcomes of the calls whose step a new input dropped, by their ids. The state has no result for these."""
+    parents = {node: node.parent for node in history.lineage(thread) if node.parent and not node.address.namespace}
+    nodes = [node for node, at in parents.items() if (at.written or at.has_stopped) and history.abandons_step(node)]
+    found: dict[str, str] = {}
+    for step in history.steps_to(thread, nodes).values():
+        raised = (task for task in step.stopped if task.error and not tasks.is_cancelled({"message": task.error}))
+        found |= {call["id"]: "failed" for task in raised for call in task.calls}
+        found |= {result["tool_call_id"]: result["outcome"] for result in step.discarded}
+    return found
 
 
-def _actions(chat: list[Message], review: _Review, run: RunState, raised: set[str]) -> Iterator[dict[str, str]]:
-    calls: list[tuple[int, messages.ToolCall]] = []
-    waiting, results = dict[str | None, int](), dict[int, Message]()
-    for at, message in enumerate(chat):
-        for call in message.calls if message.role == "assistant" else ():
-            waiting[call.id] = len(calls)
-            calls.append((at, call))
-        if message.role == "tool" and message.call_id in waiting:
-            results[waiting.pop(message.call_id)] = message
-    last = [number for number, (at, _) in enumerate(calls) if at == calls[-1][0] and number not in results]
-    for number, ((_, call), action) in enumerate(zip(calls, digest_of(chat).actions, strict=True)):
-        outcome: str = action.outcome
-        if (result := results.get(number)) is None:
-            outcome = _open_outcome(call, run, len(last) == 1) if number in last else outcome
-        elif result.text.startswith(REJECTION) or (result.failed and review.decisions.get(call.id) == "reject"):
-            outcome = "rejected"
-        elif review.decisions.get(call.id) == "respond":
-            outcome = "answered by a person"
-        elif NO_RESULT.match(result.text):
-            outcome = "unanswered"
-        if outcome == "unanswered" and call.id in raised:
-            outcome = "failed"
-        yield {"name": action.name, "outcome": outcome}
+def _actions(
+    chat: list[dict[str, Any]], digest: Digest, run: RunState, abandoned: dict[str, str]
+) -> Iterator[dict[str, str]]:
+    calls, digested = reviews.paired(chat), iter(digest.actions)
+    last = [call for message, call, result in calls if message is calls[-1][0] and result is None]
+    for message, call, result in calls:
+        executed = message["reviews"].get(call["id"], {}).get("executed") or call
+        # The digest also knows a session's pending results, and judges a result that has no status.
+        outcome: str = "invalid arguments" if "error" in call else next(digested, Action("", "unanswered")).outcome
+        if result and result["outcome"] != "succeeded" and "error" not in call:
+            outcome = result["outcome"]
+        if outcome == "unanswered" and result is None and call in last:
+            outcome = _open_outcome(call, run, len(last) == 1)
+        if outcome == "unanswered":
+            outcome = abandoned.get(call["id"], outcome)
+        yield {"name": str(executed["name"]), "outcome": outcome}
+
+
+def _as_run(chat: list[Message]) -> list[Message]:
+    """The chat without the notices of a reviewer's edits, which are no part of what a tool returned."""
+    for message in chat:
+        if message.role == "tool" and (notice := EDIT_NOTICE.match(message.text)):
+            message.content = message.text[notice.end() :]
+    return chat
+
+
+def _final_answer(chat: list[dict[str, Any]], structured: Any) -> str | None:
+    """The last message if it is the model's answer, or the structured response that a last call gave."""
+    if chat and chat[-1]["role"] == "assistant" and not (chat[-1]["tool_calls"] or chat[-1]["invalid_tool_calls"]):
+        return str(chat[-1]["text"] or chat[-1]["refusal"] or "")
+    return as_json(as_plain(structured)) if structured is not None and chat and chat[-1]["role"] == "tool" else None
 
 
 def summary_of(thread: Thread) -> dict[str, Any]:
@@ -146,16 +110,22 @@ def summary_of(thread: Thread) -> dict[str, Any]:
     document = codetether.derive(snapshot, codetether.own_fields(snapshot, ignore), ignore)
     summary = {"thread_id": thread.thread_id, **{key: document[key] for key in _CODETETHER_KEYS}}
     record = thread.at(thread.roots[-1])
-    run, review = tasks.run_state(thread, record), _Review(thread, snapshot.state, snapshot.messages)
-    chat, status = review.as_run(messages.read_all(snapshot.messages, ignore)), run.status
-    has_answer = bool(chat) and chat[-1].role == "assistant" and not chat[-1].calls
-    if status == "finished" and not has_answer and not thread.checkpoint(record.checkpoint).versions_seen:
+    run, described = tasks.run_state(thread, record), conversation.read(thread, record)
+    chat, status = _as_run(messages.read_all(snapshot.messages, ignore)), run.status
+    answer = _final_answer(described, snapshot.state.get("structured_response"))
+    if status == "finished" and answer is None and not thread.checkpoint(record.checkpoint).versions_seen:
         status = "unfinished"  # a session or an imported file has no nodes, so only its messages can tell
     if chat:
-        actions = list(_actions(chat, review, run, set(_raised_earlier(thread))))
-        summary |= {"completed_actions": [action["name"] for action in actions], "blockers": digest_of(chat).blockers}
+        actions = list(_actions(described, digest := digest_of(chat), run, _abandoned(thread)))
+        # The digest takes a result's status at its word, and a failed validation has the status "success".
+        blockers = [first_line(m["text"]) for m in described if (m["status"], m["outcome"]) == ("success", "failed")]
+        summary["completed_actions"] = [action["name"] for action in actions]
+        summary["blockers"] = digest.blockers + [line for line in blockers if line not in digest.blockers]
+        if first := search.first_words(thread, record, entries_at(thread, record), thread.roots[0].checkpoint_id):
+            summary["original_objective"] = first["text"]
     else:  # an imported digest lists the calls without their outcomes
         actions = [{"name": name, "outcome": "unknown"} for name in document["completed_actions"]]
+    requests = [m["text"] for m in described if m["role"] == "user" and m["text"] and not m["hidden"]]
     latest = max((at for at, message in enumerate(chat) if message.role == "user" and message.text), default=None)
     if status == "finished":
         summary["next_intended_action"] = None
@@ -166,8 +136,8 @@ def summary_of(thread: Thread) -> dict[str, Any]:
         "status": status,
         "next": list(run.next),
         "actions": actions,
-        "latest_request": None if latest is None else chat[latest].text,
-        "final_answer": chat[-1].text if status == "finished" and has_answer else None,
+        "latest_request": requests[-1] if requests else None,
+        "final_answer": answer if status == "finished" else None,
         "interrupts": [{name: stop[name] for name in ("id", "value", "node", "inside")} for stop in run.interrupts],
         "errors": [first_line(stop["message"]) for stop in run.errors],
     }

@@ -7,18 +7,16 @@ No checkpoint is rewritten, so its versions and counters stay true. Any other re
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from langgraph_compat.backends.changes import Change
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError, RefusedError
-from langgraph_compat.layouts.base import layout_of
-from langgraph_compat.maintenance import carried_writes
-from langgraph_compat.maintenance.stubs import stub_like
+from langgraph_compat.maintenance.stubs import Addition, stub_like
 from langgraph_compat.maintenance.survivors import Survivors
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
+from langgraph_compat.thread.deltas import is_deep_agent, whole_value
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.messages import fields_of
 from langgraph_compat.wire.records import (
@@ -31,23 +29,13 @@ from langgraph_compat.wire.records import (
     Value,
     updates_in,
 )
-from langgraph_compat.wire.values import ESCAPED, OVERWRITE, Code, Ext
+from langgraph_compat.wire.values import ESCAPED, OVERWRITE
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
 
 _MESSAGES, _FILES = _KNOWN = "messages", "files"
 _REMOVE_ALL = "__remove_all__"
-# A subgraph inherits its caller's metadata, so there only this node shows that it is a deep agent itself.
-_DEEP_AGENTS_NODE = "patchtoolcallsmiddleware"
-
-
-class Fold(NamedTuple):
-    stub: CheckpointRecord
-    # Each channel's writes, in order and not yet encrypted.
-    writes: list[tuple[str, Serialized]]
-    cipher: Cipher | None
-    child: Address
 
 
 class _UnknownError(Exception):
@@ -56,18 +44,6 @@ class _UnknownError(Exception):
 
 class _UnreadableError(Exception):
     """Only a serializer or a key that is not at hand reads them."""
-
-
-def _whole(raw: Any) -> tuple[Any, ...]:
-    """The value of a snapshot or an `Overwrite`, or nothing."""
-    match raw:
-        case Ext(code=Code.DELTA_SNAPSHOT, payload=value) | {"lc": 2, "type": "delta_snapshot", "value": value}:
-            return (value,)
-        case Ext(payload=["langgraph.types", "Overwrite", {"value": value}, *_]):
-            return (value,)
-        case {"type": "__overwrite__", "value": value}:
-            return (value,)
-    return (raw[OVERWRITE],) if type(raw) is dict and raw.keys() == {OVERWRITE} else ()
 
 
 def _items(channel: str, raw: Any) -> Iterator[tuple[object, Any]]:
@@ -90,7 +66,10 @@ def _items(channel: str, raw: Any) -> Iterator[tuple[object, Any]]:
 
 def _reduced(channel: str, seed: Sequence[Any], writes: Iterable[Any]) -> dict[object, Any]:
     state: dict[object, Any] = {}
-    for whole, raw in [*((_whole(raw) or (raw,), raw) for raw in seed), *((_whole(raw), raw) for raw in writes)]:
+    for whole, raw in [
+        *((whole_value(raw) or (raw,), raw) for raw in seed),
+        *((whole_value(raw), raw) for raw in writes),
+    ]:
         if whole:
             items = [] if whole[0] is None else list(_items(channel, whole[0]))
             if len(state := dict(items)) < len(items) or None in state.values():
@@ -148,7 +127,7 @@ class _Folder:
         own = {name: ChannelHistory((values[name],), []) for name in channels if name in values}
         return record, own | self._reader.history(address, [c for c in channels if c not in own], self._opened)
 
-    def fold(self, needs: frozenset[str], ancestors: list[Address], parent: Address) -> Fold | None:
+    def fold(self, needs: frozenset[str], ancestors: list[Address], parent: Address) -> Addition | None:
         """None unless the ancestors that stay hold a message or a file that the checkpoint no longer has."""
         record, histories = self._read(self._address, needs.union(_KNOWN))
         held, states = {channel: list[Any]() for channel in _KNOWN}, {}
@@ -173,11 +152,11 @@ class _Folder:
             for raw in map(self._raw, seed):  # an `Overwrite` starts a replay anew, as a snapshot does
                 if codec.transcript_ref(codec.dump(self._tag, raw)):
                     raise _UnknownError
-                carried.append((channel, codec.dump(self._tag, {OVERWRITE: (_whole(raw) or (raw,))[0]})))
+                carried.append((channel, codec.dump(self._tag, {OVERWRITE: (whole_value(raw) or (raw,))[0]})))
             carried += ((channel, self._plain(write.value)) for write in writes)
         return self._on_a_stub(record, carried, parent)
 
-    def _on_a_stub(self, record: CheckpointRecord, carried: list[tuple[str, Serialized]], parent: Address) -> Fold:
+    def _on_a_stub(self, record: CheckpointRecord, carried: list[tuple[str, Serialized]], parent: Address) -> Addition:
         if (made := ids.time_of(parent.checkpoint_id)) is None or not isinstance(record.metadata.get("step"), int):
             raise _UnknownError
         address = parent._replace(checkpoint_id=ids.mint(int(made * 1e9) - 10**6))
@@ -187,31 +166,24 @@ class _Folder:
         [stored] = self._reader.conn.backend.load([record.address])
         if (stub := stub_like(stored, address, metadata, self._serializer)) is None:
             raise _UnreadableError
-        return Fold(stub, carried, self._cipher, record.address)
+        return Addition(stub, carried, self._cipher, record.address)
 
 
 def _holds_all(channel: str, state: dict[object, Any], values: list[Any]) -> bool:
     unnamed = [item for key, item in state.items() if not isinstance(key, str)]
-    wholes = ((_whole(raw) or (raw,))[0] for raw in values)
+    wholes = ((whole_value(raw) or (raw,))[0] for raw in values)
     items = (each for raw in wholes if raw is not None for each in _items(channel, raw))
     return all(item is None or item == state.get(key) or item in unnamed for key, item in items)
 
 
-def _is_deep_agent(index: ThreadIndex, address: Address, channels: Iterable[str]) -> bool:
-    entries = (entry for other, entry in index.checkpoints.items() if other.namespace == address.namespace)
-    if not any(entry.metadata.get("ls_integration") == "deepagents" for entry in entries):
-        return False
-    return not address.namespace or any(_DEEP_AGENTS_NODE in channel.lower() for channel in channels)
-
-
 def plan(
     index: ThreadIndex, dependencies: AncestorDependencies, survivors: Survivors, serializer: "Serializer | None"
-) -> tuple[list[Fold], list[Address]]:
+) -> tuple[list[Addition], list[Address]]:
     """The folds, and the ancestors whose values could not be read to tell whether one is due."""
-    folds, unread = list[Fold](), list[Address]()
+    folds, unread = list[Addition](), list[Address]()
     for address, needs, ancestors in survivors.starts():
         shape, parent = dependencies.shape(address), dependencies.parent(address)
-        if parent is not None and not shape.borrows_sends and _is_deep_agent(index, address, shape.versioned):
+        if parent is not None and not shape.borrows_sends and is_deep_agent(index, address, shape.versioned):
             try:
                 folder = _Folder(index.conn, address, serializer, shape.is_js)
                 folds += filter(None, [folder.fold(needs, ancestors, parent)])
@@ -220,16 +192,3 @@ def plan(
             except (_UnknownError, CompatError):  # damage must go on showing
                 continue
     return folds, unread
-
-
-def store(conn: Connection, fold: Fold) -> None:
-    """Call it inside a transaction that excludes the thread's writers."""
-    stub, change = fold.stub.address, Change(fold.stub.address, fold.stub)
-    encode = layout_of(conn, stub.thread_id).encoder(change.pieces, fold.cipher)
-    change.writes = [
-        carried_writes.numbered(n, name, encode(name, value)) for n, (name, value) in enumerate(fold.writes, 1)
-    ]
-    change.pieces.old -= change.pieces.new.keys()
-    conn.backend.before_losing_parent([fold.child])
-    conn.backend.store(change)
-    carried_writes.link(conn, fold.child, stub)

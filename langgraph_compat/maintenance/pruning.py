@@ -9,7 +9,7 @@ from langgraph_compat.db import piece_queries, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.compact import usage
-from langgraph_compat.maintenance import batches, carried_writes, folding, removal, threads
+from langgraph_compat.maintenance import batches, carried_writes, conversations, folding, removal, stubs, threads
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors
 from langgraph_compat.reader import thread_index
@@ -50,7 +50,9 @@ class _Plan:
     postponed: dict[PieceId, int]
     total: Removed
     # They come first, and the prune is then planned again.
-    folds: Sequence[folding.Fold] = ()
+    folds: Sequence[stubs.Addition] = ()
+    # The stubs for summarized and trimmed messages, which are stored before anything else changes.
+    earlier: Sequence[stubs.Addition] = ()
 
 
 def _plan(
@@ -67,10 +69,18 @@ def _plan(
     (survivors := Survivors(index, dependencies)).choose(keep_last)
     folds, unread = folding.plan(index, dependencies, survivors, serializer) if may_fold else ([], [])
     if folds:
-        entries |= {fold.child: entries[fold.child]._replace(parent=None) for fold in folds}
+        entries |= {fold.child: entries[fold.child]._replace(parent=None) for fold in folds if fold.child}
         (survivors := Survivors(index, dependencies)).choose(keep_last)
     survivors.staying |= dict.fromkeys(survivors.staying.keys() & unread, ("unread", None))
-    kept = Kept.merged([*survivors.report, *(Kept("writes", fold.writes[0][0], 1) for fold in folds)])
+    holders = [stub for stub, start in conversations.stored(index).items() if start in survivors.wanted]
+    survivors.staying |= dict.fromkeys(holders, ("conversation", None))
+    try:
+        is_due = len(survivors.staying) < len(entries) or folds
+        earlier = conversations.plan(index, survivors.wanted, survivors.staying, serializer) if is_due else []
+    except conversations.UnreadError:
+        return _Plan([], {}, {}, {}, Removed(kept=(Kept("unread", None, len(entries) - len(survivors.wanted)),)))
+    added = [Kept("writes", fold.writes[0][0], 1) for fold in folds] + [Kept("conversation", None, 1)] * len(earlier)
+    kept = Kept.merged([*survivors.report, *added])
     # Abandoned branches and finished subgraphs go first, since moving writes would change what they read.
     going = sorted(sorted(entries.keys() - survivors.staying, reverse=True), key=survivors.ancestors.__contains__)
     if not going and not folds:
@@ -93,7 +103,7 @@ def _plan(
     size = sum(step.bytes for step in steps) + sum(spare.values())
     size += _trim_transcripts(index, list(survivors.staying), dry_run=True)
     total = Removed(0, len(steps), sum(step.writes for step in steps), size, kept)
-    return _Plan(steps[::-1], parents, *from_the_top(spare), total, folds)
+    return _Plan(steps[::-1], parents, *from_the_top(spare), total, folds, earlier)
 
 
 def from_the_top(pieces: Mapping[PieceId, int]) -> tuple[dict[PieceId, int], dict[PieceId, int]]:
@@ -205,12 +215,12 @@ def prune_thread(
         if while_true is not None and not while_true(conn):
             return replace(plan, steps=[], folds=()), Removed()
         current = planned(conn) if spoiled >= _HOPEFUL_PLANS else plan
-        if current.folds:
+        if additions := [*current.earlier, *current.folds]:
             if not _still_holds(current, thread_index.parents_in(conn, thread_id)):
                 return None
-            for fold in current.folds:
-                folding.store(conn, fold)
-            return current, Removed()
+            for addition in additions:
+                stubs.store(conn, addition)
+            return replace(current, earlier=()), Removed()
         return _batch(conn, thread_id, current, pace.budget) if current.steps else (current, Removed())
 
     plan = db.snapshot(planned)

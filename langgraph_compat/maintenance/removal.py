@@ -16,7 +16,9 @@ from langgraph_compat.reader.thread_index import ThreadIndex, ids_by_namespace
 from langgraph_compat.wire import codec, compact, sqlite_document
 from langgraph_compat.wire.records import Address, Serialized, Transcript, Value
 
-Reason: TypeAlias = Literal["snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "unread"]
+Reason: TypeAlias = Literal[
+    "snapshot", "writes", "fork", "sends", "subgraph", "javascript", "unmovable", "unread", "conversation"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,19 +1,48 @@
 """Checkpoints with no state, which a prune leaves where it needs only a row's writes."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from langgraph_compat.backends.changes import Change
+from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import CompatError
+from langgraph_compat.layouts.base import layout_of
+from langgraph_compat.maintenance import carried_writes
 from langgraph_compat.wire import sqlite_document
 from langgraph_compat.wire.records import (
     Address,
     Checkpoint,
     CheckpointRecord,
+    Cipher,
     Metadata,
     Serialized,
 )
 
 if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
+
+
+class Addition(NamedTuple):
+    """A stub that holds writes. It is stored before the checkpoints that it stands for are deleted."""
+
+    stub: CheckpointRecord
+    # Each channel's writes, in order and not yet encrypted.
+    writes: list[tuple[str, Serialized]]
+    cipher: Cipher | None
+    # The checkpoint that takes the stub as its parent, if any.
+    child: Address | None = None
+
+
+def store(conn: Connection, addition: Addition) -> None:
+    """Call it inside a transaction that excludes the thread's writers."""
+    stub, writes, cipher, child = addition
+    change = Change(stub.address, stub)
+    encode = layout_of(conn, stub.address.thread_id).encoder(change.pieces, cipher)
+    change.writes = [carried_writes.numbered(n, name, encode(name, value)) for n, (name, value) in enumerate(writes, 1)]
+    change.pieces.old -= change.pieces.new.keys()
+    conn.backend.store(change)
+    if child is not None:
+        conn.backend.before_losing_parent([child])
+        carried_writes.link(conn, child, stub.address)
 
 
 def stub_like(

@@ -18,7 +18,7 @@ from langgraph_compat.maintenance.carried_writes import WriteKey
 from langgraph_compat.maintenance.removal import Kept, Reason
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.wire import ids
-from langgraph_compat.wire.records import TASKS, Address, updates_in
+from langgraph_compat.wire.records import CONVERSATION, TASKS, Address, updates_in
 
 # LangGraph.js reads a history one checkpoint at a time, and would miss writes that move meanwhile.
 JS_QUIET_SECONDS = 3600
@@ -49,15 +49,17 @@ class Survivors:
         self._branches = Counter[Address]()
         self._unchecked: list[Address] = []
         self._needs: dict[Address, frozenset[str]] = {}
-        self._wanted: set[Address] = set()
+        self.wanted: set[Address] = set()
         self._is_live_in_js: bool | None = None
         self._remnants = cache(partial(remnants.find, index.conn, index.thread_id))
 
     def choose(self, keep_last: int) -> None:
         index = self._index
         namespaces = index.by_namespace()
-        latest_roots = namespaces.pop("", [])[-keep_last:]
-        self._keep(latest_roots, None)
+        roots = [
+            address for address in namespaces.pop("", []) if CONVERSATION not in index.checkpoints[address].metadata
+        ]
+        self._keep(latest_roots := roots[-keep_last:], None)
         kept: list[Address] = []
         for namespace, addresses in namespaces.items():
             if ":" in namespace:
@@ -76,11 +78,11 @@ class Survivors:
 
     def starts(self) -> Iterator[tuple[Address, frozenset[str], list[Address]]]:
         """Each wanted checkpoint that is read from unwanted ones: with the channels, and those ancestors that stay."""
-        for address in sorted(self._wanted):
+        for address in sorted(self.wanted):
             parent, ancestors = self._dependencies.parent(address), dict[Address, None]()
-            if parent in self._wanted or not (needs := self._needs.get(address)) or self._may_be_read_by_js(address):
+            if parent in self.wanted or not (needs := self._needs.get(address)) or self._may_be_read_by_js(address):
                 continue
-            while parent is not None and parent not in ancestors and parent not in self._wanted:
+            while parent is not None and parent not in ancestors and parent not in self.wanted:
                 ancestors[parent] = None
                 parent = self._dependencies.parent(parent)
             if staying := [ancestor for ancestor in ancestors if ancestor in self.staying]:
@@ -92,7 +94,7 @@ class Survivors:
         return Kept.merged(Kept(reason, channel, count) for (reason, channel), count in counts.items())
 
     def _keep(self, wanted: list[Address], why: tuple[Reason, None] | None) -> None:
-        self._wanted.update(wanted)
+        self.wanted.update(wanted)
         for address in dict.fromkeys(wanted):
             self.staying[address] = why
             self._unchecked.append(address)
@@ -118,7 +120,7 @@ class Survivors:
         # An ancestor's own Sends are no reason to keep its parent, or a thread of Sends could never be pruned.
         # One that is linked to another ancestor instead would take that one's Sends.
         if dependencies.shape(child).borrows_sends and (
-            needs or (child in self._wanted and TASKS in self._index.writes[parent])
+            needs or (child in self.wanted and TASKS in self._index.writes[parent])
         ):
             self._stay(parent, "sends", None)
         if not needs:
@@ -162,7 +164,7 @@ class Survivors:
         """
         entries = self._index.checkpoints
         keys = carried_writes.keys_at(self._index.conn, [*filter(None, [top]), *between])
-        has_room = top is not None and top not in self._wanted and self._branches[top] == 1
+        has_room = top is not None and top not in self.wanted and self._branches[top] == 1
         accepted = _accepted(keys[top.checkpoint_id]) if top and has_room else set()
         is_linked, skipped = top is not None, list[Address]()
         is_pinned = self._may_be_read_by_js(child)

@@ -9,7 +9,7 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.saver.core import SaverCore
 from langgraph_compat.serde.arguments import at_least, identifier, metadata_argument
-from langgraph_compat.thread import checkpoints, listing, messages, tasks
+from langgraph_compat.thread import checkpoints, conversation, listing, tasks
 from langgraph_compat.thread.listing import ThreadInfo, ThreadQuery
 from langgraph_compat.thread.ordering import Order
 from langgraph_compat.thread.tasks import RunState, Status
@@ -62,13 +62,26 @@ def _as_python_resumes_it(core: SaverCore, thread: Thread, record: CheckpointRec
     return replace(stored, next=seen.next, interrupts=seen.interrupts if stored.interrupts else [])
 
 
-def get_messages(core: SaverCore, thread_id: str, channel: str, checkpoint_id: str | None) -> list[dict[str, Any]]:
+def get_messages(
+    core: SaverCore,
+    thread_id: str,
+    channel: str,
+    checkpoint_id: str | None,
+    full: bool,
+    before: str | None,
+    limit: int | None,
+) -> list[dict[str, Any]]:
     thread_id, channel = identifier(thread_id, "thread_id"), identifier(channel, "channel")
     wanted = None if checkpoint_id is None else identifier(checkpoint_id, "checkpoint_id")
+    cursor = None if before is None else identifier(before, "message id in `before`")
+    if limit is not None:
+        at_least(0, limit, "limit", int)
 
     def read(conn: Connection) -> list[dict[str, Any]]:
         thread = Thread(conn, thread_id, core.serializer)
         record = thread.record("") if wanted is None else checkpoints.find(thread, None, wanted)
-        return [] if record is None else messages.conversation(thread, record, channel, pending=wanted is None)
+        if record is None:
+            return []
+        return conversation.read(thread, record, channel, pending=wanted is None, full=full, before=cursor, limit=limit)
 
     return core.db.snapshot(read)

@@ -442,24 +442,40 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         await self._compat_acall(admin.update_thread, thread_id, title, metadata, pinned)
 
     def get_messages(
-        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+        self,
+        thread_id: str,
+        *,
+        channel: str = "messages",
+        checkpoint_id: str | None = None,
+        full: bool = False,
+        before: str | None = None,
+        limit: int | None = None,
     ) -> builtins.list[dict[str, Any]]:
         """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
 
-        Each has `role`, `content`, `text`, `id`, `name`, `tool_calls`, `tool_call_id`, `status`, `rejected` and
-        `created_at`.
+        Each has `role`, `text`, `id`, `hidden`, `fork_from` and the other keys in docs/finding-threads.md.
 
         Args:
             thread_id: The thread.
             channel: The state key that holds the messages.
             checkpoint_id: A checkpoint, which may be a subgraph's. By default, the root graph's latest.
+            full: Whether to include the messages that a summary or a trim took out of the state.
+            before: A message's `id` or `cursor`. Only earlier messages are given.
+            limit: At most this many, the newest. They still come oldest first.
         """
-        return self._compat_call(queries.get_messages, thread_id, channel, checkpoint_id)
+        return self._compat_call(queries.get_messages, thread_id, channel, checkpoint_id, full, before, limit)
 
     async def aget_messages(
-        self, thread_id: str, *, channel: str = "messages", checkpoint_id: str | None = None
+        self,
+        thread_id: str,
+        *,
+        channel: str = "messages",
+        checkpoint_id: str | None = None,
+        full: bool = False,
+        before: str | None = None,
+        limit: int | None = None,
     ) -> builtins.list[dict[str, Any]]:
-        return await self._compat_aread(queries.get_messages, thread_id, channel, checkpoint_id)
+        return await self._compat_aread(queries.get_messages, thread_id, channel, checkpoint_id, full, before, limit)
 
     def stop_run(self, thread_id: str) -> bool:
         """Stop a thread's run, in any process, and return whether it had one.

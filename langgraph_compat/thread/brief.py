@@ -1,9 +1,24 @@
 """Short lines of text for values in tagged JSON, and for the place where a run stopped."""
 
 import json
+import re
 from typing import Any
 
 from langgraph_compat.wire.values import MESSAGES, MESSAGES_PATH
+
+# A run of base64 that is too long to be a word, an id or a hash.
+_BASE64 = re.compile(r"(?<![A-Za-z0-9+/])([A-Za-z0-9+/]{32})[A-Za-z0-9+/]{480,}={0,2}")
+
+
+def abbreviated(value: Any) -> Any:
+    """A JSON value with each inline image or other long run of base64 cut to its start and its length."""
+    if isinstance(value, dict):
+        return {key: abbreviated(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(abbreviated, value))
+    if isinstance(value, str):
+        return _BASE64.sub(lambda found: f"{found[1]}… ({len(found[0]):,} characters)", value)
+    return value
 
 
 def as_json(value: Any) -> str:
@@ -25,12 +40,15 @@ def in_brief(value: Any) -> str:
         return as_json(value)
     kind, fields = found
     content, calls = fields.get("content", ""), fields.get("tool_calls")
+    invalid = fields.get("invalid_tool_calls")
     if kind == "tool":
         kind = " ".join(map(str, filter(None, [kind, fields.get("name"), f"({fields.get('status') or 'success'})"])))
     parts = [f"{kind}:", content if isinstance(content, str) else as_json(content)]
     for call in calls if isinstance(calls, list) else ():
         is_call = isinstance(call, dict)
         parts.append(f"[calls {call.get('name')} {as_json(call.get('args'))}]" if is_call else as_json(call))
+    if invalid:
+        parts.append(f"[invalid calls {as_json(invalid)}]")
     return " ".join(filter(None, parts))
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from langgraph_compat.reader.thread_index import SCHEDULING
 from langgraph_compat.thread import messages, tasks
-from langgraph_compat.thread.messages import MESSAGES, skips_steps
+from langgraph_compat.thread.branch import skips_steps
+from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.tasks import EDITS, RunState, Task, subgraph_name
 from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import ids
@@ -123,6 +124,8 @@ class Step:
     pending: RunState | None = None
     # The tasks that were interrupted or raised at the parent, whether they then went on or were abandoned.
     stopped: list[Task] = field(default_factory=list)
+    # The results of tools that had finished at the parent, and that a new input then kept out of the state.
+    discarded: list[dict[str, Any]] = field(default_factory=list)
     # For each tool call in the step's messages, the id of its message, by the id of the call.
     message_ids: dict[str, str | None] = field(default_factory=dict, repr=False)
 
@@ -148,6 +151,8 @@ def steps_to(thread: Thread, nodes: Sequence[Node]) -> dict[Node, Step]:
                 _add_tool_calls(node, found, _fill_step(thread, node, found[node], writes))
     for node, step in found.items():
         step.stopped = _stopped_before(thread, node, step)
+        with suppress(*UNREADABLE):
+            step.discarded = _discarded(thread, node)
     name_subagents(thread, nodes)
     return found
 
@@ -162,6 +167,29 @@ def _stopped_before(thread: Thread, node: Node, step: Step) -> list[Task]:
         with suppress(*UNREADABLE):
             ran = _tasks_from_plan(thread, parent)
     return [task for task in ran if task.interrupts or task.error]
+
+
+def abandons_step(node: Node) -> bool:
+    """Whether the node may have followed its parent without the parent's step, as a new input does."""
+    parent = node.parent
+    if parent is None or any(other.address < node.address for other in parent.children):
+        return False
+    return node.metadata.get("source") != "loop" or skips_steps(parent.metadata, node.metadata)
+
+
+def _discarded(thread: Thread, node: Node) -> list[dict[str, Any]]:
+    if not (node.parent and MESSAGES in node.parent.written and abandons_step(node)):
+        return []
+    known = {entry.id for entry in messages.entries_at(thread, thread.at(node.address), pending=False)}
+    writes = (write for task in _tasks_from_plan(thread, node.parent) if task.calls for write in task.writes)
+    updates = [messages.update_of(thread, MESSAGES, write.value) for write in writes if write.channel == MESSAGES]
+    written = messages.flattened(entry for update in updates for entry in update.entries if entry.id not in known)
+    return [_result(message, {}) for message in written if message["role"] == "tool"]
+
+
+def _result(message: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    name = message["name"] or names.get(message["tool_call_id"])
+    return {"name": name} | {key: message[key] for key in ("status", "rejected", "outcome", "tool_call_id")}
 
 
 def name_subagents(thread: Thread, nodes: Iterable[Node]) -> None:
@@ -230,18 +258,21 @@ def _add_tool_calls(node: Node, found: dict[Node, Step], written: list[dict[str,
     step = found[node]
     names = {call["id"]: call["name"] for task in step.tasks for call in task.calls}
     # The approval node writes the model's message again, so calls that an earlier step made do not count twice.
-    known = _earlier_calls(node, found) if any(message["tool_calls"] for message in written) else {}
+    known = (
+        _earlier_calls(node, found)
+        if any(message["tool_calls"] or message["invalid_tool_calls"] for message in written)
+        else {}
+    )
     has_asked = node.parent is not None and node.parent.has_stopped
     for message in written:
-        for call in message["tool_calls"]:
+        for call in (*message["tool_calls"], *message["invalid_tool_calls"]):
             names[call["id"]] = call["name"]
             step.message_ids[call["id"]], first = message["id"], known.get(call["id"], "")
             # Some models number their calls afresh in each message, and JS can write a message before it has an id.
             if not (has_asked if first is None else first == message["id"]):
                 step.calls.append(call)
         if message["role"] == "tool":
-            name = message["name"] or names.get(message["tool_call_id"])
-            step.results.append({"name": name} | {key: message[key] for key in ("status", "rejected", "tool_call_id")})
+            step.results.append(_result(message, names))
 
 
 def _tasks_from_paths(thread: Thread, parent: Node, writes: dict[str, tuple[Write, ...]]) -> list[Task]:

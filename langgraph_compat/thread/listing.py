@@ -1,10 +1,8 @@
 """Pages of threads, each with its status and its title and its last message."""
 
 import math
-import re
 import sys
 import time
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,16 +16,13 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.thread import catalog, messages, metadata, ordering, tasks
-from langgraph_compat.thread.brief import shortened
-from langgraph_compat.thread.messages import MessageEntry
 from langgraph_compat.thread.ordering import Order, Outline
+from langgraph_compat.thread.search import excerpt, has_text, title_of
 from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-_EXCERPT_LENGTH = 120
-_NUMBER = re.compile(r"[-+.e0-9]+")
 # A thread with one of these statuses has a write to this channel, so SQL can rule out the others.
 _REQUIRED_WRITE = {"interrupted": INTERRUPT, "failed": ERROR}
 
@@ -94,59 +89,6 @@ def _check(query: ThreadQuery) -> None:
     metadata.check_keys(query.metadata or {})
 
 
-def _casefolded(text: str) -> str:
-    # Turkish pairs its dotted and dotless I otherwise than `casefold` does, so all four count as one letter.
-    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-    elif type(value) in (str, int, float):
-        yield str(value)
-
-
-def _has_text(entries: Sequence[MessageEntry], search: str) -> bool:
-    wanted = _casefolded(search)
-    is_number = _NUMBER.fullmatch(wanted)
-    for entry in entries:
-        # msgpack holds text verbatim, so the bytes rule out most messages. They do not show a number in a call's
-        # arguments, or the line break that joins two blocks.
-        needs_decoding = "\n" in wanted or (is_number and b"args" in entry.data)
-        if not needs_decoding and wanted not in _casefolded(entry.data.decode(errors="replace")):
-            continue
-        for message in entry.messages:
-            texts = [message["text"], *_strings([[call["name"], call["args"]] for call in message["tool_calls"]])]
-            if any(wanted in _casefolded(text) for text in texts):
-                return True
-    return False
-
-
-def _excerpt(message: dict[str, Any] | None) -> str | None:
-    if message is None:
-        return None
-    calls = ", ".join(call["name"] for call in message["tool_calls"])
-    return shortened(message["text"], _EXCERPT_LENGTH) or (
-        f"[calls {shortened(calls, _EXCERPT_LENGTH - 8)}]" if calls else ""
-    )
-
-
-def _user_messages(entries: Sequence[MessageEntry]) -> Iterator[tuple[MessageEntry, dict[str, Any]]]:
-    return ((e, m) for e in entries for m in e.messages if m["role"] == "user" and m["text"].strip())
-
-
-def _title(thread: Thread, first_id: str, entries: Sequence[MessageEntry]) -> str | None:
-    """The first user message. A summary is passed over if possible, since all summaries start with the same words."""
-    entry, first = next(_user_messages(entries), (None, None))
-    if entry is None or not entry.is_summary:
-        return _excerpt(first)
-    with suppress(*UNREADABLE):
-        if oldest := thread.record("", first_id):
-            entries = [*messages.entries_at(thread, oldest), *entries]
-    return _excerpt(next((message for entry, message in _user_messages(entries) if not entry.is_summary), first))
-
-
 def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
     """Each thread's latest root checkpoint, a bounded page at a time. None if it has none, or a damaged one."""
     start, size = 0, paging.FIRST_PAGE
@@ -210,12 +152,12 @@ class _Describer:
         title = preview = None
         with suppress(*(() if search else UNREADABLE)):
             entries = messages.entries_at(thread, record) if record else []
-            if search and not _has_text(entries, search):
+            if search and not (record and has_text(thread, record, entries, search)):
                 return None
-            title = _title(thread, outline.first_id, entries)
-            preview = _excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
+            if record and outline.own.title is None:
+                title = title_of(thread, record, entries, outline.first_id)
+            preview = excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
         if (given := outline.own.title) is not None:
-            title = None
             with suppress(*UNREADABLE):
                 title = str(thread.raw("title", given))
         return ThreadInfo(

@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from contextlib import suppress
+from difflib import SequenceMatcher, unified_diff
 from typing import Any, NamedTuple
 
+from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.thread import brief, messages
+from langgraph_compat.thread.deltas import FILES, is_deep_agent, whole_value
 from langgraph_compat.thread.messages import MESSAGES
-from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
+from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, SealedError, Thread
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, CheckpointRecord, Value
+from langgraph_compat.wire.tagged_json import to_json
 from langgraph_compat.wire.triggers import START, TRIGGER_PREFIXES
 
 
@@ -50,16 +54,39 @@ def _raw(thread: Thread, namespace: str, channel: str, value: Value) -> Any:
 
 
 def shown_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
-    """Each channel's value in tagged JSON. A transcript shows as its messages, and a DeltaChannel as `$delta`."""
-    stored, namespace = thread.checkpoint(record.checkpoint).channel_values, record.address.namespace
-    values = {channel: _shown(thread, namespace, value) for channel, value in thread.resolved(stored).items()}
+    """Each channel's value in tagged JSON. A DeltaChannel that only the application's reducer can fold is `$delta`."""
+    checkpoint, namespace = thread.checkpoint(record.checkpoint), record.address.namespace
+    stored = checkpoint.channel_values
+    values = {channel: _shown(thread, namespace, channel, value) for channel, value in thread.resolved(stored).items()}
     counters = record.metadata.get(DELTA_COUNTERS)
     deltas = [name for name in counters if name not in values] if isinstance(counters, dict) else []
-    for channel, (seed, writes) in (thread.history(record.address, deltas) if deltas else {}).items():
-        parts = [_shown(thread, namespace, value) for value in (*seed, *(write.value for write in writes))]
-        if parts:  # they stay apart, since only the graph's reducer can fold them into one value
-            values[channel] = {"$delta": {"snapshot": parts[0] if seed else None, "writes": parts[len(seed) :]}}
+    histories = thread.history(record.address, deltas) if deltas else {}
+    is_deep = bool(histories) and is_deep_agent(thread.index, record.address, checkpoint.channel_versions)
+    for channel, history in histories.items():
+        if is_deep and (history.seed or history.writes) and channel in (MESSAGES, FILES):
+            with suppress(SealedError):
+                values[channel] = _folded(thread, namespace, channel, history)
+                continue
+        seed, writes = [_shown(thread, namespace, channel, value) for value in history.seed], history.writes
+        if writes:
+            shown = [_shown(thread, namespace, channel, write.value) for write in writes]
+            values[channel] = {"$delta": {"snapshot": seed[0] if seed else None, "writes": shown}}
+        elif seed:
+            values[channel] = seed[0]
     return dict(sorted(values.items()))
+
+
+def _folded(thread: Thread, namespace: str, channel: str, history: ChannelHistory) -> Any:
+    """A deep agent's messages or files, by the rules of its reducers."""
+    if channel == MESSAGES:
+        return [to_json(entry.as_object) for entry in messages.replayed(thread, namespace, channel, history)]
+    files: dict[str, Any] = {}
+    for value in (*history.seed, *(write.value for write in history.writes)):
+        if whole := whole_value(raw := thread.raw(channel, value)):
+            files, raw = {}, whole[0]
+        files |= raw if isinstance(raw, dict) else {}
+        files = {path: file for path, file in files.items() if file is not None}
+    return to_json(files)
 
 
 def parent_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
@@ -71,15 +98,15 @@ def parent_values(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
     return shown_values(thread, parent)
 
 
-def _shown(thread: Thread, namespace: str, value: Value) -> Any:
+def _shown(thread: Thread, namespace: str, channel: str, value: Value) -> Any:
     try:
         opened = thread.decrypted(value)
     except UNREADABLE:
         return thread.shown(value)
     if (entries := thread.transcript(namespace, opened)) is not None:
         return list(map(thread.shown, entries))
-    shown = thread.shown(value)
-    return shown.get("$snapshot") if codec.is_delta_snapshot(opened) else shown
+    # A snapshot is shown in Python's form, as the values that are folded from it are.
+    return to_json(thread.raw(channel, opened)) if codec.is_delta_snapshot(opened) else thread.shown(value)
 
 
 def _exact(value: Any) -> str:
@@ -95,7 +122,30 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[dict[str, Any
         if len(sides) == 1 or _exact(sides["old"]) != _exact(sides["new"]):
             change = "changed" if len(sides) == 2 else "added" if "new" in sides else "removed"
             found.append({"channel": channel, "change": change, **sides})
+            if channel == FILES and (files := list(_file_changes(sides.get("old", {}), sides.get("new", {})))):
+                found[-1]["files"] = files
     return found
+
+
+def _lines(file: Any) -> list[str] | None:
+    """A text file's lines. Earlier releases of deepagents store them as a list."""
+    match file:
+        case {"encoding": "base64"}:
+            return None
+        case {"content": str(text)} | str(text):
+            return text.split("\n")
+        case {"content": [*lines]} if all(isinstance(line, str) for line in lines):
+            return lines
+    return None
+
+
+def _file_changes(old: Any, new: Any) -> Iterator[dict[str, Any]]:
+    """Each text file whose lines differ, with a unified diff."""
+    for path in sorted(old.keys() | new.keys()) if isinstance(old, dict) and isinstance(new, dict) else ():
+        before, after = (_lines(side[path]) if path in side else [] for side in (old, new))
+        if before is not None and after is not None and before != after:
+            change = "added" if path not in old else "removed" if path not in new else "changed"
+            yield {"path": path, "change": change, "lines": list(unified_diff(before, after, lineterm=""))[2:]}
 
 
 class Hunk(NamedTuple):
@@ -107,9 +157,14 @@ class Hunk(NamedTuple):
 
 
 def hunks(change: dict[str, Any]) -> Iterator[Hunk]:
-    old, new = (
-        (brief.parts_of(change[side]) or [("", change[side])]) if side in change else [] for side in ("old", "new")
-    )
+    """The difference in a channel, without the files that `change["files"]` has line by line."""
+    files = {f"{brief.as_json(file['path'])}: " for file in change.get("files", ())}
+
+    def parts(value: Any) -> list[tuple[str, Any]]:
+        alone = [] if value in ([], {}) and change["change"] == "changed" else [("", value)]
+        return [part for part in brief.parts_of(value) or alone if part[0] not in files]
+
+    old, new = (parts(change[side]) if side in change else [] for side in ("old", "new"))
     # An item is the same whether a DeltaChannel holds it in a snapshot or in a write.
     old_keys, new_keys = (
         [prefix.removeprefix("snapshot ").removeprefix("write ") + _exact(item) for prefix, item in side]

@@ -34,6 +34,7 @@ from langgraph_compat.wire.triggers import (
     BRANCH_PREFIX,
     HANDLER_PREFIX,
     NULL_TASK,
+    RUN_FAILURE,
     START,
     TRIGGER_PREFIXES,
     PlannedTask,
@@ -165,9 +166,9 @@ def _hashed_ids(record: CheckpointRecord, planned: Sequence[PlannedTask]) -> dic
 def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     found = defaultdict[str, list[Write]](list)
     for write in writes:
-        # Two kinds of write belong to no task: our note of a JS task's Python id, and an answer by interrupt id.
+        # These belong to no task: a Command, a run's failure, our note of a JS task's Python id, and an answer by id.
         is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
-        if write.task_id != NULL_TASK and not write.task_id.startswith("note-") and not is_answer:
+        if write.task_id not in (NULL_TASK, RUN_FAILURE) and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
     # A task's delta writes can be under an ordering id, which has the task's path or the end of the task's id.
     own = [task_id for task_id in found if not _ORDERING_ID.fullmatch(task_id)]
@@ -213,11 +214,31 @@ def _interrupts(thread: Thread, write: Write) -> list[dict[str, Any]]:
     ]
 
 
+def _path_in(fields: dict[str, Any]) -> list[str]:
+    return list(map(str, path)) if isinstance(path := fields.get("ns"), list) else []
+
+
+def _named_by_interrupt(thread: Thread, task_id: str, writes: list[Write]) -> PlannedTask | None:
+    """Before LangGraph 0.4 the rows do not say where an edge leads, but an interrupt's path has its node."""
+    with suppress(*UNREADABLE):
+        for raised in (as_plain(thread.raw(INTERRUPT, write.value)) for write in writes if write.channel == INTERRUPT):
+            for item in raised if isinstance(raised, list) else [raised]:
+                for node, _, owner in (part.rpartition(":") for part in _path_in(item if type(item) is dict else {})):
+                    if owner == task_id:
+                        return PlannedTask(node)
+    return None
+
+
 def _ids_and_values(raised: Any) -> Iterator[tuple[Any, Any]]:
     for item in raised if isinstance(raised, list) else [raised]:
         match item:
             case Ext(payload=[_, _, {"value": value} as fields, *_]) | ({"value": value} as fields):
-                yield fields.get("id"), value
+                # Before LangGraph 0.6 an interrupt had no id, and today's derives one from the path of its task.
+                path = _path_in(fields)
+                yield (
+                    fields.get("id") or (path and xxh3_128_hexdigest("|".join(path).encode(errors="replace"))) or None,
+                    value,
+                )
             case _:
                 yield None, item
 
@@ -244,6 +265,7 @@ def tasks_at(thread: Thread, record: CheckpointRecord, planned: Sequence[Planned
     places = {task[:2]: at for at, task in enumerate(planned)}
     for task_id, writes in writers.items():
         found = at_path(writes[0].task_path, planned) or hashed.get(task_id)
+        found = found or _named_by_interrupt(thread, task_id, writes)
         if found and (at := places.get(found[:2])) is not None and at not in named:
             named[at] = task_id
         else:
@@ -354,6 +376,8 @@ def run_state(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] 
     if not found.interrupts and all(map(is_cancelled, found.errors)):
         # If a node's conditional edge raises, its output is stored with the error.
         found.errors += [_error(thread, task) for task in found.tasks if task.finished and task.error]
+    if not (found.interrupts or found.errors) and (failure := [w for w in record.writes if w.task_id == RUN_FAILURE]):
+        found.errors.append(_error(thread, task_of(thread, None, None, failure)))
     # When one task raises, the runtime cancels the others.
     found.errors = [error for error in found.errors if not is_cancelled(error)] or found.errors
     found.next = tuple(task.node for task in found.tasks if task.node and not task.finished)

@@ -62,6 +62,10 @@ class _Plaintext(Serialized):
     """A value that the key has decrypted. It must not be decrypted again, or be mistaken for stored plaintext."""
 
 
+def _is_ciphertext(value: Serialized) -> bool:
+    return "+" in value.tag or value.tag in compact.BUNDLE_TAGS
+
+
 def as_plain(raw: Any) -> Any:
     return plain(raw, ignore)
 
@@ -80,6 +84,8 @@ class Thread:
     def __init__(self, conn: Connection, thread_id: str, key: "Key | None" = None) -> None:
         self.conn, self.thread_id, self._key = conn, thread_id, key
         self._reader = ThreadReader(conn, thread_id, key)
+        # Whether any value that was read so far is encrypted.
+        self.has_ciphertext = False
 
     @cached_property
     def index(self) -> ThreadIndex:
@@ -137,6 +143,7 @@ class Thread:
 
     def _decrypt(self, value: Serialized) -> Serialized:
         key, opened = self._key, value
+        self.has_ciphertext |= _is_ciphertext(value) or isinstance(value, compact.Decrypted)
         if key is not None and not isinstance(value, _Plaintext):
             self._check_encrypted(value)
             try:
@@ -165,7 +172,7 @@ class Thread:
             )
 
     def _sealed_error(self, value: Serialized) -> SealedError:
-        if "+" in value.tag or value.tag in compact.BUNDLE_TAGS:
+        if _is_ciphertext(value):
             wrong = self._key is not None and self._key.cipher is not None
             error = SealedError(
                 f"Thread {self.thread_id!r} is encrypted{', and this key does not open it' if wrong else ''}. Set "

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from langgraph_compat.thread.messages import EDIT_NOTICE, NO_RESULT
+from langgraph_compat.thread.message_parts import EDIT_NOTICE, NO_RESULT
 from langgraph_compat.thread.tasks import RunState, Task
 
 Message = dict[str, Any]

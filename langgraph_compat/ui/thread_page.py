@@ -6,7 +6,9 @@ from typing import Any
 from flask import Response, render_template, request
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.thread import checkpoints, history, listing, messages, state, tasks
+from langgraph_compat.thread import checkpoints, history, listing, state, tasks
+from langgraph_compat.thread.branch import skips_steps
+from langgraph_compat.thread.conversation import read
 from langgraph_compat.thread.history import Node
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread
 from langgraph_compat.ui import conversation, picture, text
@@ -84,7 +86,7 @@ class ThreadPage:
     def conversation(self) -> dict[str, Any]:
         end = None if self._before is None else max(1, self._before)
         window = slice(-MESSAGES_PER_PAGE, None) if end is None else slice(max(0, end - MESSAGES_PER_PAGE), end)
-        chat = messages.conversation(self._thread, self.record, pending=not self.node.children, timed=window)
+        chat = read(self._thread, self.record, pending=not self.node.children)
         if not chat:
             return {"turns": [], **self.state()}
         start, end, _ = window.indices(len(chat))
@@ -94,7 +96,7 @@ class ThreadPage:
             for node in self._ancestors
             if node.parent
             and node.parent.has_stopped
-            and (node.metadata.get("source") != "loop" or messages.skips_steps(node.parent.metadata, node.metadata))
+            and (node.metadata.get("source") != "loop" or skips_steps(node.parent.metadata, node.metadata))
         ][:MESSAGES_PER_PAGE]
         abandoned = [task for step in history.steps_to(self._thread, inputs).values() for task in step.stopped]
         turns = conversation.turns_of(chat, self.pending, abandoned)

@@ -28,6 +28,9 @@ KEPT = "compat_kept_1"
 STUB = "compat_stub_1"
 # The metadata key under which a root checkpoint has its thread's own metadata, title and pin. Reads leave it out.
 THREAD = "compat_thread_1"
+# The metadata key of a stub that holds summarized or trimmed messages, and the channel of its one write. Its value
+# is the id of the checkpoint whose conversation they belong to.
+CONVERSATION = "compat_conversation_1"
 # Channels that LangGraph clears at almost every step.
 TRIGGERS = ("branch:", "start:", "__start__")
 

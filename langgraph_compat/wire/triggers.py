@@ -13,6 +13,8 @@ HANDLER_PREFIX = "__error_handler__"
 TRIGGER_PREFIXES = ("branch:", JOIN_PREFIX, "start:")
 # The task id of a `Command`'s writes. Its `goto` starts tasks from those writes alone, with no checkpoint in between.
 NULL_TASK = str(uuid.UUID(int=0))
+# The task id under which we store an error that ended a run outside any task. LangGraph ignores an id that it lacks.
+RUN_FAILURE = "fffffffe-0000-0000-0000-000000000001"
 
 
 class PlannedTask(NamedTuple):

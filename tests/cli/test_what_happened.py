@@ -161,7 +161,7 @@ def test_show_summary_and_diff(written, monkeypatch):
     assert "waits for a person's answer" in run("summary", written, "sub-approval").out
     *_, before, last = (step["checkpoint_id"] for step in run("history", written, "approval", "--json").json)
     expected = run("diff", written, "approval", before, last)
-    assert "(1 unchanged)\n  + write ai: I will try." in expected.out
+    assert "(1 unchanged)\n  + ai: I will try." in expected.out
     assert run("diff", written, "approval") == run("diff", written, "approval", last[-9:]) == expected
     assert "Give more of the id" in run("show", written, "approval", "-c", "-").err
     monkeypatch.setenv("LANGGRAPH_COMPAT_DB", written)

@@ -164,7 +164,7 @@ def test_a_summary_is_no_title():
         assert saver.get_messages("t")[0]["text"].startswith("Here is a summary")
         assert saver.list_threads()[0].title == "turn 0"
         saver.prune(["t"])
-        assert saver.list_threads()[0].title == "turn 3"
+        assert saver.list_threads()[0].title == "turn 0"
 
 
 def test_require_encryption_holds_for_queries(database, layout):

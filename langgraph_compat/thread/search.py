@@ -1,0 +1,100 @@
+"""What a listing needs of a conversation: its title, an excerpt, whether it has a text, and its open calls."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from langgraph_compat.thread import conversation, reviews
+from langgraph_compat.thread.brief import shortened
+from langgraph_compat.thread.compaction import Whole
+from langgraph_compat.thread.messages import MESSAGES, MessageEntry, flattened, update_of
+from langgraph_compat.thread.thread import UNREADABLE, Thread
+from langgraph_compat.wire.records import CheckpointRecord
+
+_EXCERPT_LENGTH = 120
+_NUMBER = re.compile(r"[-+.e0-9]+")
+_TITLE = "title"
+
+
+def casefolded(text: str) -> str:
+    # Turkish pairs its dotted and dotless I otherwise than `casefold` does, so all four count as one letter.
+    return unicodedata.normalize("NFC", text.casefold()).replace("i\u0307", "i").replace("\u0131", "i")
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+    elif type(value) in (str, int, float):
+        yield str(value)
+
+
+def _any_has(entries: Iterable[MessageEntry], wanted: str) -> bool:
+    is_number = _NUMBER.fullmatch(wanted)
+    for entry in entries:
+        # msgpack holds text verbatim, so the bytes rule out most messages. They do not show a number in a call's
+        # arguments, or text that runs across two blocks. A text block has the word "text" twice.
+        needs_decoding = entry.data.count(b"\xa4text") > 2 or (is_number and b"args" in entry.data)
+        if not needs_decoding and wanted not in casefolded(entry.data.decode(errors="replace")):
+            continue
+        for message in entry.messages:
+            calls = [[call["name"], call["args"]] for call in (*message["tool_calls"], *message["invalid_tool_calls"])]
+            if any(wanted in casefolded(text) for text in _strings([message["text"], message["refusal"], calls])):
+                return True
+    return False
+
+
+def _whole(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry]) -> list[MessageEntry]:
+    return [held.entry for held in Whole(conversation.branch_to(thread, record, entries)).complete()] if entries else []
+
+
+def has_text(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], search: str) -> bool:
+    """Whether the whole conversation has this text. `entries` are the record's current messages."""
+    wanted, current = casefolded(search), set(entries)
+    return _any_has(entries, wanted) or _any_has(
+        (entry for entry in _whole(thread, record, entries) if entry not in current), wanted
+    )
+
+
+def excerpt(message: dict[str, Any] | None) -> str | None:
+    if message is None:
+        return None
+    calls = ", ".join(str(call["name"]) for call in (*message["tool_calls"], *message["invalid_tool_calls"]))
+    return shortened(message["text"] or message["refusal"] or "", _EXCERPT_LENGTH) or (
+        f"[calls {shortened(calls, _EXCERPT_LENGTH - 8)}]" if calls else ""
+    )
+
+
+def _first_said(entries: Iterable[MessageEntry]) -> dict[str, Any] | None:
+    return next((m for m in flattened(entries) if m["role"] == "user" and not m["hidden"] and m["text"].strip()), None)
+
+
+def first_words(
+    thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], first_id: str
+) -> dict[str, Any] | None:
+    """The person's first message in the whole conversation. `first_id` is the thread's oldest root checkpoint."""
+    said = _first_said(entries)
+    with suppress(*UNREADABLE):
+        # Most threads still hold their first input, which one small read shows.
+        first = thread.record("", first_id)
+        writes = first.writes if first and first.metadata.get("step") == -1 else ()
+        updates = (update_of(thread, MESSAGES, write.value) for write in writes if write.channel == MESSAGES)
+        given = _first_said(entry for update in updates for entry in update.entries)
+        if not (said and given and said["text"] == given["text"]):
+            return _first_said(_whole(thread, record, entries))
+    return said
+
+
+def title_of(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], first_id: str) -> str | None:
+    """The state's `title`, where applications keep theirs, or else the person's first words."""
+    stored = thread.checkpoint(record.checkpoint).channel_values
+    if _TITLE in stored and isinstance(title := thread.raw(_TITLE, stored[_TITLE]), str) and title.strip():
+        return shortened(title, _EXCERPT_LENGTH)
+    return excerpt(first_words(thread, record, entries, first_id))
+
+
+def has_unanswered_calls(entries: Iterable[MessageEntry]) -> bool:
+    """Whether a tool call has no result, which makes providers reject the messages."""
+    return any(result is None for *_, result in reviews.paired(list(flattened(entries))))

@@ -1,6 +1,5 @@
 """Retention rules: pruning threads to their last checkpoints, and deleting idle ones."""
 
-from langgraph_compat.db import claims
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,12 +7,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-<<<<<<< HEAD
-=======
-from sqlalchemy import select
-
-from langgraph_compat.db import claims, sql
->>>>>>> aed0e8c (Let one run at a time have a thread)
+from langgraph_compat.db import claims
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError
@@ -90,12 +84,7 @@ def delete_counting(
         if not dry_run:
             threads.erase(conn, thread_id)
             claims.drop(conn, thread_id)
-<<<<<<< HEAD
         return replace(held, thread_ids=[thread_id] if held.threads else [])
-=======
-            claims.drop(conn, thread_id)
-        return held
->>>>>>> aed0e8c (Let one run at a time have a thread)
 
     is_pruned, pruned, pacer = False, Removed(), pacer or batches.Pacer(db)
     while (held := db.snapshot(run) if dry_run else pacer.write(run)) is None:

@@ -24,6 +24,7 @@ def operations(saver: SQLSaver) -> dict[str, Callable[[], Any]]:
     return {
         "everyone": recent,
         "a user with 50 threads": partial(recent, metadata={"user_id": "7"}),
+        "that user's unarchived threads": partial(recent, metadata={"user_id": "7", "archived": False}),
         "a team with 1% of all threads": partial(recent, metadata={"team": "7"}),
         "a region with half of them": partial(recent, metadata={"region": "1"}),
         "put": partial(put, saver, {"n": [1]}, config("written"), {"user_id": "writer"}),
@@ -37,7 +38,7 @@ def rows_for(kind: str, server: PostgresServer, sizes: list[int], indexed: bool,
         for size in sizes:
             target = stack.enter_context(fresh_database(kind, server))
             assert run("migrate", target, *(INDEX_FLAGS if indexed else ())).status == 0
-            add_crowd(target, size)
+            add_crowd(target, size, marked=True)
             savers[size] = stack.enter_context(SQLSaver(target))
         for _ in range(samples):
             for size, saver in savers.items():

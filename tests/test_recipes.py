@@ -1,21 +1,27 @@
 """The code of docs/recipes.md, run as it stands."""
 
 import asyncio
+import itertools
+import multiprocessing
 import re
 import shlex
 import time
+from functools import partial
 from typing import Annotated
 
 import httpx
 import pytest
 from fastapi import Header
+from langchain_core.tools import StructuredTool
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
 from tests.maintenance.test_erasure import occurrences
 from tests.support import ROOT, run_sql
-from tests.support.agents import ScriptedModel, aconverse, converse, search, stock_agent
+from tests.support.agents import ScriptedModel, aconverse, converse, stock_agent
 from tests.support.cli import run
+from tests.support.processes import Child, wait_until
+from tests.support.serializers import stored_bytes
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 BLOCKS = {
@@ -33,27 +39,90 @@ def messages(saver, thread_id="t"):
     return stock_agent(saver).get_state(thread(thread_id)).values.get("messages", [])
 
 
-async def test_the_chat_server(database):
+def serve_chats(database, calls, may_return, parent):
+    """One worker process. It takes requests from its parent, and its tool counts its calls and can be held up."""
+
     def current_user(user: Annotated[str, Header()]):
         return user
 
-    [block] = BLOCKS["A chat server"]
-    app = executed(block, DB=database, model=ScriptedModel(), tools=[search], current_user=current_user)["app"]
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://chat", headers={"user": "ada"})
-    async with app.router.lifespan_context(app), client:
-        for chat in ("tea", "cake"):
-            assert (await client.post(f"/chats/{chat}", json=f"Where is my {chat}?")).status_code == 200
-        sidebar = (await client.get("/chats")).json()
-        assert [one["title"] for one in sidebar] == ["Where is my cake?", "Where is my tea?"]
-        assert (await client.get("/chats", params={"after": sidebar[0]["cursor"]})).json() == sidebar[1:]
-        assert (await client.get("/chats", headers={"user": "bob"})).json() == []
-        [request] = (await client.get("/inbox")).json()[1]["requests"]
-        assert request["value"]["action_requests"][0]["name"] == "search"
-        clicks = await asyncio.gather(*(client.post(f"/inbox/tea/{request['id']}", json="approve") for _ in range(2)))
-        assert sorted(click.status_code for click in clicks) == [200, 409]
-        assert [one["chat"] for one in (await client.get("/inbox")).json()] == ["cake"]
-        said = (await client.get("/chats/tea")).json()
-        assert [message["role"] for message in said] == ["user", "assistant", "tool", "assistant"]
+    async def held_search(query: str) -> str:
+        calls.value += 1
+        await asyncio.to_thread(may_return.wait, 30)
+        return "Found it."
+
+    async def serve():
+        tool = StructuredTool.from_function(coroutine=held_search, name="search", description="Search.")
+        names = {"DB": database, "model": ScriptedModel(), "tools": [tool], "current_user": current_user}
+        app = executed(*BLOCKS["A chat server"], **names)["app"]
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://chat")
+        async with app.router.lifespan_context(app), client:
+            while True:
+                user, method, path, body = await asyncio.to_thread(parent.recv)
+                reply = await client.request(method, path, json=body, headers={"user": user})
+                is_json = reply.headers["content-type"] == "application/json"
+                parent.send((reply.status_code, reply.json() if is_json else reply.headers["location"]))
+
+    asyncio.run(serve())
+
+
+def test_the_chat_server_with_two_workers_and_two_users(database):
+    def ask(user, method, path, body=None, status=200):
+        (worker := next(turns)).send((user, method, path, body))
+        code, reply = worker.receive()
+        assert code == status, reply
+        return reply
+
+    def titles(user, query=""):
+        return [one["title"] for one in ask(user, "GET", f"/chats{query}")]
+
+    def questions(chat):
+        return [message["text"] for message in ada("GET", chat) if message["role"] == "user"]
+
+    def approval(chat):
+        [[request]] = [one["requests"] for one in ada("GET", "/inbox") if chat.endswith(one["id"])]
+        return "POST", f"{chat.replace('chats', 'inbox')}/{request['id']}", "approve"
+
+    calls, may_return = multiprocessing.Value("i"), multiprocessing.Event()
+    work, ada, bob = partial(serve_chats, database, calls, may_return), partial(ask, "ada"), partial(ask, "bob")
+    with Child(work) as one, Child(work) as two:
+        turns = itertools.cycle([one, two])
+        may_return.set()
+        tea, cake, bobs = ada("POST", "/chats", "Tea?"), ada("POST", "/chats", "Cake?"), bob("POST", "/chats", "Jam?")
+        assert (titles("ada"), titles("bob")) == (["Cake?", "Tea?"], ["Jam?"])
+        assert titles("ada", f"?after={ada('GET', '/chats')[0]['cursor']}") == ["Tea?"]
+        click = approval(tea)
+        for request in ("GET", tea), ("POST", tea, "Hi"), ("PATCH", tea, {}), ("POST", f"{tea}/stop"), click:
+            bob(*request, status=404)
+
+        for worker in one, two:
+            worker.send(("ada", *click))
+        assert (sorted(worker.receive()[0] for worker in (one, two)), calls.value) == ([200, 409], 1)
+        assert [message["role"] for message in ada("GET", tea)] == ["user", "assistant", "tool", "assistant"]
+
+        ada("PATCH", cake, {"title": "Dessert", "pinned": True})
+        ada("POST", tea, "Milk?")
+        assert titles("ada") == ["Dessert", "Tea?"]
+        ada("PATCH", cake, {"archived": True})
+        assert (titles("ada"), titles("ada", "?archived=true")) == (["Tea?"], ["Dessert"])
+
+        ada("PUT", f"{tea}/messages/4", "Lemon?")
+        branch = "/chats/" + ada("POST", f"{tea}/messages/4/branch")
+        ada("POST", branch, "Honey?")
+        assert (questions(tea), questions(branch)) == (["Tea?", "Lemon?"], ["Tea?", "Honey?"])
+
+        click = approval(tea)
+        may_return.clear()
+        one.send(("ada", *click))
+        wait_until(lambda: calls.value == 2)
+        two.send(("ada", "POST", f"{tea}/stop", None))
+        assert two.receive() == (200, True)
+        may_return.set()
+        status, error = one.receive()
+        assert status == 409 and "stopped" in error
+
+        assert sorted(f"/chats/{name}" for name in ada("DELETE", "/me")) == sorted([tea, cake, branch])
+        assert (titles("ada"), titles("ada", "?archived=true"), len(bob("GET", bobs))) == ([], [], 2)
+    assert b"Tea?" not in stored_bytes(database) and b'"ada"' not in stored_bytes(database)
 
 
 async def test_a_schema_for_each_tenant(postgres_url):

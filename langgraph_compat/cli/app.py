@@ -43,6 +43,7 @@ _COMMANDS: dict[str, dict[str, Any]] = {
         "migrate": maintain.migrate,
         "prune": maintain.prune,
         "update": maintain.update,
+        "stop": maintain.stop,
         "delete": maintain.delete,
         "erase": maintain.erase,
         "redact": maintain.redact,

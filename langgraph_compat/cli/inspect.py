@@ -66,6 +66,12 @@ class StatusChoice(StrEnum):
     UNFINISHED = "unfinished"
 
 
+class RunChoice(StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    ABANDONED = "abandoned"
+
+
 def _iso(time: datetime | None) -> str | None:
     return None if time is None else time.isoformat()
 
@@ -103,6 +109,7 @@ def threads(
     database: DatabaseArgument = None,
     order: Annotated[OrderChoice, typer.Option(help="By id, or the pinned and latest first.")] = OrderChoice.ID,
     status: Annotated[StatusChoice | None, typer.Option(help="Only those with this status.")] = None,
+    run: Annotated[RunChoice | None, typer.Option(help="Only those whose last run is in this state.")] = None,
     metadata: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Only those whose metadata has this. May be repeated."),
@@ -114,7 +121,7 @@ def threads(
         str | None, typer.Option(metavar="CURSOR", help="Go on after the thread that has this `cursor` in --json.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="At most this many.")] = None,
-    count: Annotated[bool, typer.Option("--count", help="Print only how many match --metadata and --status.")] = False,
+    count: Annotated[bool, typer.Option("--count", help="Print only how many match.")] = False,
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
@@ -124,12 +131,13 @@ def threads(
     except InvalidInputError as error:
         raise typer.BadParameter(str(error), param_hint="--metadata") from None
     query = listing.ThreadQuery(order.value, wanted, None if status is None else status.value, search)
+    query = query._replace(run=None if run is None else run.value)
     if count and (search or after or limit is not None):
-        raise typer.BadParameter("it goes with --metadata and --status only.", param_hint="--count")
+        raise typer.BadParameter("it goes with --metadata, --status and --run only.", param_hint="--count")
     with reading(database, schema) as db:
         if count:
             return output.print_json(
-                listing.count(db, query.status, key_from_environment(), wanted=wanted, strict=True)
+                listing.count(db, query.status, key_from_environment(), wanted=wanted, run=query.run, strict=True)
             )
         page = listing.page(db, query, key_from_environment(), after, sys.maxsize if limit is None else limit)
     if as_json:

@@ -1,4 +1,4 @@
-"""The commands that look after a database: migrate, prune, update, delete, erase, redact, stats and verify."""
+"""The commands that look after a database: migrate, prune, update, stop, delete, erase, redact, stats and verify."""
 
 import re
 from dataclasses import asdict
@@ -255,6 +255,21 @@ def update(
         except SealedError:  # only now, since the application may have no key for a thread in the clear
             update_thread(db, thread_id, change, key_from_environment())
     output.say(f"Updated thread {thread_id!r}.")
+
+
+def stop(
+    database: DatabaseArgument = None, thread: ThreadId = None, schema: Schema = None, as_json: Json = False
+) -> None:
+    """Stop a thread's run, in any process, before its next node."""
+    from langgraph_compat.runs.claim import stop_runs  # it imports LangGraph
+
+    database, thread_id = shifted(database, thread, names="THREAD")
+    with changing(database, schema) as db:
+        if not (is_stopped := survives_jsonb(thread_id) and db.call(partial(stop_runs, db, thread_id))):
+            catalog.require(db, thread_id)
+    if as_json:
+        return output.print_json({"stopped": is_stopped})
+    output.say(f"Stopped the run on thread {thread_id!r}." if is_stopped else f"Thread {thread_id!r} has no run.")
 
 
 class OthersChoice(StrEnum):

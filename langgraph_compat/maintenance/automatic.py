@@ -21,9 +21,10 @@ from sqlalchemy import Double, bindparam, cast, func, select
 
 from langgraph_compat._json import orjson
 from langgraph_compat._util import LRUCache
-from langgraph_compat.db import sql
+from langgraph_compat.db import claims, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database, StoppedError
+from langgraph_compat.db.driver_errors import loggable
 from langgraph_compat.db.locks import Lease
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
@@ -194,6 +195,8 @@ class _Pass:
                 self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
                 if lease.may_be_lost():
                     raise LockLostError("Another worker has taken the pass over.")
+        if is_sweep:
+            self._db.call(partial(self._pacer.write, claims.remove_orphans))
         removed = self._removed
         logger.log(
             logging.INFO if self._visited else logging.DEBUG,
@@ -209,7 +212,7 @@ class _Pass:
             if self._unreported and self._policy.on_delete is not None:
                 self._policy.on_delete(list(self._unreported))
         except Exception as error:
-            logger.warning("`on_delete` failed, and will get %r again: %s", self._unreported[:10], _loggable(error))
+            logger.warning("`on_delete` failed, and will get %r again: %s", self._unreported[:10], loggable(error))
         else:
             self._unreported.clear()
 
@@ -256,7 +259,7 @@ class _Pass:
                 self._db.read(lambda conn: conn.run(_progress, thread=self._row))  # an outage ends the pass
             self._failed += 1
             if self._failed <= _FAILURES_LOGGED:
-                logger.warning("Retention left thread %r as it is: %s", thread_id, _loggable(error))
+                logger.warning("Retention left thread %r as it is: %s", thread_id, loggable(error))
 
     def _apply_policy(self, thread_id: str, idle_since: datetime) -> None:
         def is_unused(conn: Connection) -> bool:
@@ -292,11 +295,6 @@ class _Pass:
 
 def _is_locked(thread_id: str, conn: Connection) -> bool:
     return any(left > 0 for _, left in conn.run(_progress, thread=thread_id))
-
-
-def _loggable(error: Exception) -> object:
-    """A hook of the application may raise anything, and its text may hold anything."""
-    return error if isinstance(error, CompatError) else type(error).__name__
 
 
 def _lasting_context() -> Context:
@@ -367,7 +365,7 @@ class RetentionWorker:
             except StoppedError:
                 break
             except Exception as error:
-                logger.warning("A retention pass failed, and will be tried again: %s", _loggable(error))
+                logger.warning("A retention pass failed, and will be tried again: %s", loggable(error))
         return min(waits)
 
     def stop(self) -> threading.Thread | None:

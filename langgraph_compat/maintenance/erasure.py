@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from sqlalchemy import Double, bindparam, delete, select
 
-from langgraph_compat.db import langgraph_store, sql
+from langgraph_compat.db import claims, langgraph_store, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
@@ -57,9 +57,12 @@ class Erased(list[str]):
 
 def _found(wanted: Metadata, conn: Connection) -> tuple[list[str], list[str]]:
     """The threads that have this metadata, and those of somebody else in which a run had it."""
-    candidates, own, others = sorted(metadata.may_mention(conn, wanted)), list[str](), list[str]()
+    runs, own, others = claims.metadata_of_runs(conn), list[str](), list[str]()
+    candidates = sorted(metadata.may_mention(conn, wanted).union(thread_id for thread_id, _ in runs))
     for start in range(0, len(candidates), _PAGE):
-        for thread_id, one in metadata.of_threads(conn, candidates[start : start + _PAGE], strict=True).items():
+        for thread_id, one in metadata.of_threads(
+            conn, candidates[start : start + _PAGE], strict=True, runs=runs
+        ).items():
             if one.mentions(wanted):
                 (own if one.matches(wanted) else others).append(thread_id)
     return own, others
@@ -89,7 +92,7 @@ def erase_threads(
     metadata.check_keys(wanted)
 
     def matches(conn: Connection, thread_id: str) -> bool:
-        own = metadata.of_thread(conn, thread_id)
+        own = metadata.of_threads(conn, [thread_id], runs=claims.metadata_of_runs(conn))[thread_id]
         if (found := own.mentions(wanted) if others == "erase" else own.matches(wanted)) and not dry_run:
             _drop_expired_lease(conn, thread_id)
         return found

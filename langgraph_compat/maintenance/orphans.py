@@ -13,7 +13,7 @@ from typing import Any
 
 from sqlalchemy import select, union
 
-from langgraph_compat.db import piece_queries, sql, transcript_queries
+from langgraph_compat.db import claims, piece_queries, sql, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
@@ -107,5 +107,6 @@ def remove(db: Database, thread_id: str, pacer: batches.Pacer, *, dry_run: bool 
 
 
 def remove_all(db: Database, pacer: batches.Pacer) -> None:
+    pacer.write(claims.remove_orphans)
     for thread_id, _ in candidates(db):
         remove(db, thread_id, pacer)

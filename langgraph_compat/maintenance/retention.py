@@ -40,7 +40,7 @@ def has_expired(
     """Whether the policy deletes the thread: it has been idle `since` then, and nobody is known to want it still."""
     if not ((info := activity.of_thread(conn, thread_id)) and info.is_idle(since)):
         return False
-    own, run = metadata.of_thread(conn, thread_id), None
+    own, run = metadata.of_thread(conn, thread_id), claims.run_states(conn, [thread_id]).get(thread_id)
     if not own.matches(policy.metadata or {}) or (own.pinned and policy.spare_pinned) or run == "running":
         return False
     if not policy.spare_interrupted:
@@ -81,10 +81,11 @@ def delete_counting(
             return None
         if only_if is not None and not only_if(conn):
             return Removed()
+        exists = held.threads or (conn.can_use("runs") and claims.of_thread(conn, thread_id))
         if not dry_run:
             threads.erase(conn, thread_id)
             claims.drop(conn, thread_id)
-        return replace(held, thread_ids=[thread_id] if held.threads else [])
+        return replace(held, thread_ids=[thread_id] if exists else [])
 
     is_pruned, pruned, pacer = False, Removed(), pacer or batches.Pacer(db)
     while (held := db.snapshot(run) if dry_run else pacer.write(run)) is None:
@@ -138,6 +139,8 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
     for thread_id in (found for found, _ in orphans.candidates(db)) if thread_ids is None else thread_ids:
         if thread_id not in counted and (removed := orphans.remove(db, thread_id, pacer, dry_run=dry_run)).bytes:
             yield removed
+    if thread_ids is None and not dry_run:
+        pacer.write(claims.remove_orphans)
     for thread_id, cause in unread.items():
         failure = (DamagedDataError if isinstance(cause, DamagedDataError) else RefusedError)(
             f"Thread {thread_id!r} was left as it is, as were {len(unread) - 1} more that could not be read. "

@@ -12,7 +12,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import RefusedError
-from langgraph_compat.maintenance import marks, removal
+from langgraph_compat.maintenance import conversations, marks, removal
 from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.thread import metadata
 from langgraph_compat.thread.thread import Key, NotFoundError, Thread
@@ -104,7 +104,7 @@ def erase(conn: Connection, thread_id: str, expected: Mapping[str, int] | None =
 
 
 def _branch(index: ThreadIndex, at: str) -> set[Address]:
-    """A root checkpoint and all that led to it: its ancestors, the subgraphs that they ran, and a prune's stubs."""
+    """A root checkpoint and all that led to it: its ancestors, the subgraphs that they ran, and earlier messages."""
     entries, tip = index.checkpoints, Address(index.thread_id, "", at)
     if tip not in entries or STUB in entries[tip].metadata:
         raise NotFoundError(
@@ -120,9 +120,9 @@ def _branch(index: ThreadIndex, at: str) -> set[Address]:
         caller = tip._replace(checkpoint_id=parents_of(entry.metadata).get("", ""))
         if address.namespace and caller in entries:
             found.update([address] if caller in found and (caller != tip or is_latest) else ())
-        elif (address.namespace or STUB in entry.metadata) and address.checkpoint_id < at:
+        elif address.namespace and address.checkpoint_id < at:
             found.add(address)
-    return found
+    return found | {stub for stub, start in conversations.stored(index).items() if start in found}
 
 
 def _cut(conn: Connection, tip: Address, staying: set[Row], is_latest: bool) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from langgraph_compat.db.claims import RunState as Run
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.saver.core import SaverCore
@@ -23,6 +24,7 @@ def list_threads(
     order: Order,
     metadata: Mapping[str, object] | None,
     status: Status | None,
+    run: Run | None,
     search: str | None,
     after: str | None,
     limit: int,
@@ -30,7 +32,7 @@ def list_threads(
 ) -> list[ThreadInfo]:
     at_least(0, limit, "limit", int)
     start = None if after is None else identifier(after, "cursor in `after`")
-    query = ThreadQuery(order, metadata_argument(metadata), status, search, core.kept)
+    query = ThreadQuery(order, metadata_argument(metadata), status, search, core.kept, run=run)
     found = listing.page(core.db, query, core.serializer, start, limit, adapt=_adapter(core))
     if found.errors and not skip_unreadable:
         error = found.errors[0]
@@ -42,8 +44,10 @@ def get_thread(core: SaverCore, thread_id: str) -> ThreadInfo | None:
     return listing.find(core.db, identifier(thread_id, "thread_id"), core.serializer, core.kept, _adapter(core))
 
 
-def count_threads(core: SaverCore, metadata: Mapping[str, object] | None, status: Status | None) -> int:
-    return listing.count(core.db, status, core.serializer, wanted=metadata_argument(metadata), strict=True)
+def count_threads(
+    core: SaverCore, metadata: Mapping[str, object] | None, status: Status | None, run: Run | None
+) -> int:
+    return listing.count(core.db, status, core.serializer, wanted=metadata_argument(metadata), run=run, strict=True)
 
 
 def _adapter(core: SaverCore) -> listing.Adapter | None:

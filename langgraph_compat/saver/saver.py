@@ -38,6 +38,7 @@ from langgraph_compat.wire.records import LayoutName, Version
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
+    from langgraph_compat.db.claims import RunState as Run
     from langgraph_compat.layouts.js.hints import GraphLike
     from langgraph_compat.maintenance import automatic
     from langgraph_compat.maintenance.automatic import Retention
@@ -364,6 +365,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         order: Order = "id",
         metadata: Mapping[str, object] | None = None,
         status: Status | None = None,
+        run: Run | None = None,
         search: str | None = None,
         after: str | None = None,
         limit: int = 100,
@@ -375,12 +377,15 @@ class SQLSaver(BaseCheckpointSaver[Any]):
             order: "id", or "recent" for the pinned threads and then the rest, each with the latest activity first.
             metadata: Only threads whose own metadata has all of this.
             status: Only those that are "finished", "interrupted", "failed" or "unfinished".
+            run: Only those whose last run is "running", "stopped" or "abandoned".
             search: Only those with this text in a message, in any letter case.
             after: The `cursor` of the last thread of the page before.
             limit: The size of a page.
             skip_unreadable: Leave out a thread that `status` or `search` cannot judge, instead of raising.
         """
-        return self._compat_call(queries.list_threads, order, metadata, status, search, after, limit, skip_unreadable)
+        return self._compat_call(
+            queries.list_threads, order, metadata, status, run, search, after, limit, skip_unreadable
+        )
 
     async def alist_threads(
         self,
@@ -388,13 +393,14 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         order: Order = "id",
         metadata: Mapping[str, object] | None = None,
         status: Status | None = None,
+        run: Run | None = None,
         search: str | None = None,
         after: str | None = None,
         limit: int = 100,
         skip_unreadable: bool = False,
     ) -> builtins.list[ThreadInfo]:
         return await self._compat_aread(
-            queries.list_threads, order, metadata, status, search, after, limit, skip_unreadable
+            queries.list_threads, order, metadata, status, run, search, after, limit, skip_unreadable
         )
 
     def get_thread(self, thread_id: str) -> ThreadInfo | None:
@@ -404,14 +410,16 @@ class SQLSaver(BaseCheckpointSaver[Any]):
     async def aget_thread(self, thread_id: str) -> ThreadInfo | None:
         return await self._compat_aread(queries.get_thread, thread_id)
 
-    def count_threads(self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None) -> int:
+    def count_threads(
+        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None, run: Run | None = None
+    ) -> int:
         """How many threads `list_threads` gives for these filters."""
-        return self._compat_call(queries.count_threads, metadata, status)
+        return self._compat_call(queries.count_threads, metadata, status, run)
 
     async def acount_threads(
-        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None
+        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None, run: Run | None = None
     ) -> int:
-        return await self._compat_aread(queries.count_threads, metadata, status)
+        return await self._compat_aread(queries.count_threads, metadata, status, run)
 
     def update_thread(
         self,

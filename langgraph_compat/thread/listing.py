@@ -5,13 +5,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias, get_args
 
-from langgraph_compat.db import paging
+from langgraph_compat.db import claims, paging
+from langgraph_compat.db.claims import RunState as Run
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
@@ -56,6 +57,8 @@ class ThreadInfo:
     # Pass this as `after`, with the same order, to get the threads that follow this one.
     cursor: str = ""
     pinned: bool = False
+    # None if its last run has simply ended.
+    run: Run | None = None
 
 
 class ThreadQuery(NamedTuple):
@@ -65,6 +68,7 @@ class ThreadQuery(NamedTuple):
     search: str | None = None
     # The keys that are shown although they look like secrets.
     keep_metadata: frozenset[str] = frozenset()
+    run: Run | None = None
 
 
 class Page(NamedTuple):
@@ -84,6 +88,8 @@ def _check(query: ThreadQuery) -> None:
         raise InvalidInputError(f"There is no order {query.order!r}. Choose 'id' or 'recent'.")
     if query.status is not None and query.status not in STATUSES:
         raise InvalidInputError(f"There is no status {query.status!r}. Choose one of {', '.join(STATUSES)}.")
+    if query.run is not None and query.run not in get_args(Run):
+        raise InvalidInputError(f"`run` is {query.run!r}. Choose one of {', '.join(get_args(Run))}.")
     if not isinstance(query.search, str | None):
         raise InvalidInputError(f"`search` is a {type(query.search).__name__}. Give the text to look for.")
     metadata.check_keys(query.metadata or {})
@@ -124,10 +130,12 @@ class _Describer:
 
     def page(self, outlines: Sequence[Outline], limit: int, conn: Connection) -> Page:
         found, errors = [], list[CompatError]()
+        runs = claims.run_states(conn, [outline.thread_id for outline in outlines])
+        outlines = [outline for outline in outlines if self._query.run in (None, runs.get(outline.thread_id))]
         for outline, record in zip(outlines, _latest_records(conn, outlines), strict=True):
             try:
                 if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record):
-                    found.append(info)
+                    found.append(replace(info, run=runs.get(outline.thread_id)))
             except UNREADABLE as error:
                 errors.append(_undecided(outline, error))
             if len(found) == limit:
@@ -177,6 +185,13 @@ class _Describer:
         )
 
 
+def _candidates(db: Database, query: ThreadQuery, after: str | None, size: int) -> Iterator[Outline]:
+    among = None if query.run is None else {key for key, run in db.read(claims.run_states).items() if run == query.run}
+    return ordering.outlines(
+        db, query.order, after, query.metadata, _REQUIRED_WRITE.get(query.status or ""), size, among
+    )
+
+
 def page(
     db: Database,
     query: ThreadQuery,
@@ -190,9 +205,7 @@ def page(
     """Each batch of threads is read in a snapshot of its own, so a long search holds no transaction open."""
     _check(query)
     describer, found, errors = _Describer(query, key, adapt), list[ThreadInfo](), list[CompatError]()
-    candidates = ordering.outlines(
-        db, query.order, after, query.metadata, _REQUIRED_WRITE.get(query.status or ""), limit
-    )
+    candidates = _candidates(db, query, after, limit)
     deadline = time.monotonic() + seconds
     all_match = query.status is None and not query.search
     while (wanted := limit - len(found)) > 0 and (
@@ -229,6 +242,7 @@ def count(
     at_most: int = sys.maxsize,
     *,
     wanted: Metadata | None = None,
+    run: Run | None = None,
     strict: bool = False,
 ) -> int:
     """How many threads match. It reads no messages. One whose status cannot be read counts, or raises if `strict`."""
@@ -244,10 +258,10 @@ def count(
                 found += 1
         return found
 
-    _check(ThreadQuery(metadata=wanted, status=status))
-    if status is None and not wanted:
+    _check(query := ThreadQuery(metadata=wanted, status=status, run=run))
+    if not (status or wanted or run):
         return min(db.read(catalog.count_threads), at_most)
-    candidates, total = ordering.outlines(db, "id", None, wanted, _REQUIRED_WRITE.get(status or ""), at_most), 0
+    candidates, total = _candidates(db, query, None, at_most), 0
     while total < at_most and (batch := list(islice(candidates, 128))):
         total += db.snapshot(partial(matching, batch)) if status else len(batch)
     return min(total, at_most)

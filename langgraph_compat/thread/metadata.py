@@ -1,6 +1,6 @@
 """Reading threads' own metadata, and narrowing in SQL the threads that may have some."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from sqlalchemy import func, or_, select
@@ -59,8 +59,13 @@ def _changes(tables: Tables) -> Any:
     return changes.where(found.c.document.is_distinct_from(found.c.earlier))
 
 
-def of_threads(conn: Connection, thread_ids: Sequence[str], *, strict: bool = False) -> dict[str, ThreadMetadata]:
-    """Metadata that does not parse is passed over, since the run's other checkpoints repeat it, unless `strict`."""
+def of_threads(
+    conn: Connection, thread_ids: Sequence[str], *, strict: bool = False, runs: Iterable[tuple[str, Metadata]] = ()
+) -> dict[str, ThreadMetadata]:
+    """Metadata that does not parse is passed over, since the run's other checkpoints repeat it, unless `strict`.
+
+    `runs` has the metadata of runs that may have stored no checkpoint yet, each after its thread's id.
+    """
     documents: dict[str, list[Metadata]] = {thread_id: [] for thread_id in thread_ids}
     rows = conn.run(_changes, threads=sql.json_text(thread_ids)) if thread_ids else []
     for thread_id, _, text in sorted(rows, key=lambda row: row[:2]):
@@ -69,6 +74,8 @@ def of_threads(conn: Connection, thread_ids: Sequence[str], *, strict: bool = Fa
         except DamagedDataError as error:
             if strict:
                 raise error.in_thread(thread_id) from None
+    for thread_id, given in runs:
+        documents.get(thread_id, []).append(given)
     return {thread_id: thread_metadata.of_checkpoints(found) for thread_id, found in documents.items()}
 
 
@@ -139,5 +146,16 @@ def may_mention(conn: Connection, wanted: Metadata) -> set[str]:
     return set.intersection(*found)
 
 
-def may_be_pinned(conn: Connection) -> set[str]:
+def _marked_among(tables: Tables) -> Any:
+    row = tables.checkpoints.c
+    found = select(row.thread_id).where(
+        row.checkpoint_ns == constant("''"), tables.dialect.one_of(row.thread_id, "threads")
+    )
+    return found.where(tables.dialect.may_have_key(row.metadata, THREAD))
+
+
+def may_be_pinned(conn: Connection, among: Collection[str] | None) -> set[str]:
+    if among is not None:
+        marked = {row[0] for row in conn.run(_marked_among, threads=sql.json_text(list(among)))}
+        return {thread_id for thread_id, own in of_threads(conn, list(marked)).items() if own.pinned}
     return set(_holding(conn, indexes.PIN, [True]))

@@ -128,17 +128,17 @@ class _Listing:
     rows, so the cost is near that of the better one.
     """
 
-    def __init__(self, order: Order, wanted: Metadata | None, channel: str | None, size: int) -> None:
+    def __init__(
+        self, order: Order, wanted: Metadata | None, channel: str | None, size: int, among: set[str] | None
+    ) -> None:
         self._order, self._wanted, self._channel = order, wanted, channel
         self._size = min(max(size, 16), _MOST_IDS)
         self._is_indexed: bool | None = None
         self._allowance = _FIRST_ALLOWANCE
-        self._candidates: set[str] | None = None
+        self._candidates = among
 
     def may_be_pinned(self, conn: Connection) -> set[str]:
-        if self._candidates is None or len(self._candidates) > _MOST_IDS:
-            return metadata.may_be_pinned(conn)
-        return {thread_id for thread_id, own in metadata.of_threads(conn, [*self._candidates]).items() if own.pinned}
+        return metadata.may_be_pinned(conn, self._candidates)
 
     def after(self, db: Database, position: Position | None, among: set[str] | None = None) -> Iterator[Outline]:
         has_more, size = among != set(), self._size
@@ -171,6 +171,8 @@ class _Listing:
         """Find the threads that may match, if there are few or a walk would scan the table anyway."""
         if self._is_indexed is None:
             self._is_indexed = self._order == "id" or indexes.has_recency(conn)
+        if self._candidates is not None:
+            return
         if self._wanted:
             self._candidates = metadata.candidates(conn, self._wanted, self._allowance if self._is_indexed else None)
         elif self._channel:
@@ -187,20 +189,26 @@ class _Listing:
 
 
 def outlines(
-    db: Database, order: Order, after: str | None, wanted: Metadata | None, channel: str | None, size: int
+    db: Database,
+    order: Order,
+    after: str | None,
+    wanted: Metadata | None,
+    channel: str | None,
+    size: int,
+    among: set[str] | None,
 ) -> Iterator[Outline]:
     """The threads after a cursor that have this metadata, and a write to `channel` at their latest root checkpoint.
 
-    `size` is about how many will be taken. In the order "recent" the pinned threads come first. A thread that is
-    written meanwhile moves to the front, and no other thread changes its place.
+    `size` is about how many will be taken, and `among` has the only threads to consider. In the order "recent"
+    the pinned threads come first. A thread that is written meanwhile moves to the front, and no other
+    thread changes its place.
     """
-    listing = _Listing(order, wanted, channel, size)
+    listing = _Listing(order, wanted, channel, size, among)
+    db.read(listing.narrow)
     if order == "id":
-        db.read(listing.narrow)
         yield from listing.after(db, None if after is None else ("", after))
         return
     position, is_among_pinned = (None, True) if after is None else _position(after)
-    db.read(listing.narrow)
     if is_among_pinned:
         yield from (one for one in listing.after(db, position, db.read(listing.may_be_pinned)) if one.own.pinned)
     yield from (one for one in listing.after(db, None if is_among_pinned else position) if not one.own.pinned)

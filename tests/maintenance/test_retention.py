@@ -9,7 +9,7 @@ from langgraph.types import Command
 
 from fixtures.python.scenarios import chain, encrypting, questions, thread
 from langgraph_compat import Retention, SQLSaver
-from langgraph_compat.errors import InvalidInputError
+from langgraph_compat.errors import InvalidInputError, RunStoppedError
 from langgraph_compat.maintenance import activity
 from tests.support import cli, goldens
 from tests.support.graphs import log_graph, prose, states, talk
@@ -154,3 +154,18 @@ def test_on_delete_gets_the_ids_again_if_it_fails(sqlite_path):
         saver.setup()
         wait_until(lambda: len(calls) == 2)
         assert (calls, thread_ids(saver)) == ([["ended"], ["ended", "failed"]], ["asks", "breakpoint", "pinned"])
+
+
+def test_a_running_thread_is_spared_until_the_command_stops_it(database):
+    def reply(state):
+        assert saver.apply_retention(idle_for=timedelta(), spare_interrupted=False).thread_ids == []
+        assert cli.run("threads", database, "--count", "--run", "running").json == 1
+        assert cli.run("stop", database, "t", "--json").json == {"stopped": True}
+
+    with SQLSaver(database) as saver:
+        graph = chain(MessagesState, reply=reply, after=lambda state: None).compile(saver)
+        with pytest.raises(RunStoppedError):
+            graph.invoke({"messages": ["hi"]}, thread("t"), durability="sync")
+        assert (saver.get_thread("t").run, saver.count_threads(run="stopped")) == ("stopped", 1)
+        assert "has no run" in cli.run("stop", database, "t").out
+        assert saver.apply_retention(idle_for=timedelta()).thread_ids == ["t"]

@@ -1,5 +1,6 @@
 """Many threads, quickly: a chat that the official saver wrote, cloned in SQL behind our back."""
 
+from langgraph_compat import SQLSaver
 from langgraph_compat.backends.postgres.backend import PostgresBackend
 from langgraph_compat.backends.sqlite.backend import SqliteBackend
 from langgraph_compat.db.tables import tables_for
@@ -10,13 +11,17 @@ INDEX_FLAGS = ["--index-recent", "--index-status"]
 INDEX_FLAGS += [flag for key in ("user_id", "team", "region") for flag in ("--index-metadata", key)]
 
 
-def add_crowd(target, threads):
-    """Thread n is the nth oldest. Each `user_id` has 50 threads, each `team` 1% of all, and each `region` half."""
+def add_crowd(target, threads, marked=False):
+    """Thread n is the nth oldest. Each `user_id` has 50 threads, each `team` 1% of all, and each `region` half.
+
+    With `marked`, every seventh thread then gets a title, and a seventh each of those is pinned or archived.
+    """
     with official_saver(target) as official:
         talk(chat_graph(official), 1, "template")
     postgres = is_postgres(target)
     shares = {"user_id": max(threads // 50, 1), "team": 100, "region": 2}
     owners = ", ".join(f"'{key}', CAST(n % {count} AS TEXT)" for key, count in shares.items())
+    owners += f", 'archived', {'false' if postgres else 'json(' + repr('false') + ')'}" if marked else ""
     # The first 8 digits of an id count the time, in steps of about 27 s.
     start = "to_hex(x'1e000000'::int + n)" if postgres else "printf('%08x', 0x1e000000 + n)"
     changed = {
@@ -37,5 +42,9 @@ def add_crowd(target, threads):
             f"FROM numbers CROSS JOIN (SELECT * FROM {table.name} WHERE thread_id = 'template') AS template",
         )
         run_sql(target, f"DELETE FROM {table.name} WHERE thread_id = 'template'")
+    if marked:
+        with SQLSaver(target) as saver:
+            for turn, n in enumerate(range(0, threads, 7)):
+                saver.update_thread(n, title=f"Chat {n}", pinned=turn % 7 == 0, metadata={"archived": turn % 7 == 1})
     if postgres:
         run_sql(target, "VACUUM ANALYZE")

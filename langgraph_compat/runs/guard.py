@@ -8,8 +8,10 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_compat.db.database import Database
 from langgraph_compat.runs import heartbeat, resumes
-from langgraph_compat.runs.claim import OnBusy, Request, ThreadClaim, key_in, policy_named
+from langgraph_compat.runs.claim import ThreadClaim
+from langgraph_compat.runs.request import OnBusy, Request, key_in, policy_named
 from langgraph_compat.runs.run import MustWait, Run, run_of
+from langgraph_compat.runs.turn import Turn
 from langgraph_compat.serde import arguments
 from langgraph_compat.wire.records import Metadata
 
@@ -30,7 +32,7 @@ class Guard(NamedTuple):
 
     def claim(self, db: Database, run: Run, config: RunnableConfig, metadata: Metadata, latest: ReadLatest) -> None:
         """Give the run its thread, or raise. A read that is repeated after `MustWait` comes here again."""
-        if run.claim is None:
+        if run.turn is None:
             given, (thread_id, _, checkpoint_id) = config["configurable"], arguments.place_of(config)
             policy, key = policy_named(given.get("on_busy") or self.on_busy), key_in(given)
             if any(outer.claim and outer.claim.request.key == key for outer in run.outer_runs()):
@@ -39,19 +41,20 @@ class Guard(NamedTuple):
                 run.is_reading = False
                 return
             run.claim = ThreadClaim(run, db, Request(thread_id, checkpoint_id, policy, self.max_wait, key, metadata))
-        claim = run.claim
+            run.turn = Turn(run.claim)
+        turn, claim = run.turn, run.turn.claim
         # New input follows whatever came before it. Anything else was meant for the state that it found.
         needs_its_state = run.kind == "resume" or (run.kind == "update" and claim.is_fork)
-        if not claim.attempt():
+        if not turn.attempt():
             if needs_its_state and run.pause_before is None:
                 run.pause_before = resumes.pause_of(latest())
             raise MustWait
         run.is_reading = False
         heartbeat.start()
-        goes_on_after_a_stop = claim.follows_a_stop and run.kind == "resume" and run.answer is None
-        if run.pause_before is not None and not (claim.has_taken_over or goes_on_after_a_stop):
+        goes_on_after_a_stop = turn.follows_a_stop and run.kind == "resume" and run.answer is None
+        if run.pause_before is not None and not (turn.has_taken_over or goes_on_after_a_stop):
             now = resumes.pause_of(latest())
-            resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, claim.was_overtaken)
+            resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, turn.was_overtaken)
 
     @staticmethod
     def check_start(run: Run, found: CheckpointTuple | None) -> None:

@@ -10,18 +10,20 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial, wraps
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 
 from langgraph_compat.db.claims import Kind
-from langgraph_compat.errors import RefusedError, RunStoppedError
+from langgraph_compat.errors import CompatError, RefusedError, RunStoppedError
 from langgraph_compat.runs import resumes
 from langgraph_compat.runs.claim import ThreadClaim
 from langgraph_compat.runs.run import KEY, MustWait, Run, open_runs, run_of
 from langgraph_compat.serde import upstream
 from langgraph_compat.wire.records import ERROR, INTERRUPT
+from langgraph_compat.wire.triggers import RUN_FAILURE
 
 # The attributes that the hooks use, by the method that sets them.
 _LOOP_NAMES = {
@@ -76,8 +78,8 @@ def _retried(run: Run, call: Callable[[], Any]) -> Any:
         try:
             return call()
         except MustWait:
-            assert run.claim is not None
-        time.sleep(run.claim.pause())
+            assert run.turn is not None
+        time.sleep(run.turn.pause())
 
 
 async def _aretried(run: Run, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -85,8 +87,8 @@ async def _aretried(run: Run, call: Callable[[], Awaitable[Any]]) -> Any:
         try:
             return await call()
         except MustWait:
-            assert run.claim is not None
-        await asyncio.sleep(run.claim.pause())
+            assert run.turn is not None
+        await asyncio.sleep(run.turn.pause())
 
 
 def _to_release(run: Run, error: BaseException | None) -> ThreadClaim | None:
@@ -138,6 +140,19 @@ def _raise_if_stopped(run: Run, error: BaseException | None) -> None:
         raise run.claim.reason_to_stop() or AssertionError
 
 
+def _failure(run: Run, loop: Any, error: BaseException | None) -> tuple[Any, ...] | None:
+    """What `put_writes` takes to store an error outside any task, as in a reducer. LangGraph stores none."""
+    from langgraph.errors import GraphBubbleUp, GraphRecursionError
+
+    is_failure = isinstance(error, Exception) and not isinstance(
+        error, GraphBubbleUp | GraphRecursionError | CompatError
+    )
+    if not (is_failure and run.claim) or any(channel == ERROR for _, channel, _ in loop.checkpoint_pending_writes):
+        return None
+    where = {"checkpoint_id": loop.checkpoint["id"], "checkpoint_ns": "", KEY: run.token}
+    return {"configurable": loop.config["configurable"] | where}, [(ERROR, repr(error))], RUN_FAILURE
+
+
 def _enter(original: Any, loop: Any) -> Any:
     if (run := _begin(loop)) is None:
         entered = original(loop)
@@ -167,6 +182,9 @@ def _exit(original: Any, loop: Any, kind: Any, error: BaseException | None, trac
         return original(loop, kind, error, traceback)
     try:
         is_handled = original(loop, kind, error, traceback)
+        if not is_handled and (failure := _failure(run, loop, error)):
+            with suppress(Exception):  # the run's own error is the one to report
+                loop.checkpointer.put_writes(*failure)
     except BaseException as raised:
         _end(run, raised)
         raise
@@ -180,6 +198,9 @@ async def _aexit(original: Any, loop: Any, kind: Any, error: BaseException | Non
         return await original(loop, kind, error, traceback)
     try:
         is_handled = await original(loop, kind, error, traceback)
+        if not is_handled and (failure := _failure(run, loop, error)):
+            with suppress(Exception):
+                await loop.checkpointer.aput_writes(*failure)
     except BaseException as raised:
         await _aend(run, raised)
         raise

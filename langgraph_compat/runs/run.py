@@ -14,6 +14,7 @@ from langgraph_compat.wire import ids
 if TYPE_CHECKING:
     from langgraph_compat.runs.claim import ThreadClaim
     from langgraph_compat.runs.resumes import Pause
+    from langgraph_compat.runs.turn import Turn
 
 # The key of `config["configurable"]` that has the run's token. LangGraph keeps this prefix out of metadata and events.
 KEY = "__pregel_compat_run"
@@ -67,6 +68,7 @@ class Run:
         # Hooks on an engine or a pool read the tenant from the caller's context variables.
         self.context = copy_context()
         self.claim: ThreadClaim | None = None
+        self.turn: Turn | None = None
         # True until its first read has got past the claim.
         self.is_reading = True
         # For a resume that has to wait: where the thread stood when it arrived.

@@ -34,8 +34,8 @@ from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.writer import CheckpointWriter
 from langgraph_compat.reader.listing import Pages
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
-from langgraph_compat.runs.claim import OPTIONS as RUN_OPTIONS
 from langgraph_compat.runs.guard import Guard, claim_of
+from langgraph_compat.runs.request import OPTIONS as RUN_OPTIONS
 from langgraph_compat.runs.run import Run, run_of
 from langgraph_compat.saver.key_guard import KeyGuard
 from langgraph_compat.saver.language_guard import LanguageGuard
@@ -178,8 +178,8 @@ class SaverCore:
         thread_id = arguments.place_of(config)[0]
         latest = partial(self._read, {"configurable": {"thread_id": thread_id}}, None)
         self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
-        is_latest = run.claim is not None and not config["configurable"].get("checkpoint_ns")
-        found = self._read(config, run.claim.latest if run.claim and is_latest else None)
+        is_root = not config["configurable"].get("checkpoint_ns")
+        found = self._read(config, run.turn.latest if run.turn and is_root else None)
         self.guard.check_start(run, found)
         return found
 

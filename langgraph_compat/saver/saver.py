@@ -24,8 +24,8 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.db.targets import Target
 from langgraph_compat.layouts.base import layout_named
 from langgraph_compat.runs import pregel
-from langgraph_compat.runs.claim import OnBusy, policy_named
 from langgraph_compat.runs.guard import Guard
+from langgraph_compat.runs.request import OnBusy, policy_named
 from langgraph_compat.runs.run import run_of
 from langgraph_compat.saver import tracing
 from langgraph_compat.saver.core import SaverCore

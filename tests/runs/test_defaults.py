@@ -3,10 +3,12 @@
 import asyncio
 import time
 from concurrent.futures import wait
+from typing import TypedDict
 
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import ToolMessage
+from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
 from langgraph_compat import SQLSaver
@@ -208,3 +210,14 @@ def test_an_agent_keeps_both_turns_and_pays_once(desk, make, monkeypatch):
         "ai",
     ]
     assert ([one.content for one in messages if isinstance(one, ToolMessage)], desk.done) == (["paid"], ["search"])
+
+
+def test_an_error_outside_any_task_is_stored_as_the_runs_failure(desk):
+    graph = StateGraph(TypedDict("State", {"total": int}))
+    for name in "ab":
+        graph.add_node(name, lambda state: {"total": 1}).add_edge(START, name)
+    desk.graph = graph.compile(checkpointer=desk.saver)
+    with pytest.raises(InvalidUpdateError):
+        desk.run({"total": 0})
+    [info] = desk.saver.list_threads(status="failed")
+    assert "Can receive only one value" in str(info.errors)

@@ -17,7 +17,7 @@ from psycopg_pool import AsyncConnectionPool, ConnectionPool
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError, RunStoppedError, ThreadBusyError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
-from langgraph_compat.runs import claim, pregel
+from langgraph_compat.runs import pregel
 from langgraph_compat.sqlite import AsyncSqliteSaver, SqliteSaver
 from tests.runs.desk import PATIENCE, Desk, answer, on, payments, say, turn
 from tests.support import agents, official_saver, run_sql
@@ -143,7 +143,7 @@ class TestUnfinishedStreams:
         with Desk(database) as desk:
             next(stream := desk.graph.stream(say("a"), on(), durability=durability))
             second = desk.queued(desk.start(say("b")))
-            monkeypatch.setattr(claim, "LEASE", 0)
+            monkeypatch.setattr("langgraph_compat.runs.turn.LEASE", 0)
             run_sql(database, "UPDATE compat_runs SET yields_at = yields_at - 60")
             assert second.result(PATIENCE)["log"][-3:] == turn("b")
             with pytest.raises(RunStoppedError):

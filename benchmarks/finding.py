@@ -31,27 +31,33 @@ def operations(saver: SQLSaver) -> dict[str, Callable[[], Any]]:
     }
 
 
-def rows_for(kind: str, server: PostgresServer, sizes: list[int], indexed: bool, samples: int) -> list[list[str]]:
-    seconds = defaultdict[str, dict[int, list[float]]](lambda: defaultdict(list))
+def measured(savers: list[SQLSaver], samples: int) -> dict[str, list[float]]:
+    """By operation, the median seconds on each saver."""
+    seconds = defaultdict[str, list[list[float]]](lambda: [[] for _ in savers])
+    for _ in range(samples):
+        for at, saver in enumerate(savers):
+            for name, operation in operations(saver).items():
+                started = time.perf_counter()
+                found = operation()
+                seconds[name][at].append(time.perf_counter() - started)
+                assert name == "put" or len(found) == PAGE
+    return {name: list(map(median, times)) for name, times in seconds.items()}
+
+
+def rows_for(kind: str, server: PostgresServer, sizes: list[int], only_indexed: bool, samples: int) -> list[list[str]]:
+    rows = []
     with ExitStack() as stack:
-        savers = {}
-        for size in sizes:
-            target = stack.enter_context(fresh_database(kind, server))
-            assert run("migrate", target, *(INDEX_FLAGS if indexed else ())).status == 0
+        targets = [stack.enter_context(fresh_database(kind, server)) for _ in sizes]
+        for target, size in zip(targets, sizes, strict=True):
             add_crowd(target, size, marked=True)
-            savers[size] = stack.enter_context(SQLSaver(target))
-        for _ in range(samples):
-            for size, saver in savers.items():
-                for name, operation in operations(saver).items():
-                    started = time.perf_counter()
-                    found = operation()
-                    seconds[name][size].append(time.perf_counter() - started)
-                    assert name == "put" or len(found) == PAGE
-    medians = {name: [median(by_size[size]) for size in sizes] for name, by_size in seconds.items()}
-    return [
-        [kind, "yes" if indexed else "no", name, f"{few * 1000:.2f}", f"{many * 1000:.2f}", f"{many / few:.2f}x"]
-        for name, (few, many) in medians.items()
-    ]
+        savers = [stack.enter_context(SQLSaver(target)) for target in targets]
+        for indexed in (True,) if only_indexed else (False, True):
+            for target in targets if indexed else ():
+                assert run("migrate", target, *INDEX_FLAGS).status == 0
+            for name, (few, many) in measured(savers, samples).items():
+                times = f"{few * 1000:.2f}", f"{many * 1000:.2f}", f"{many / few:.2f}x"
+                rows.append([kind, "yes" if indexed else "no", name, *times])
+    return rows
 
 
 def main() -> None:
@@ -65,8 +71,7 @@ def main() -> None:
         rows = [
             row
             for kind in DATABASES
-            for indexed in ((True,) if options.only_indexed else (True, False))
-            for row in rows_for(kind, server, options.threads, indexed, options.samples)
+            for row in rows_for(kind, server, options.threads, options.only_indexed, options.samples)
         ]
     print(
         table(

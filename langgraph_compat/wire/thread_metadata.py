@@ -87,7 +87,8 @@ class ThreadMetadata:
     def marked(self, metadata: Metadata) -> Metadata:
         """A checkpoint's metadata with this as its mark. Secrets that an official saver stored are not repeated."""
         values = secrets.masked(self.values, self.kept)
-        mark = {"metadata": values, "title": _spelled(self.title), "pinned": self.pinned, "others": self.others}
+        others = {key: digests[:_MOST_OTHERS] for key, digests in self.others.items()}
+        mark = {"metadata": values, "title": _spelled(self.title), "pinned": self.pinned, "others": others}
         return metadata | {THREAD: {name: part for name, part in mark.items() if part}}
 
 
@@ -119,7 +120,7 @@ def _others(known: Metadata, given: Iterable[tuple[str, Any]], values: Metadata)
         if value is not None and value != values.get(key) and not _LIBRARY_KEY.match(key):
             # The digest of a secret is taken of its masked form, which is costly to guess.
             found.setdefault(key, {})[digest(secrets.masked({key: value})[key])] = None
-    return {key: list(digests)[:_MOST_OTHERS] for key, digests in found.items()}
+    return {key: list(digests) for key, digests in found.items()}
 
 
 def of_checkpoints(documents: Iterable[Metadata]) -> ThreadMetadata:

@@ -4,6 +4,7 @@ import io
 import random
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from itertools import product
 
 import pytest
@@ -92,7 +93,7 @@ def test_reading(twins, database, make_database):
     for expected, found in zip(*map(answers, twins), strict=True):
         assert found == expected
     assert listings(twins[1]) == (expected := listings(twins[0]))
-    assert len(cli.run("migrate", database, "--json", *INDEX_FLAGS).json["indexes"]) == 5
+    assert len(cli.run("migrate", database, "--json", *INDEX_FLAGS).json["indexes"]) == 9
     assert listings(twins[1]) == expected
     with SQLSaver(twins[1]) as saver:
         assert [(saver.stats().disk_bytes,)] == run_sql(database, SHARD_BYTES)
@@ -102,7 +103,8 @@ def test_changing(twins, layout):
     def outcomes(url):
         with SQLSaver(url, layout=layout) as saver:
             for number in range(4):
-                saver.copy_thread(f"t{number}", f"copy-{number}")
+                saver.copy_thread(f"t{number}", f"copy-{number}", metadata={"user_id": f"u{number % 3}"})
+            saver.update_thread("t0", title="Refund", pinned=True)
             yield without_header(exported(url))
             saver.delete_for_runs(["run-1"])
             yield without_header(exported(url))
@@ -110,10 +112,11 @@ def test_changing(twins, layout):
             assert removed.checkpoints
             yield replace(removed, bytes=0)
             assert saver.erase_threads(metadata={"user_id": "u1"}) == ["copy-1", "t1", "t4"]
-            assert saver.apply_retention(idle_for=timedelta(), metadata={"user_id": "u2"}).threads == 3
+            expire = partial(saver.apply_retention, idle_for=timedelta(), spare_interrupted=False, spare_pinned=False)
+            assert expire(metadata={"user_id": "u2"}).threads == 3
             assert_no_damage(saver)
             yield without_header(archive := exported(url))
-            saver.apply_retention(idle_for=timedelta())
+            expire()
             assert saver.stats().bytes == 0
             import_archive(url, io.BytesIO(archive))
             yield without_header(exported(url))

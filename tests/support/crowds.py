@@ -14,7 +14,7 @@ INDEX_FLAGS += [flag for key in ("user_id", "team", "region") for flag in ("--in
 def add_crowd(target, threads, marked=False):
     """Thread n is the nth oldest. Each `user_id` has 50 threads, each `team` 1% of all, and each `region` half.
 
-    With `marked`, every seventh thread then gets a title, and a seventh each of those is pinned or archived.
+    With `marked`, every 17th thread then gets a title, and a seventh each of those is pinned or archived.
     """
     with official_saver(target) as official:
         talk(chat_graph(official), 1, "template")
@@ -44,7 +44,7 @@ def add_crowd(target, threads, marked=False):
         run_sql(target, f"DELETE FROM {table.name} WHERE thread_id = 'template'")
     if marked:
         with SQLSaver(target) as saver:
-            for turn, n in enumerate(range(0, threads, 7)):
+            for turn, n in enumerate(range(0, threads, 17)):
                 saver.update_thread(n, title=f"Chat {n}", pinned=turn % 7 == 0, metadata={"archived": turn % 7 == 1})
     if postgres:
         run_sql(target, "VACUUM ANALYZE")

@@ -75,6 +75,17 @@ def test_an_erasure_is_told_what_to_do_with_others_threads(saver):
     assert saver.erase_threads(metadata=REVIEWER, others="erase") == ["t"] and saver.count_threads() == 0
 
 
+def test_a_key_with_a_new_value_in_each_run_does_not_grow_the_mark_for_ever():
+    with SQLSaver(":memory:") as saver:
+        place = config()
+        for number in range(150):
+            place = put(saver, {}, place, {"user_id": number})
+        met = partial(saver.erase_threads, others="erase", dry_run=True)
+        assert met(metadata={"user_id": 140}) == ["t"]
+        saver.prune(["t"])
+        assert [met(metadata={"user_id": number}) for number in (0, 100, 101, 149)] == [["t"], ["t"], [], ["t"]]
+
+
 async def test_an_update_changes_what_is_given_and_no_checkpoint(saver, database, layout):
     say(saver, "t", ADA | {"plan": "free", "folder": "a"})
     before, info = list(saver.list(config())), saver.get_thread("t")

@@ -94,6 +94,15 @@ def has_thread(conn: Connection, thread_id: str) -> bool:
     return look(conn, thread_id)[0]
 
 
+def _starting_with(tables: Tables) -> Any:
+    thread_id, start = tables.checkpoints.c.thread_id, sql.text_param("start")
+    return select(thread_id).distinct().where(func.substr(thread_id, constant(1), func.length(start)) == start)
+
+
+def ids_starting_with(start: str, conn: Connection) -> set[str]:
+    return {row[0] for row in conn.run(_starting_with, start=start)} if conn.backend.can_store(start) else set()
+
+
 def _count_threads(tables: Tables) -> Any:
     return select(func.count()).select_from(select(tables.checkpoints.c.thread_id).distinct().subquery())
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from langgraph_compat.db import claims, paging
@@ -18,12 +18,13 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.thread import catalog, messages, metadata, ordering, tasks
 from langgraph_compat.thread.ordering import Order, Outline
-from langgraph_compat.thread.search import excerpt, has_text, title_of
+from langgraph_compat.thread.search import excerpt, first_words, has_text, title_in_state
 from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
+RUN_STATES: tuple[Run, ...] = get_args(Run)
 # A thread with one of these statuses has a write to this channel, so SQL can rule out the others.
 _REQUIRED_WRITE = {"interrupted": INTERRUPT, "failed": ERROR}
 
@@ -59,6 +60,8 @@ class ThreadInfo:
     pinned: bool = False
     # None if its last run has simply ended.
     run: Run | None = None
+    # Why some of the fields could not be read, and what to do.
+    unreadable: str | None = None
 
 
 class ThreadQuery(NamedTuple):
@@ -69,6 +72,9 @@ class ThreadQuery(NamedTuple):
     # The keys that are shown although they look like secrets.
     keep_metadata: frozenset[str] = frozenset()
     run: Run | None = None
+    id_start: str | None = None
+    # Only the pinned threads. It needs the order "recent", which has them first.
+    pinned: bool = False
 
 
 class Page(NamedTuple):
@@ -88,8 +94,8 @@ def _check(query: ThreadQuery) -> None:
         raise InvalidInputError(f"There is no order {query.order!r}. Choose 'id' or 'recent'.")
     if query.status is not None and query.status not in STATUSES:
         raise InvalidInputError(f"There is no status {query.status!r}. Choose one of {', '.join(STATUSES)}.")
-    if query.run is not None and query.run not in get_args(Run):
-        raise InvalidInputError(f"`run` is {query.run!r}. Choose one of {', '.join(get_args(Run))}.")
+    if query.run is not None and query.run not in RUN_STATES:
+        raise InvalidInputError(f"`run` is {query.run!r}. Choose one of {', '.join(RUN_STATES)}.")
     if not isinstance(query.search, str | None):
         raise InvalidInputError(f"`search` is a {type(query.search).__name__}. Give the text to look for.")
     metadata.check_keys(query.metadata or {})
@@ -124,6 +130,10 @@ def _undecided(outline: Outline, error: CompatError) -> CompatError:
     return type(error)(f"Could not tell whether thread {outline.thread_id!r} matches. {error}")
 
 
+def _is_opaque(interrupt: dict[str, Any]) -> bool:
+    return isinstance(interrupt["tagged"], dict) and "$opaque" in interrupt["tagged"]
+
+
 class _Describer:
     def __init__(self, query: ThreadQuery, key: "Key | None", adapt: Adapter | None = None) -> None:
         self._query, self._key, self._adapt = query, key, adapt
@@ -144,30 +154,42 @@ class _Describer:
 
     def _info(self, thread: Thread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
         """The thread's entry, or None if it does not match. It raises if a filter needs a value that is unreadable."""
-        status, search = self._query.status, self._query.search
-        if record is None and outline.root_id and (status or search):
-            record = thread.record("", outline.root_id)  # read again, to raise the error for its damage
+        status, search, problems = self._query.status, self._query.search, list[str]()
+
+        @contextmanager
+        def reading(*, is_needed: object) -> Iterator[None]:
+            try:
+                yield
+            except UNREADABLE as error:
+                if is_needed:
+                    raise
+                problems.append(str(error))
+
         # A run that is stored only inside a subgraph has not ended.
-        run = RunState(None if outline.root_id else "unfinished")
-        with suppress(*(() if status else UNREADABLE)):
+        run, title, preview = RunState(None if outline.root_id else "unfinished"), None, None
+        with reading(is_needed=status or search):
+            if record is None and outline.root_id:
+                record = thread.record("", outline.root_id)  # read again, to raise the error for its damage
+        with reading(is_needed=status):
             if record is not None:
                 run = tasks.run_state(thread, record := thread.opened(record))
                 run = self._adapt(thread, record, run) if self._adapt else run
-        if status and run.status is None and record is not None:
-            raise thread.why_unreadable(record)
+                if run.status is None or (not status and any(map(_is_opaque, run.interrupts))):
+                    raise thread.why_unreadable(record)
         if status and run.status != status:
             return None
-        title = preview = None
-        with suppress(*(() if search else UNREADABLE)):
+        with reading(is_needed=search):
+            if outline.own.title is not None:
+                title = str(thread.raw("title", outline.own.title))
             entries = messages.entries_at(thread, record) if record else []
-            if search and not (record and has_text(thread, record, entries, search)):
+            if record and title is None:
+                title = title_in_state(thread, record)
+            shown = [title or "", *(stop["message"] for stop in run.errors)]
+            if search and not (record and has_text(thread, record, entries, search, shown)):
                 return None
-            if record and outline.own.title is None:
-                title = title_of(thread, record, entries, outline.first_id)
+            if record and title is None:
+                title = excerpt(first_words(thread, record, entries, outline.first_id))
             preview = excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
-        if (given := outline.own.title) is not None:
-            with suppress(*UNREADABLE):
-                title = str(thread.raw("title", given))
         return ThreadInfo(
             outline.thread_id,
             thread.checkpoint_time(None, outline.last_id),
@@ -182,14 +204,19 @@ class _Describer:
             thread.checkpoint_time("", outline.first_id),
             ordering.cursor_of(self._query.order, outline),
             outline.own.pinned,
+            unreadable=next(iter(problems), None),
         )
 
 
 def _candidates(db: Database, query: ThreadQuery, after: str | None, size: int) -> Iterator[Outline]:
     among = None if query.run is None else {key for key, run in db.read(claims.run_states).items() if run == query.run}
-    return ordering.outlines(
+    if query.id_start is not None:
+        named = db.read(partial(catalog.ids_starting_with, query.id_start))
+        among = named if among is None else among & named
+    found = ordering.outlines(
         db, query.order, after, query.metadata, _REQUIRED_WRITE.get(query.status or ""), size, among
     )
+    return takewhile(lambda outline: outline.own.pinned, found) if query.pinned else found
 
 
 def page(

@@ -50,9 +50,13 @@ def _whole(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry]
     return [held.entry for held in Whole(conversation.branch_to(thread, record, entries)).complete()] if entries else []
 
 
-def has_text(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], search: str) -> bool:
-    """Whether the whole conversation has this text. `entries` are the record's current messages."""
+def has_text(
+    thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], search: str, others: Iterable[str]
+) -> bool:
+    """Whether the whole conversation or one of `others` has this text. `entries` are the record's current messages."""
     wanted, current = casefolded(search), set(entries)
+    if any(wanted in casefolded(text) for text in others):
+        return True
     return _any_has(entries, wanted) or _any_has(
         (entry for entry in _whole(thread, record, entries) if entry not in current), wanted
     )
@@ -87,12 +91,12 @@ def first_words(
     return said
 
 
-def title_of(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], first_id: str) -> str | None:
-    """The state's `title`, where applications keep theirs, or else the person's first words."""
+def title_in_state(thread: Thread, record: CheckpointRecord) -> str | None:
+    """The state's `title`, where applications keep theirs."""
     stored = thread.checkpoint(record.checkpoint).channel_values
     if _TITLE in stored and isinstance(title := thread.raw(_TITLE, stored[_TITLE]), str) and title.strip():
         return shortened(title, _EXCERPT_LENGTH)
-    return excerpt(first_words(thread, record, entries, first_id))
+    return None
 
 
 def has_unanswered_calls(entries: Iterable[MessageEntry]) -> bool:

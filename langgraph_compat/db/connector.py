@@ -64,6 +64,11 @@ class Connector(ABC):
         return self
 
     @property
+    def argument(self) -> str:
+        """What names the database on a command line. It has no password."""
+        return "DB"
+
+    @property
     def has_own_migrations(self) -> bool:
         """Whether the application has its own SQL for the official tables, which only its `setup()` runs."""
         return False

@@ -1,6 +1,7 @@
 """Short captions for threads, steps and values."""
 
 import json
+import re
 from typing import Any
 
 from langgraph_compat.reader.thread_index import SCHEDULING
@@ -9,43 +10,52 @@ from langgraph_compat.thread.history import Node, Step
 from langgraph_compat.thread.listing import ThreadInfo
 from langgraph_compat.ui.conversation import approvals
 from langgraph_compat.ui.text import brief
-from langgraph_compat.wire.records import DELTA_COUNTERS, ERROR, INTERRUPT, RESUME
+from langgraph_compat.wire.compact import BUNDLE_TAGS
+from langgraph_compat.wire.records import ERROR, INTERRUPT, RESUME
 from langgraph_compat.wire.triggers import START
 
-# The metadata that LangGraph and its agents put in every thread.
-_BUILT_IN = ("source", "step", "parents", "writes", "thread_id", "run_id", DELTA_COUNTERS)
-_BUILT_IN_PREFIXES = ("langgraph_", "checkpoint_", "ls_", "lc_", "__")
+# The metadata keys that usually name a thread's owner. They come first, since a row has room for only a few.
+_OWNER = re.compile(r"user|owner|tenant|customer", re.IGNORECASE)
 # These channels have the names of scheduling channels, but hold input, output or errors, so they are shown.
 _ALWAYS_SHOWN = (START, "__root__", "__return__", ERROR, INTERRUPT, RESUME)
 _MOST_NODES = 3
 
 
 def labels(metadata: dict[str, Any]) -> list[tuple[str, Any, str | None]]:
-    """The application's own metadata: each key and value, with the filter that finds it if one can be written."""
-    return [
-        (key, value, _filter_for(key, value))
-        for key, value in metadata.items()
-        if key not in _BUILT_IN and not key.startswith(_BUILT_IN_PREFIXES)
-    ]
+    """Each key and value of a thread's metadata, with the filter that finds it if one can be written."""
+    keys = sorted(metadata, key=lambda key: not _OWNER.search(key))
+    return [(key, metadata[key], _filter_for(key, metadata[key])) for key in keys]
 
 
 def _filter_for(key: str, value: Any) -> str | None:
-    # A browser's form changes line breaks, so text that has any is written as JSON, which escapes them.
-    is_plain = isinstance(value, str) and value.isprintable() and value[:1].isalnum()
+    # A browser's form changes line breaks and the list strips spaces, so such text is written as JSON.
+    is_plain = isinstance(value, str) and value.isprintable() and value[:1].isalnum() and value == value.strip()
     pair = f"{key}={value if is_plain else json.dumps(value)}"
-    return pair if key.isprintable() and "=" not in key and len(pair) <= 1000 else None
+    return pair if key.isprintable() and key and key == key.strip() and "=" not in key and len(pair) <= 1000 else None
 
 
-def thread_line(thread: ThreadInfo) -> str | None:
-    """A line for the list: the thread's interrupt, error or next nodes, or else its last message."""
-    for interrupt in thread.interrupts:
-        names = [brief(call.name) for call in approvals(interrupt["value"])]
-        return f"Needs approval for {', '.join(names)}" if names else f"Asks: {brief(interrupt['value'])}"
-    for error in thread.errors:
-        return brief(error["error"], 240)
+def thread_lines(thread: ThreadInfo) -> list[str]:
+    """For the list: the thread's interrupt and error, or else its next nodes or its last message."""
+    lines = []
+    for interrupt in thread.interrupts[:1]:
+        if names := [brief(call.name) for call in approvals(interrupt["value"])]:
+            lines.append(f"Needs approval for {', '.join(names)}")
+        elif interrupt["value"] is not None or not thread.unreadable:
+            lines.append(f"Asks: {brief(interrupt['value'])}")
+    lines += [error["error"] for error in thread.errors[:1]]
     if thread.status == "unfinished" and thread.next:
-        return f"Next to run: {', '.join(dict.fromkeys(thread.next))}"
-    return thread.preview
+        return [f"Next to run: {', '.join(dict.fromkeys(thread.next))}"]
+    return lines or ([thread.preview] if thread.preview else [])
+
+
+def is_encrypted(value: Any) -> bool:
+    """Whether a value in tagged JSON has a part that the key did not open."""
+    match value:
+        case {"$opaque": {"encoding": str(tag)}}:
+            return "+" in tag or tag in BUNDLE_TAGS
+        case dict() | list():
+            return any(map(is_encrypted, value.values() if isinstance(value, dict) else value))
+    return False
 
 
 def step_caption(node: Node, step: Step) -> tuple[str, str]:

@@ -1,47 +1,95 @@
 """Messages arranged for reading: each tool call with its result, and an interrupt with the calls that it asks about."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from langgraph_compat.thread.message_parts import EDIT_NOTICE, NO_RESULT
 from langgraph_compat.thread.tasks import RunState, Task
 
 Message = dict[str, Any]
 
-# A message's text and its tool calls are shown in their own places.
-_SHOWN_BLOCKS = ("text", "tool_use", "tool_call", "function_call")
-_LONGEST_NOTICE = 100_000
+# By a result's `outcome`: a label, and the status whose colour the label has.
+_OUTCOMES = {
+    "succeeded": ("Done", "finished"),
+    "failed": ("Error", "failed"),
+    "rejected": ("Rejected", "neutral"),
+    "answered by a person": ("Answered by a person", "neutral"),
+}
+_DECISIONS = {"approve": "Approved · ", "edit": "Edited · "}
+# The decisions after which the tool does not run, for a call whose result is not stored yet.
+_FINAL = {"reject": "rejected", "respond": "answered by a person"}
 
 
 @dataclass
 class Call:
     id: str | None
+    # As it ran, after any edit.
     name: Any
     args: Any
+    decision: str | None = None
+    # The model's own call, if a reviewer replaced it.
+    proposed: "Call | None" = None
+    is_invalid: bool = False
     result: Message | None = None
-    # Without a result: what its task raised, or whether it waits for an answer.
+    # Why its arguments do not parse or, without a result, what its task raised.
     error: str | None = None
     is_waiting: bool = False
 
     @property
+    def has_result(self) -> bool:
+        return self.result is not None and self.result["outcome"] in _OUTCOMES
+
+    @property
     def outcome(self) -> tuple[str, str]:
-        """A label for the call's outcome, and the status whose colour the label has."""
-        if self.result is None or NO_RESULT.match(text := self.result["text"]):
-            if self.is_waiting:
-                return "Waiting", "interrupted"
-            return ("Raised", "failed") if self.error else ("No result", "neutral")
-        if self.result["rejected"]:
-            return "Rejected", "neutral"
-        edited = "Edited · " if EDIT_NOTICE.match(text[:_LONGEST_NOTICE]) else ""
-        return (f"{edited}Error", "failed") if self.result["status"] == "error" else (f"{edited}Done", "finished")
+        """A label for the call's review and outcome, and the status whose colour the label has."""
+        if self.is_invalid:
+            return "Invalid arguments", "failed"
+        if known := _OUTCOMES.get(self.result["outcome"] if self.result else _FINAL.get(self.decision or "", "")):
+            word, tone = known
+        elif self.is_waiting:
+            word, tone = "Waiting", "interrupted"
+        else:
+            word, tone = ("Raised", "failed") if self.error else ("No result", "neutral")
+        return _DECISIONS.get(self.decision or "", "") + word, tone
 
 
 @dataclass
 class Turn:
     index: int
     message: Message
-    calls: list[Call] = field(default_factory=list)
+    calls: list[Call]
+    # "summarized" or "trimmed", if the messages before this one left the state there.
+    cut: str | None
+
+    @property
+    def parts(self) -> list[Call | dict[str, Any]]:
+        """The message's blocks in order, with each call in its place, or else at the end."""
+        rest, found = list(self.calls), list[Call | dict[str, Any]]()
+        for block in self.message["blocks"]:
+            if block["type"] != "tool_call":
+                found.append(block)
+            elif (at := next((at for at, call in enumerate(rest) if call.id == block["id"]), None)) is not None:
+                found.append(rest.pop(at))
+        return [*found, *rest]
+
+
+def _calls_of(message: Message) -> Iterator[Call]:
+    for asked in message["tool_calls"]:
+        call = Call(str(asked["id"]), asked["name"], asked["args"])
+        review = message["reviews"].get(call.id, {})
+        if (ran := review.get("executed")) and (ran["name"], ran["args"]) != (call.name, call.args):
+            call = Call(call.id, ran["name"], ran["args"], proposed=call)
+        call.decision = review.get("decision")
+        yield call
+    for asked in message["invalid_tool_calls"]:
+        yield Call(str(asked["id"]), asked["name"], asked["args"], is_invalid=True, error=asked["error"])
+
+
+def _cut_at(messages: list[Message], index: int) -> str | None:
+    if messages[index]["summary"]:
+        return "summarized"
+    is_first_kept = index and messages[index - 1]["compacted"] and not messages[index]["compacted"]
+    return "trimmed" if is_first_kept else None
 
 
 def turns_of(messages: list[Message], pending: RunState, abandoned: Iterable[Task] = ()) -> list[Turn]:
@@ -53,12 +101,12 @@ def turns_of(messages: list[Message], pending: RunState, abandoned: Iterable[Tas
         if message["role"] == "tool" and (call := unanswered.pop(str(message.get("tool_call_id")), None)):
             call.result = message
             continue
-        calls = [Call(str(call["id"]), call["name"], call["args"]) for call in message.get("tool_calls") or ()]
+        calls = list(_calls_of(message))
         unanswered.update((call.id, call) for call in calls)
-        turns.append(Turn(index, message, calls))
+        turns.append(Turn(index, message, calls, _cut_at(messages, index)))
     raised = {str(call["id"]): task.error for task in abandoned if not task.finished for call in task.calls}
     for call in (call for turn in turns for call in turn.calls):
-        if call.result is None or NO_RESULT.match(call.result["text"]):
+        if not (call.has_result or call.is_invalid):
             call.error = raised.get(str(call.id))
     errors = {stop["task_id"]: stop["message"] for stop in pending.errors}
     waiting = {stop["task_id"] for stop in pending.interrupts}
@@ -86,12 +134,8 @@ def approvals(value: Any) -> list[Call]:
     return [Call(None, request["name"], request["args"]) for request in requests]
 
 
-def other_blocks(message: Message) -> list[tuple[str, Any]]:
-    """Each part of the content that is not text or a call, such as reasoning or an image, with its kind."""
-    blocks = []
-    for block in message["content"] if isinstance(message["content"], list) else ():
-        kind = str(block.get("type", "data")) if isinstance(block, dict) else "data"
-        if not isinstance(block, str) and kind not in _SHOWN_BLOCKS:
-            is_prose = kind in ("thinking", "reasoning") and isinstance(block.get(kind), str)
-            blocks.append((kind, block[kind] if is_prose else block))
-    return blocks
+def details(message: Message) -> dict[str, Any]:
+    """The fields of a message that are shown folded, without those that are empty."""
+    extra = {name: value for name, value in message["additional_kwargs"].items() if value is not None}
+    found = {name: message[name] for name in ("model", "usage", "response_metadata")} | {"additional_kwargs": extra}
+    return {name: value for name, value in found.items() if value}

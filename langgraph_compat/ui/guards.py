@@ -105,6 +105,12 @@ class Access:
         name, value = self._cookie(request.script_root)
         if _matches(secret, self.token or self._run_token) or _matches(request.cookies.get(name), value):
             return None
+        if request.path.startswith("/api/"):
+            raise Unauthorized(
+                f"Send `Authorization: Bearer TOKEN`, with the value of {TOKEN_VARIABLE} or the token that the viewer "
+                "printed.",
+                www_authenticate=WWWAuthenticate("bearer", {"realm": "langgraph-compat"}),
+            )
         raise Unauthorized(
             f"Reload, and give the value of {TOKEN_VARIABLE} as the password. Any user name will do."
             if self.token

@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64decode
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from markupsafe import Markup
 from rich.filesize import decimal
 
 from langgraph_compat._json import orjson
+from langgraph_compat.thread.brief import abbreviated
 
 # Control characters, those that reorder text, and surrogates, which cannot be encoded.
 _UNSEEN = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -63,10 +65,10 @@ def age(time: datetime, now: datetime | None = None) -> str:
     seconds = ((now or datetime.now(UTC)) - time).total_seconds()
     if not -60 < seconds < 30 * 86_400:
         return f"{time.day} {time:%b %Y}"
-    for length, unit in (86_400, "day"), (3_600, "hour"), (60, "minute"):
+    for length, unit in (86_400, "day"), (3_600, "hour"), (60, "minute"), (1, "second"):
         if seconds >= length:
             return f"{counted(int(seconds // length), unit)} ago"
-    return "just now"
+    return "under a second ago"
 
 
 def duration(seconds: float) -> str:
@@ -86,23 +88,32 @@ class Folded(NamedTuple):
 
 
 class Folds:
-    """The long values of one page. The page's URL with `text=KEY` gives one of them whole."""
+    """The long values and the pictures of one page. The page's URL with `text=KEY` gives one of them whole."""
 
     def __init__(self) -> None:
-        self.whole: dict[str, str] = {}
+        # Each one's bytes and media type.
+        self.whole: dict[str, tuple[bytes, str]] = {}
 
-    def key(self, value: Any) -> str:
-        text = as_text(value)
+    def _add(self, data: bytes, media_type: str) -> str:
         # The key is a hash of the content, so an old link never leads to a different value.
-        self.whole[key := xxhash.xxh3_128_hexdigest(text.encode(errors="surrogatepass"))] = text
+        self.whole[key := xxhash.xxh3_128_hexdigest(data + media_type.encode())] = data, media_type
         return key
 
+    def key(self, value: Any) -> str:
+        return self._add(as_text(value).encode(errors="backslashreplace"), "text/plain")
+
+    def picture(self, block: dict[str, str]) -> str:
+        """`block` is an image of a message's `blocks`, which is never of a type that can hold a script."""
+        encoded = block["base64"].rstrip("=")
+        # A lone character at the end holds no whole byte.
+        return self._add(b64decode(encoded[: len(encoded) - (len(encoded) % 4 == 1)] + "=="), block["mime_type"])
+
     def fold(self, text: str, lines: int) -> Folded:
-        shown = text[:_LONGEST]
+        shown = abbreviated(text)[:_LONGEST]
         start = "\n".join(shown[: lines * 100].split("\n")[:lines])
         # Folding is not worth it for a line or two, since the control takes as much room.
         is_short = len(shown) - len(start) < 160 and shown.count("\n", len(start)) < 3
-        return Folded(None if is_short else start, shown, len(text), self.key(text) if len(text) > _LONGEST else None)
+        return Folded(None if is_short else start, shown, len(text), None if shown == text else self.key(text))
 
 
 FILTERS: dict[str, Callable[..., Any]] = {

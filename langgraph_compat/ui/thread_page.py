@@ -10,9 +10,9 @@ from langgraph_compat.thread import checkpoints, history, listing, state, tasks
 from langgraph_compat.thread.branch import skips_steps
 from langgraph_compat.thread.conversation import read
 from langgraph_compat.thread.history import Node
-from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread
+from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
 from langgraph_compat.ui import conversation, picture, text
-from langgraph_compat.ui.overview import Opener
+from langgraph_compat.ui.source import Source
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.tagged_json import to_json
@@ -21,18 +21,18 @@ VIEWS = {"conversation": "/thread", "changes": "/thread/changes", "state": "/thr
 MESSAGES_PER_PAGE = 60
 
 
-def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response | str:
+def thread_page(source: Source, view: str) -> Response | str:
     if (thread_id := request.args.get("id")) is None:
         raise NotFoundError("The address names no thread. Choose one from the list.")
-    with open_database() as db:
-        info = listing.one(db, thread_id, key)
+    with source.open() as db:
+        info = listing.one(db, thread_id, source.key)
 
         def render(conn: Connection) -> tuple[str, text.Folds]:
-            page, folds = ThreadPage(Thread(conn, thread_id, key), view), text.Folds()
+            page, folds = ThreadPage(Thread(conn, thread_id, source.key), view), text.Folds()
             try:
                 shown, problem = getattr(page, view)(), None
             except UNREADABLE as error:
-                shown, problem = {}, str(error)
+                shown, problem = {}, source.runnable(str(error), thread_id)
             context = {"page": page, "info": info, "folds": folds, "problem": problem, **shown}
             return render_template("thread.html" if problem else f"{view}.html", **context), folds
 
@@ -41,7 +41,8 @@ def thread_page(open_database: Opener, key: "Key | None", view: str) -> Response
         return html
     if wanted not in folds.whole:
         raise NotFoundError("This checkpoint has no such value any more. Open the thread again.")
-    return Response(folds.whole[wanted].encode(errors="backslashreplace"), mimetype="text/plain")
+    data, media_type = folds.whole[wanted]
+    return Response(data, mimetype=media_type)
 
 
 class ThreadPage:
@@ -51,10 +52,10 @@ class ThreadPage:
         self.node = self._selected_node(request.args.get("ns"), request.args.get("checkpoint"))
         # A page that names no checkpoint follows the thread as it grows.
         self.is_pinned = "checkpoint" in request.args or bool(self.node.address.namespace)
-        self.picture = picture.draw(picture.rows_of(self.nodes), self.node, request.args.get("rows", type=int))
+        self._before, self._rows = (request.args.get(name, type=int) for name in ("before", "rows"))
+        self.picture = picture.draw(picture.rows_of(self.nodes), self.node, self._rows)
         self.steps = history.steps_to(thread, list({self.node, *(dot.row.node for dot in self.picture.dots)}))
-        self._before = request.args.get("before", type=int)
-        self.whole_url = partial(self.url, view, self.node, before=self._before)
+        self.whole_url = partial(self.url, view, self.node)
 
     def _selected_node(self, namespace: str | None, checkpoint_id: str | None) -> Node:
         """The checkpoint to show. The lineage is tried first, so that a damaged checkpoint still gets a page."""
@@ -75,6 +76,9 @@ class ThreadPage:
         return checkpoints.find(self._thread, *self.node.address[1:])
 
     def url(self, view: str, node: Node | None = None, **query: Any) -> str:
+        """A link keeps the place in the conversation within a graph, and the lineage's rows at a checkpoint."""
+        if node is None or node.address.namespace == self.node.address.namespace:
+            query = {"before": self._before, "rows": None if node else self._rows} | query
         node = node or (self.node if self.is_pinned else None)
         place = {"ns": node.address.namespace, "checkpoint": node.address.checkpoint_id} if node else {}
         return text.link(VIEWS[view], id=self.thread_id, **place, **query)
@@ -86,7 +90,7 @@ class ThreadPage:
     def conversation(self) -> dict[str, Any]:
         end = None if self._before is None else max(1, self._before)
         window = slice(-MESSAGES_PER_PAGE, None) if end is None else slice(max(0, end - MESSAGES_PER_PAGE), end)
-        chat = read(self._thread, self.record, pending=not self.node.children)
+        chat = read(self._thread, self.record, pending=not self.node.children, full=True)
         if not chat:
             return {"turns": [], **self.state()}
         start, end, _ = window.indices(len(chat))

@@ -101,6 +101,18 @@ def visit(client, url, status=200):
     return page
 
 
+def listed(page):
+    return [url.removeprefix("/thread?id=") for _, url in page.links if url.startswith("/thread?")]
+
+
+def in_order(text, *parts):
+    at = 0
+    for part in parts:
+        at = text.find(part, at)
+        assert at >= 0, (part, text)
+        at += len(part)
+
+
 def crawl(client, start="/", follow=lambda url: True):
     """Every page that links lead to, by its URL. Each must answer."""
     pages, waiting = {}, [start]

@@ -74,7 +74,10 @@ async def test_each_state_of_a_stock_agent(database, writer):
         ]
         for info in listed:
             state, said = graph.get_state(thread(info.thread_id)), await saver.aget_messages(info.thread_id)
-            assert (info.next, info.metadata) == (state.next, {"user_id": "7"})
+            assert (info.next, info.metadata) == (
+                state.next,
+                {"user_id": "42" if "pay" in situations[info.thread_id][0] else "7"},
+            )
             if info.status != "failed":
                 assert [(i["id"], i["value"]) for i in info.interrupts] == [(i.id, i.value) for i in state.interrupts]
             assert [error["error"] for error in info.errors] == [task.error for task in state.tasks if task.error]

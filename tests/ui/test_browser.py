@@ -1,9 +1,15 @@
-"""The demo, as the command serves it, in Chromium."""
+"""The viewer, as the command serves it, in Chromium."""
 
 import pytest
+from langchain_core.messages import HumanMessage
 
+from fixtures.python.scenarios import AES_KEY, encrypting
+from langgraph_compat import SQLSaver
+from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.ui.guards import TOKEN_VARIABLE
-from tests.support.viewer import chromium, running
+from tests.support.savers import config, put
+from tests.support.viewer import chromium, in_order, running
+from tests.ui.threads import forked_and_paused
 
 TOKEN = "0123456789abcdef0123"
 DEEP = "thread?id=analysis-returns"
@@ -28,7 +34,7 @@ LEAST_CONTRAST = """() => {
 }"""
 
 
-# One test, since Playwright's event loop must not outlive it, and a worker that shared them would start a browser too.
+# There are few tests, since each starts a browser: Playwright's event loop must not outlive a test.
 def test_the_demo(tmp_path):
     with running("--demo", TMPDIR=str(tmp_path), **{TOKEN_VARIABLE: TOKEN}) as url, chromium() as browser:
         assert len(list(tmp_path.iterdir())) == 1
@@ -44,8 +50,61 @@ def test_the_demo(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def tab_to(page, text):
-    for _ in range(60):
+def test_a_deep_agent_with_a_fork_and_a_pause(postgres_url):
+    with SQLSaver(postgres_url, layout="compact", serde=encrypting()) as saver:
+        for number in range(45):
+            put(saver, {"messages": [HumanMessage("hello")]}, config(f"other-{number}"), {"user_id": "7"})
+        forked_and_paused(saver, "0b7e41c2-draft")
+    with running(postgres_url, **{KEY_VARIABLE: AES_KEY.decode()}) as url, chromium() as browser:
+        page, complaints = browser.new_page(), []
+        page.on("pageerror", complaints.append)
+        page.goto(url)
+
+        def follow(text, most=60):
+            tab_to(page, text, most)
+            enter(page)
+            return page.locator("main").inner_text()
+
+        assert "41\u201346 of 46 threads" in follow("Older threads", most=16)
+        assert "1\u201340 of 46 threads" in follow("← Previous", most=16)
+        tab_to(page, "Metadata")
+        page.keyboard.type("user_id:7")
+        enter(page)
+        assert page.locator("#hint").is_visible()
+        assert page.evaluate("document.activeElement.value") == "user_id:7"
+        page.keyboard.press("Control+a")
+        page.keyboard.press("Delete")
+        page.keyboard.press("Shift+Tab")
+        page.keyboard.type(" 0b7e41 ")
+        enter(page)
+        in_order(follow("Draft a plan"), "Waiting for approval", "pay", "write_file", "Done", "edit_file", "Waiting")
+        assert "Throw it away" not in page.locator(".conversation").inner_text()
+        page.locator(".image img").scroll_into_view_if_needed()
+        assert page.locator(".image img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 1
+        assert "Two steps will do" not in page.locator(".conversation").inner_text()
+        tab_to(page, "Reasoning")
+        page.keyboard.press("Enter")
+        assert "Two steps will do" in page.locator(".conversation").inner_text()
+
+        page.reload()
+        tab_to(page, "Lineage", most=12)
+        page.keyboard.press("Enter")
+        tab_to(page, "fork")
+        enter(page)
+        assert "Throw it away" in page.locator(".conversation").inner_text()
+        assert page.locator(".notice.interrupted").count() == 0
+        with page.expect_navigation():
+            page.get_by_role("link", name="tools edit_file").click()
+        assert page.locator(".diff > div").all_inner_texts()[1:] == [" mix", "-bake", "+fry"]
+        for scheme in "light", "dark":
+            page.emulate_media(color_scheme=scheme)
+            assert page.evaluate(LEAST_CONTRAST) >= 4.5
+        in_order(follow("State"), "files", "/plan.md", "fry")
+        assert complaints == []
+
+
+def tab_to(page, text, most=60):
+    for _ in range(most):
         page.keyboard.press("Tab")
         if page.evaluate("document.activeElement.ariaLabel ?? document.activeElement.innerText").startswith(text):
             return
@@ -61,9 +120,10 @@ def find_a_thread_by_keyboard(page):
     page.goto("/")
     while not page.locator(".count").count():  # they are counted in the background
         page.reload()
-    assert page.locator(".tabs a").all_inner_texts() == ["All", "Waiting 2", "Failed 2", "Unfinished", "Finished"]
+    tabs = [text.replace("~", "") for text in page.locator(".tabs a").all_inner_texts()]
+    assert tabs == ["All", "Waiting 2", "Failed 2", "Unfinished", "Finished"]
     tab_to(page, "Metadata")
-    page.keyboard.type("user_id=u-1042")
+    page.keyboard.type("user_id = u-1042 ")
     enter(page)
     assert page.locator(".threads li").count() == 2
     tab_to(page, "Search messages")

@@ -2,40 +2,25 @@
 
 import hashlib
 import sys
-from html import escape
 from pathlib import Path
 
 import pytest
-from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langgraph.types import Command
 
 from fixtures.js.generate import STOCK
 from fixtures.python.scenarios import AES_KEY, encrypting
 from langgraph_compat import SQLSaver, import_archive
 from langgraph_compat.thread.thread import KEY_VARIABLE
-from langgraph_compat.ui import overview, picture
+from langgraph_compat.ui import picture
 from langgraph_compat.ui.text import link
 from langgraph_compat.ui.thread_page import VIEWS
 from tests.support import ROOT, goldens, js_goldens, official_saver, run_sql
 from tests.support.agents import PROVIDERS, converse, stock_agent
 from tests.support.graphs import chat_graph, talk, transcript_graph
 from tests.support.savers import config, put
-from tests.support.viewer import client_for, crawl, visit
+from tests.support.viewer import client_for, crawl, in_order, listed, visit
 
 MARKUP = """<script>alert(1)</script><img src=x>"'{{7*7}}"""
-
-
-def listed(page):
-    return [url.removeprefix("/thread?id=") for _, url in page.links if url.startswith("/thread?")]
-
-
-def in_order(text, *parts):
-    at = 0
-    for part in parts:
-        at = text.find(part, at)
-        assert at >= 0, (part, text)
-        at += len(part)
 
 
 @pytest.fixture(scope="module")
@@ -60,28 +45,6 @@ def test_the_list_is_newest_first_and_its_filters_combine(database):
     assert "No threads match" in visit(client, "/?q=norway&status=finished").text
 
 
-def test_pages_of_threads_reach_each_one_once(client, monkeypatch):
-    everything = listed(visit(client, "/"))
-    monkeypatch.setattr(overview, "THREADS_PER_PAGE", 3)
-    pages = [visit(client, "/")]
-    while older := pages[-1].urls("Older"):
-        pages.append(visit(client, older[0]))
-    assert [listed(page) for page in pages] == [everything[:3], everything[3:6], everything[6:]]
-
-
-def test_a_search_that_runs_out_of_time_goes_on_from_there(sqlite_path, monkeypatch):
-    monkeypatch.setattr(overview, "SEARCH_SECONDS", 0)
-    with SQLSaver(sqlite_path) as saver:
-        for number in range(70):
-            put(saver, {"messages": [HumanMessage("hay" if number else "needle")]}, config(str(number)))
-    client = client_for(sqlite_path)
-    first = visit(client, "/?q=needle")
-    assert "No match so far" in first.text
-    [further] = first.urls("Keep looking")
-    assert f'content="0; url={escape(further)}"' in client.get("/?q=needle").text
-    assert listed(visit(client, further)) == ["0"]
-
-
 def test_what_a_run_waits_for_or_failed_with(client):
     waiting = visit(client, "/thread?id=analysis-returns")
     in_order(waiting.text, "Waiting for approval send_email", "quality@supplier.example", "In correspondent")
@@ -95,7 +58,11 @@ def test_what_a_run_waits_for_or_failed_with(client):
     )
     assert failed.endswith("tools track_parcel Failed")
     in_order(
-        visit(client, "/thread?id=support-4807").text, "issue_refund Rejected", "77.0", "issue_refund Done", "6.25"
+        visit(client, "/thread?id=support-4807").text,
+        "issue_refund Rejected",
+        "77.0",
+        "issue_refund Approved · Done",
+        "6.25",
     )
     in_order(visit(client, "/thread?id=support-4755").text, "Next to run: tools", "find_order No result")
     in_order(visit(client, "/thread?id=support-4821").text, "Assistant", "issue_refund Waiting")
@@ -124,16 +91,7 @@ def test_each_providers_calls_are_paired_with_their_results(sqlite_path, provide
     text = visit(client_for(sqlite_path), "/thread?id=t").text
     query = called.tool_calls[0]["args"]["query"]
     in_order(text, "User", asked.text, f"search Done query {query} {result.text[:50]}", "Assistant", answer.text[:50])
-    assert text.count(query) == 1
-
-
-def test_a_call_that_a_reviewer_replaced_says_so(sqlite_path):
-    with SQLSaver(sqlite_path) as saver:
-        agent = stock_agent(saver, middleware=[HumanInTheLoopMiddleware({"search": True})])
-        converse(agent, 1)
-        edit = {"type": "edit", "edited_action": {"name": "search", "args": {"query": "another"}}}
-        agent.invoke(Command(resume={"decisions": [edit]}), config())
-    in_order(visit(client_for(sqlite_path), "/thread?id=t").text, "search Edited · Done", "another")
+    assert (text.count("search Done"), text.count(f"query {query}")) == (1, 1)
 
 
 def test_results_find_their_calls_among_repeated_ids_and_across_pages(sqlite_path):
@@ -308,5 +266,5 @@ def test_an_empty_damaged_or_vanished_database(sqlite_path):
     assert "cannot be read" in damaged.text
     assert "question 0" in visit(client, damaged.urls("start")[0]).text
     Path(sqlite_path).unlink()
-    assert "does not exist" in visit(client, "/", 400).text
+    assert all("does not exist" in visit(client, url, 503).text for url in ("/", "/storage", "/thread?id=t"))
     assert not Path(sqlite_path).exists()

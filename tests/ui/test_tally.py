@@ -1,4 +1,5 @@
 import itertools
+import queue
 import threading
 
 import pytest
@@ -25,3 +26,23 @@ def test_a_cheap_count_is_fresh_and_an_error_passes(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         figure.get(timeout=60)
     assert figure.get(timeout=60).value == 3
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_count_that_ends_after_the_page_stopped_waiting(monkeypatch, fails):
+    monkeypatch.setattr(tally, "_CHEAP", 60)
+    divisors = queue.SimpleQueue()
+    figure = Tally(lambda: 6 // divisors.get())
+    divisors.put(1)
+    assert figure.get(timeout=60)[::2] == (6, True)
+    assert figure.get(timeout=0)[::2] == (6, False)
+    divisors.put(0 if fails else 2)
+    figure._scan.result(60)
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            figure.get(timeout=0)
+        assert figure.get(timeout=0) is None
+    else:
+        assert figure.get(timeout=0)[::2] == (3, False)
+    divisors.put(3)
+    assert figure.get(timeout=60).value == 2

@@ -35,6 +35,9 @@ _DEFAULTS = {
 }
 # libpq reads these when the address leaves an option out, so a default of ours must not hide them.
 _VARIABLES = {"connect_timeout": "PGCONNECT_TIMEOUT", "target_session_attrs": "PGTARGETSESSIONATTRS"}
+_TLS = ("sslmode", "sslrootcert", "sslcert", "sslkey")
+# The parameters that lead to the tables, and hold no secret.
+_ADDRESS = ("host", "hostaddr", "port", "dbname", "user", "service", "passfile", "options", *_TLS)
 _PLACE = {"host": "PGHOST", "hostaddr": "PGHOSTADDR", "dbname": "PGDATABASE", "service": "PGSERVICE"}
 _NO_PLACE = (
     "The Postgres address names no host, database or service, as happens when a variable is not set, so threads "
@@ -147,6 +150,12 @@ class PostgresConnector(Connector):
         _, at, name = given.get("dbname", "(default)").rpartition("@")
         self.description = f"Postgres database {'...@' + name if at else name!r} at {place}"
         self.location = conninfo.location_of(given)
+
+    @property
+    def argument(self) -> str:
+        from psycopg.conninfo import make_conninfo
+
+        return make_conninfo(**{key: self.params[key] for key in _ADDRESS if key in self.params})
 
     @property
     def fails_over(self) -> bool:  # type: ignore[override]

@@ -78,6 +78,10 @@ class SqliteConnector(Connector):
         self.description = f"SQLite database {str(self._path or path)!r}"
         self.location = Location(os.path.basename(path.partition("?")[0]))
 
+    @property
+    def argument(self) -> str:
+        return str(self._path or self._name)
+
     def _uri(self) -> str:
         if self._file is None:
             return self._name

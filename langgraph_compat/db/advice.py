@@ -61,7 +61,7 @@ def standbys(text: str) -> int:
     return len({host for host, words in attempts(text) if _code(words) == WRONG_ROLE_OF_SERVER})
 
 
-def is_for_good(text: str) -> bool:
+def is_permanent(text: str) -> bool:
     """Whether trying again cannot help."""
     codes = [(host, _code(words)) for host, words in attempts(text)]
     refusing = {host for host, found in codes if found not in _PASSING}

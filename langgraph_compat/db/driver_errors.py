@@ -95,7 +95,7 @@ def is_disconnect(error: BaseException) -> bool:
     """Whether a new connection may succeed. False for a login that is refused for good."""
     error = _unwrapped(error)
     if _is_of_connection(error):
-        return not advice.is_for_good(str(error))
+        return not advice.is_permanent(str(error))
     if code(error) == "XX000":
         return bool(_WORKER_LOST.search(str(error)))
     return code(error).startswith("57P0") or code(error) in ("53300", "25P03")

@@ -53,7 +53,7 @@ def current_holder(db: Database, thread_id: str) -> str | None:
         return None
     key = db.identity, thread_id
     hold, lease = _callers_hold(key), _entered.get(key)
-    # A block that ended elsewhere could not take itself out of this context. The writer is then a later request
+    # A generator closed by another task leaves its lock in this ContextVar. The writer is then a later request
     # or what is left of the block's run, so it is stopped only while the lock has a new holder.
     if hold and (not hold.ended_elsewhere or lease not in (None, hold.lease)):
         if hold.in_generator:

@@ -1,7 +1,7 @@
 """Checkpoints and rows in pages of bounded size, however large or many they are."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import Integer, LargeBinary, Table, Text, case, cast, func, select, tuple_, union, union_all
 
@@ -11,10 +11,6 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.wire.records import CheckpointRecord, Serialized, values_in
-
-if TYPE_CHECKING:
-    pass
-
 
 # Above this, Postgres's estimate for a page passes the cost at which it stops to compile the plan.
 LARGEST_PAGE = 64

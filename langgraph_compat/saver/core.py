@@ -196,8 +196,8 @@ class SaverCore:
         if record is None:
             lineage.check_start(self.db, config)
             return None
-        if lead := arguments.lead_to_wait_out(record.address.checkpoint_id):
-            self.db.sleep(lead)
+        if delay := arguments.clock_skew_delay(record.address.checkpoint_id):
+            self.db.sleep(delay)
         found = self.to_tuple(record)
         self.writer.builder.note_read(record, found.checkpoint)
         return found

@@ -203,7 +203,7 @@ logger = logging.getLogger("langgraph_compat")
 LONGEST_WAIT = 2.0
 
 
-def lead_to_wait_out(checkpoint_id: str) -> float:
+def clock_skew_delay(checkpoint_id: str) -> float:
     """How long until this machine's ids sort after one that a slightly faster clock made."""
     lead = (time_of(checkpoint_id) or 0) - time.time()
     return lead + 0.001 if 0 < lead <= LONGEST_WAIT else 0

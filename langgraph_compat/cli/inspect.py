@@ -117,6 +117,9 @@ def threads(
     search: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Only those with this in a message, in any letter case.")
     ] = None,
+    unanswered: Annotated[
+        bool, typer.Option("--unanswered", help="Only those with a call that has no result.")
+    ] = False,
     after: Annotated[
         str | None, typer.Option(metavar="CURSOR", help="Go on after the thread that has this `cursor` in --json.")
     ] = None,
@@ -131,8 +134,8 @@ def threads(
     except InvalidInputError as error:
         raise typer.BadParameter(str(error), param_hint="--metadata") from None
     query = listing.ThreadQuery(order.value, wanted, None if status is None else status.value, search)
-    query = query._replace(run=None if run is None else run.value)
-    if count and (search or after or limit is not None):
+    query = query._replace(run=None if run is None else run.value, unanswered=unanswered)
+    if count and (query.reads_messages or after or limit is not None):
         raise typer.BadParameter("it goes with --metadata, --status and --run only.", param_hint="--count")
     with reading(database, schema) as db:
         if count:
@@ -397,7 +400,9 @@ def show(
     """Show one checkpoint: its state, next nodes, pending writes, interrupts and errors."""
 
     def read(view: Thread) -> dict[str, Any]:
-        return checkpoints.describe(view, checkpoints.find(view, namespace, checkpoint))
+        return checkpoints.describe(
+            view, checkpoints.find(view, namespace, checkpoint), is_named=checkpoint is not None
+        )
 
     database, thread_id = shifted(database, thread, names="THREAD")
     shown = _read(database, schema, thread_id, read)

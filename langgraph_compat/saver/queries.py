@@ -26,13 +26,14 @@ def list_threads(
     status: Status | None,
     run: Run | None,
     search: str | None,
+    unanswered: bool,
     after: str | None,
     limit: int,
     skip_unreadable: bool,
 ) -> list[ThreadInfo]:
     at_least(0, limit, "limit", int)
     start = None if after is None else identifier(after, "cursor in `after`")
-    query = ThreadQuery(order, metadata_argument(metadata), status, search, core.kept, run=run)
+    query = ThreadQuery(order, metadata_argument(metadata), status, search, core.kept, run, unanswered=unanswered)
     found = listing.page(core.db, query, core.serializer, start, limit, adapt=_adapter(core))
     if found.errors and not skip_unreadable:
         error = found.errors[0]

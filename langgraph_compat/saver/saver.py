@@ -367,6 +367,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         status: Status | None = None,
         run: Run | None = None,
         search: str | None = None,
+        unanswered: bool = False,
         after: str | None = None,
         limit: int = 100,
         skip_unreadable: bool = False,
@@ -379,12 +380,13 @@ class SQLSaver(BaseCheckpointSaver[Any]):
             status: Only those that are "finished", "interrupted", "failed" or "unfinished".
             run: Only those whose last run is "running", "stopped" or "abandoned".
             search: Only those with this text in a message, in any letter case.
+            unanswered: Only those with a tool call that has no result, which makes providers reject the messages.
             after: The `cursor` of the last thread of the page before.
             limit: The size of a page.
             skip_unreadable: Leave out a thread that `status` or `search` cannot judge, instead of raising.
         """
         return self._compat_call(
-            queries.list_threads, order, metadata, status, run, search, after, limit, skip_unreadable
+            queries.list_threads, order, metadata, status, run, search, unanswered, after, limit, skip_unreadable
         )
 
     async def alist_threads(
@@ -395,12 +397,13 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         status: Status | None = None,
         run: Run | None = None,
         search: str | None = None,
+        unanswered: bool = False,
         after: str | None = None,
         limit: int = 100,
         skip_unreadable: bool = False,
     ) -> builtins.list[ThreadInfo]:
         return await self._compat_aread(
-            queries.list_threads, order, metadata, status, run, search, after, limit, skip_unreadable
+            queries.list_threads, order, metadata, status, run, search, unanswered, after, limit, skip_unreadable
         )
 
     def get_thread(self, thread_id: str) -> ThreadInfo | None:

@@ -1,11 +1,12 @@
 """Finding a checkpoint by part of its id, and describing it in the archive's tagged JSON."""
 
+from contextlib import suppress
 from typing import Any
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.reader.thread_index import parents_in
 from langgraph_compat.thread import state, tasks
-from langgraph_compat.thread.thread import NotFoundError, Thread
+from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord
 from langgraph_compat.wire.tagged_json import to_json
@@ -47,8 +48,16 @@ def task_json(task: tasks.Task) -> dict[str, Any]:
     return fields | {"interrupts": list(map(interrupt_json, task.interrupts))}
 
 
-def describe(thread: Thread, record: CheckpointRecord) -> dict[str, Any]:
+def describe(thread: Thread, record: CheckpointRecord, *, is_named: bool = False) -> dict[str, Any]:
+    """At a checkpoint that `is_named`, `next` has all the tasks of its step, as in `get_state_history`."""
     checkpoint, run = record.checkpoint, tasks.run_state(thread, record)
+    with suppress(*UNREADABLE):
+        if is_named and isinstance(checkpoint, Checkpoint):
+            # The tasks after the planned ones are of later steps, unless the checkpoint is too old to give a plan.
+            own = run.tasks[: len(tasks.plan(thread, record)) if checkpoint.v >= 4 else None]
+            run.next = tuple(task.node for task in own if task.node)
+            if run.status in ("finished", "unfinished"):
+                run.status = "unfinished" if own else "finished"
     nodes = {task.id: task.node for task in run.tasks}
     return {
         **record.address._asdict(),

@@ -18,7 +18,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
 from langgraph_compat.thread import catalog, messages, metadata, ordering, tasks
 from langgraph_compat.thread.ordering import Order, Outline
-from langgraph_compat.thread.search import excerpt, first_words, has_text, title_in_state
+from langgraph_compat.thread.search import excerpt, first_words, has_text, has_unanswered_calls, title_in_state
 from langgraph_compat.thread.tasks import RunState, Status
 from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Thread, as_plain
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
@@ -75,6 +75,11 @@ class ThreadQuery(NamedTuple):
     id_start: str | None = None
     # Only the pinned threads. It needs the order "recent", which has them first.
     pinned: bool = False
+    unanswered: bool = False
+
+    @property
+    def reads_messages(self) -> bool:
+        return bool(self.search or self.unanswered)
 
 
 class Page(NamedTuple):
@@ -167,7 +172,7 @@ class _Describer:
 
         # A run that is stored only inside a subgraph has not ended.
         run, title, preview = RunState(None if outline.root_id else "unfinished"), None, None
-        with reading(is_needed=status or search):
+        with reading(is_needed=status or self._query.reads_messages):
             if record is None and outline.root_id:
                 record = thread.record("", outline.root_id)  # read again, to raise the error for its damage
         with reading(is_needed=status):
@@ -178,10 +183,12 @@ class _Describer:
                     raise thread.why_unreadable(record)
         if status and run.status != status:
             return None
-        with reading(is_needed=search):
+        with reading(is_needed=self._query.reads_messages):
             if outline.own.title is not None:
                 title = str(thread.raw("title", outline.own.title))
             entries = messages.entries_at(thread, record) if record else []
+            if self._query.unanswered and not has_unanswered_calls(entries):
+                return None
             if record and title is None:
                 title = title_in_state(thread, record)
             shown = [title or "", *(stop["message"] for stop in run.errors)]
@@ -234,7 +241,7 @@ def page(
     describer, found, errors = _Describer(query, key, adapt), list[ThreadInfo](), list[CompatError]()
     candidates = _candidates(db, query, after, limit)
     deadline = time.monotonic() + seconds
-    all_match = query.status is None and not query.search
+    all_match = query.status is None and not query.reads_messages
     while (wanted := limit - len(found)) > 0 and (
         batch := list(islice(candidates, min(wanted, 128) if all_match else 64))
     ):

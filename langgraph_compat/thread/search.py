@@ -9,7 +9,7 @@ from typing import Any
 from langgraph_compat.thread import conversation, reviews
 from langgraph_compat.thread.brief import shortened
 from langgraph_compat.thread.compaction import Whole
-from langgraph_compat.thread.messages import MESSAGES, MessageEntry, flattened, update_of
+from langgraph_compat.thread.messages import MessageEntry, entries_at, flattened
 from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire.records import CheckpointRecord
 
@@ -81,11 +81,9 @@ def first_words(
     """The person's first message in the whole conversation. `first_id` is the thread's oldest root checkpoint."""
     said = _first_said(entries)
     with suppress(*UNREADABLE):
-        # Most threads still hold their first input, which one small read shows.
+        # Most threads still hold the words of their oldest checkpoint, which one small read shows.
         first = thread.record("", first_id)
-        writes = first.writes if first and first.metadata.get("step") == -1 else ()
-        updates = (update_of(thread, MESSAGES, write.value) for write in writes if write.channel == MESSAGES)
-        given = _first_said(entry for update in updates for entry in update.entries)
+        given = first and _first_said(entries_at(thread, first))
         if not (said and given and said["text"] == given["text"]):
             return _first_said(_whole(thread, record, entries))
     return said

@@ -11,7 +11,6 @@ from langgraph_compat.thread import brief, messages
 from langgraph_compat.thread.deltas import FILES, is_deep_agent, whole_value
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, SealedError, Thread
-from langgraph_compat.wire import codec
 from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, CheckpointRecord, Value
 from langgraph_compat.wire.tagged_json import to_json
 from langgraph_compat.wire.triggers import START, TRIGGER_PREFIXES
@@ -105,8 +104,10 @@ def _shown(thread: Thread, namespace: str, channel: str, value: Value) -> Any:
         return thread.shown(value)
     if (entries := thread.transcript(namespace, opened)) is not None:
         return list(map(thread.shown, entries))
-    # A snapshot is shown in Python's form, as the values that are folded from it are.
-    return to_json(thread.raw(channel, opened)) if codec.is_delta_snapshot(opened) else thread.shown(value)
+    match shown := thread.shown(value):
+        case {"$snapshot": _} | {"lc": 2, "type": "delta_snapshot"}:
+            return to_json(thread.raw(channel, opened))  # in Python's form, as the values that are folded from it are
+    return shown
 
 
 def _exact(value: Any) -> str:

@@ -24,10 +24,11 @@ from langgraph_compat.layouts.js.hints import Hints
 from langgraph_compat.thread.catalog import count_checkpoints
 from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.transfer.access import open_database
-from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with
+from langgraph_compat.transfer.copy import ThreadCopier, TransferReport, copy_with, open_source
 from langgraph_compat.transfer.masking import Masking
 from langgraph_compat.transfer.renames import Renames
 from langgraph_compat.transfer.serializers import Serializers
+from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.sources.other_tables import source_for
 from langgraph_compat.wire.records import LayoutName
 
@@ -45,6 +46,7 @@ class FormatName(StrEnum):
     RALPH = "ralph"
     CODETETHER = "codetether"
     AGENT_STATE = "agent-state"
+    AGENT_SERVER = "agent-server"
 
 
 ImportFormat = Annotated[FormatName | None, typer.Option("--format", help="By default, it is detected.")]
@@ -114,9 +116,17 @@ def import_other(
 
 
 def export_other(
-    db: Database, file: str, name: FormatName, threads: list[str] | None, keep: list[str], as_json: bool
+    db: Database,
+    file: str,
+    name: FormatName,
+    threads: list[str] | None,
+    keep: list[str],
+    accept_loss: bool,
+    as_json: bool,
 ) -> None:
-    report = api.export_file(db, file, thread_id=_only(threads), format=name.value, keep_metadata=keep)
+    report = api.export_file(
+        db, file, thread_id=_only(threads), format=name.value, accept_loss=accept_loss, keep_metadata=keep
+    )
     if as_json and file != "-":
         output.print_json(asdict(report))
         return
@@ -170,6 +180,24 @@ NodeRenames = Annotated[
 KeyRenames = Annotated[
     list[str] | None, typer.Option("--rename-key", metavar="OLD=NEW", help="A state key's new name. May be repeated.")
 ]
+ClassRenames = Annotated[
+    list[str] | None,
+    typer.Option("--rename-class", metavar="OLD=NEW", help="A class's new module and name. May be repeated."),
+]
+FieldRenames = Annotated[
+    list[str] | None,
+    typer.Option("--rename-field", metavar="CLASS:OLD=NEW", help="A field's new name. May be repeated."),
+]
+
+
+def _fields(given: list[str] | None) -> dict[str, dict[str, str]]:
+    fields: dict[str, dict[str, str]] = {}
+    for place, new in _names(given, "--rename-field").items():
+        name, colon, old = place.partition(":")
+        if not colon:
+            raise typer.BadParameter("give the class too, as in store.Order:qty=quantity.", param_hint="--rename-field")
+        fields.setdefault(name, {})[old] = new
+    return fields
 
 
 def _names(pairs: list[str] | None, option: str) -> dict[str, str]:
@@ -182,7 +210,7 @@ def _names(pairs: list[str] | None, option: str) -> dict[str, str]:
 
 
 def copy(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="The database to read.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The database to read, or a .langgraph_api folder.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="The database to write. Its tables are created.")],
     threads: Threads = None,
     layout: LayoutOption = None,
@@ -192,11 +220,16 @@ def copy(
     joins: Joins = None,
     nodes: NodeRenames = None,
     keys: KeyRenames = None,
+    classes: ClassRenames = None,
+    fields: FieldRenames = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report what would happen, and leave DST alone.")] = False,
     source_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in SRC.")] = None,
     target_schema: Annotated[str | None, typer.Option(metavar="NAME", help="The Postgres schema in DST.")] = None,
     allow_pickle: Annotated[
-        bool, typer.Option("--allow-pickle", help="Load the pickles of LangGraph's first releases. They can run code.")
+        bool,
+        typer.Option(
+            "--allow-pickle", help="Take old LangGraph's or Agent Server's pickled values. They can run code."
+        ),
     ] = False,
     rekey: Annotated[
         bool, typer.Option("--rekey", help=f"Encrypt with ${NEW_KEY_VARIABLE}. Any old key is in ${KEY_VARIABLE}.")
@@ -208,9 +241,10 @@ def copy(
     as_json: Json = False,
 ) -> None:
     """Copy threads from one database to another, and check what was written."""
-    renames = Renames(_names(nodes, "--rename-node"), _names(keys, "--rename-key")) if nodes or keys else None
+    names = _names(nodes, "--rename-node"), _names(keys, "--rename-key"), _names(classes, "--rename-class")
+    renames = Renames(*names, _fields(fields)) if any(names) or fields else None
     serializers = serializers_for(rekey=rekey, decrypt=decrypt)
-    with reading(source, source_schema) as origin, open_database(target, target_schema) as db:
+    with open_source(source, source_schema, None, allow_pickle) as origin, open_database(target, target_schema) as db:
         copier = _copier(db, layout, replace, accept_loss, tasks, joins, keep, serializers, renames, dry_run)
         with (
             _reporting(copier, "Would copy" if dry_run else "Copied", as_json),
@@ -219,8 +253,8 @@ def copy(
             copy_with(copier, origin, threads, allow_pickle)
 
 
-def _total(source: Database, threads: list[str] | None) -> int | None:
-    return None if source_for(source, False) else count_checkpoints(source, threads)
+def _total(source: Database | Source, threads: list[str] | None) -> int | None:
+    return None if isinstance(source, Source) or source_for(source, False) else count_checkpoints(source, threads)
 
 
 def export(
@@ -233,6 +267,7 @@ def export(
     shared: Annotated[
         bool, typer.Option("--shared", help="Keep compact values' pieces shared: archive version 2.")
     ] = False,
+    accept_loss: AcceptLoss = False,
     keep: Keep = None,
     schema: Schema = None,
     as_json: Annotated[bool, typer.Option("--json", help="With --output, print the counts as JSON.")] = False,
@@ -242,7 +277,7 @@ def export(
         raise typer.BadParameter("only an archive can share pieces.", param_hint="--shared")
     with reading(database, schema) as db:
         if format_name != FormatName.ARCHIVE:
-            return export_other(db, file, format_name, threads, keep or [], as_json)
+            return export_other(db, file, format_name, threads, keep or [], accept_loss, as_json)
         with output.progress("Checkpoints", lambda: count_checkpoints(db, threads), hide=file == "-") as advance:
             report = export_archive(
                 db, file, thread_ids=threads, shared=shared, progress=advance, keep_metadata=keep or ()

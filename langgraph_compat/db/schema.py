@@ -78,13 +78,16 @@ class SchemaState:
 
 
 class OtherTablesError(SchemaError):
-    """Checkpoint tables in a shape that no saver of today writes. Only a copy reads them."""
+    """Checkpoint tables in a shape that no official saver of today writes. Only a copy reads them."""
 
-    def __init__(self, shape: Literal["shallow", "thread_ts"], tables: Tables, columns: dict[str, set[str]]) -> None:
+    def __init__(
+        self, shape: Literal["shallow", "thread_ts", "agent_server"], tables: Tables, columns: dict[str, set[str]]
+    ) -> None:
         self.shape, self.tables, self.columns = shape, tables, columns
         what = {
             "shallow": "those of ShallowPostgresSaver, which keeps only each thread's latest checkpoint",
             "thread_ts": "those of LangGraph before 0.2, with the columns thread_ts and parent_ts",
+            "agent_server": "those of Agent Server (LangGraph Platform), which has a schema of its own",
         }[shape]
         super().__init__(
             f"The table 'checkpoints' and its companions are {what}. They are left as they are. Copy the threads to "
@@ -97,6 +100,8 @@ class OtherTablesError(SchemaError):
 
 def _refuse_other_shapes(tables: Tables, columns: dict[str, set[str]]) -> None:
     held = columns.get(tables.checkpoints.name, set())
+    if {"checkpoint_id", "run_id", "checkpoint"} <= held and "type" not in held and tables.blobs.name in columns:
+        raise OtherTablesError("agent_server", tables, columns)
     if "checkpoint_id" in held or not {"thread_id", "checkpoint"} <= held:
         return
     if {"thread_ts", "parent_ts"} <= held:

@@ -12,15 +12,17 @@ from langgraph_compat.archive.limits import Limits, within_memory
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import DamagedDataError, InvalidInputError, RefusedError
 from langgraph_compat.formats import base, validation
+from langgraph_compat.formats.agent_server import AgentServer
 from langgraph_compat.formats.agent_state import AgentState
 from langgraph_compat.formats.base import Format
 from langgraph_compat.formats.codetether import Codetether
 from langgraph_compat.formats.ralph import Ralph
 from langgraph_compat.formats.rust import Rust
+from langgraph_compat.formats.state import pause_losses
 from langgraph_compat.formats.summary import summary_of
 from langgraph_compat.formats.validation import FieldError
 from langgraph_compat.reader.stream import read_thread
-from langgraph_compat.thread import catalog
+from langgraph_compat.thread import catalog, tasks
 from langgraph_compat.thread.thread import Key, SealedError, Thread
 from langgraph_compat.transfer import access
 from langgraph_compat.transfer.access import DatabaseLike
@@ -33,7 +35,9 @@ from langgraph_compat.wire.postgres_document import survives_jsonb
 from langgraph_compat.wire.records import Checkpoint, CheckpointRecord, LayoutName, ThreadItem
 from langgraph_compat.wire.values import ignore
 
-FORMATS: dict[str, Format] = {format.name: format for format in (Rust(), Ralph(), Codetether(), AgentState())}
+FORMATS: dict[str, Format] = {
+    format.name: format for format in (Rust(), Ralph(), Codetether(), AgentState(), AgentServer())
+}
 _NAMES = ", ".join(FORMATS)
 # One key in common, such as `version` or `id`, says nothing.
 _LEAST_LIKENESS = 2
@@ -73,7 +77,7 @@ def import_file(
         database: A `SQLSaver`, or anything that it takes as a database.
         file: A path, "-" for standard input, or a binary file.
         thread_id: The new thread's id. By default, the id in the file, or else the file's name.
-        format: "rust", "ralph", "codetether" or "agent-state". By default, it is detected.
+        format: "rust", "ralph", "codetether", "agent-state" or "agent-server". By default, it is detected.
         layout: How the thread is stored. By default, as the saver would, or "python".
         replace: Overwrite a different thread with this id.
         accept_loss: Go on where the thread cannot hold a value unchanged.
@@ -106,6 +110,9 @@ class ParsedFile:
 
     def write(self, copier: ThreadCopier, replace: bool) -> FileReport:
         report = FileReport(self.format.name, self.thread_id)
+        if (losses := self.format.losses(self.document, self.thread_id)) and not copier.accept_loss:
+            raise losses.refusal("the thread", "To import it all the same, pass --accept-loss (accept_loss=True).")
+        report.notes += map(str, losses)
         self.format.mask(self.document, copier.masking.metadata)
         records = self.format.to_thread(self.document, self.thread_id, report._note)
         recoding = copier.recoding(self.thread_id)
@@ -123,7 +130,7 @@ class ParsedFile:
             )
         copier.move(self.thread_id, lambda: records)
         moved = copier.finish()
-        report.outcome = "replaced" if moved.replaced else "written"
+        report.outcome = "replaced" if moved.replaced else "unchanged" if moved.unchanged else "written"
         report.notes += [*map(str, moved.losses), *moved.notes]
         return report
 
@@ -206,22 +213,29 @@ def export_file(
     *,
     thread_id: str,
     format: str,
+    accept_loss: bool = False,
     schema: str | None = None,
     keep_metadata: Iterable[str] = (),
 ) -> FileReport:
     """Write a thread as another runtime's checkpoint file. The report's `notes` say what it drops.
 
     `file` is a path, which appears whole or not at all, "-" for standard output, or a binary file.
+    No format holds a run that is paused or unfinished, so such a thread needs `accept_loss`.
     """
     chosen, report = _named(format), FileReport(format, str(thread_id))
     try:
         with _reading(database, report.thread_id, schema) as thread:
             document = chosen.from_thread(thread, report._note)
+            run = tasks.run_state(thread, thread.at(thread.roots[-1]))
     except SealedError as error:  # its own advice is to give the key, which an export does not use
         raise RefusedError(
             f"Thread {report.thread_id!r} is stored as {error.tag!r}, which is encrypted or in a custom format, so its "
             "state cannot be read here. Export it as an archive, which keeps such values as they are."
         ) from None
+    losses = pause_losses(report.thread_id, run.next, bool(run.interrupts))
+    if losses and not accept_loss:
+        raise losses.refusal(f"the {format} file", "To export it all the same, pass --accept-loss (accept_loss=True).")
+    report.notes += map(str, losses)
     chosen.mask(document, (masking := Masking(keep_metadata, database)).metadata)
     report.notes += masking.notes
     with files.atomic_output(file) as stream:

@@ -16,6 +16,7 @@ from langgraph_compat.formats.validation import Note, storable
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import session_format
+from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.plain import plain
 from langgraph_compat.wire.records import CheckpointRecord, Metadata
 from langgraph_compat.wire.values import ignore
@@ -92,6 +93,10 @@ class Format(ABC):
 
     @abstractmethod
     def from_thread(self, thread: Thread, note: Note) -> Any: ...
+
+    def losses(self, document: Any, thread_id: str) -> Losses:
+        """What a checked document shows, and its thread would lack."""
+        return Losses(thread_id)
 
     def mask(self, document: Any, masked: Callable[[Metadata], Metadata]) -> None:  # noqa: B027
         """Pass a checked document's metadata, if the format has any, through `masked`."""

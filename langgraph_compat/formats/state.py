@@ -2,6 +2,7 @@
 
 import ast
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,10 @@ from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.state import state_at
 from langgraph_compat.thread.thread import Thread
 from langgraph_compat.wire import codec, ids
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Metadata, Value
+from langgraph_compat.wire.losses import Losses
+from langgraph_compat.wire.records import INTERRUPT, Address, Checkpoint, CheckpointRecord, Metadata, Value
 from langgraph_compat.wire.session_format import IMPORT_MARK, KEYS, LITERAL, channel_of, spell_text
+from langgraph_compat.wire.triggers import BRANCH_PREFIX
 
 IMPORT_VERSION = 1
 
@@ -35,10 +38,17 @@ class Builder:
         self.records: list[CheckpointRecord] = []
         self._checkpoints: list[Checkpoint] = []
 
-    def add(self, state: dict[str, Any], unix_ns: int, mark: Metadata, parent: int | None = None) -> Checkpoint:
+    def add(
+        self,
+        state: dict[str, Any],
+        unix_ns: int,
+        mark: Metadata,
+        parent: int | None = None,
+        given_id: str | None = None,
+    ) -> Checkpoint:
         """`parent` is the position of an earlier checkpoint."""
         step = len(self.records)
-        checkpoint_id = ids.mint(unix_ns, self.records[-1].address.checkpoint_id if step else None)
+        checkpoint_id = given_id or ids.mint(unix_ns, self.records[-1].address.checkpoint_id if step else None)
         before = Checkpoint({}, {}) if parent is None else self._checkpoints[parent]
         values: dict[str, Value] = {
             channel_for(key): codec.NULL if value is None else codec.dump("msgpack", value)
@@ -119,6 +129,16 @@ def import_mark(thread: Thread, address: Address, format_name: str) -> Metadata 
             f"this release reads version {IMPORT_VERSION}. Upgrade langgraph-compat."
         )
     return mark
+
+
+def pause_losses(thread_id: str, next_nodes: Iterable[str], is_asking: bool) -> Losses:
+    """A file holds a run's state, and not the place where the run would go on."""
+    losses = Losses(thread_id)
+    for node in next_nodes:
+        losses.add(BRANCH_PREFIX + node, f"a run that stopped at {node!r}, which would not go on; finish it first")
+    if is_asking:
+        losses.add(INTERRUPT, "a question that waits for its answer, which could no longer be given")
+    return losses
 
 
 def note_dropped_rows(thread: Thread, note: Note, *, history: bool) -> None:

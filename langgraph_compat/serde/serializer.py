@@ -258,8 +258,9 @@ class Serializer:
         name, reason = read.failures[0]
         raise SerializationError(
             f"Could not rebuild {name} in {_where(address, channel)}: {reason}. Nothing was changed. "
-            "Import a class that has moved into its old module too, map a renamed field in a "
-            '`model_validator(mode="before")`, or add a blocked class to `allowed_msgpack_modules`. '
+            "If the class moved or a field was renamed, rewrite the stored threads with `Renames(classes=..., "
+            "fields=...)`, or with `langgraph-compat copy --rename-class` and `--rename-field`. Add a blocked class to "
+            "`allowed_msgpack_modules`. "
             "With `strict=False` the saver returns what LangGraph makes of it, which the next turn then stores."
         )
 

@@ -1,6 +1,7 @@
 """Databases and transactions for work that has two databases open at once."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -79,6 +80,8 @@ def is_other_saver(source: Any) -> bool:
 
 def takes_schema(database: Any) -> bool:
     if _borrowed(database) is not None or is_other_saver(database):
+        return False
+    if isinstance(database, str | os.PathLike) and os.path.isdir(database):
         return False
     with open_database(database, None, read_only=True) as db:
         return db.backend.admin.has_places

@@ -25,7 +25,7 @@ from langgraph_compat.transfer.plaintext_guard import PlaintextGuard
 from langgraph_compat.transfer.recoding import Recoding
 from langgraph_compat.transfer.renames import Renames, unused_names
 from langgraph_compat.transfer.serializers import Serializers, serde_of, wrapped_serdes
-from langgraph_compat.transfer.sources import other_tables
+from langgraph_compat.transfer.sources import dev_server, other_tables
 from langgraph_compat.transfer.sources.base import Source
 from langgraph_compat.transfer.writer import IncomingThread, write_threads
 from langgraph_compat.wire.losses import InterruptChange, Loss, Translation, TranslationReport
@@ -274,7 +274,8 @@ def copy_threads(
     """Copy threads, each whole or not at all, and check what was written. Repeating a copy is harmless.
 
     Args:
-        source: A `SQLSaver`, anything that it takes as a database, or any other LangGraph saver. It is only read.
+        source: A `SQLSaver`, anything that it takes as a database, any other LangGraph saver, or the folder
+            `.langgraph_api` of `langgraph dev`. It is only read.
         target: A `SQLSaver` or a database. Its tables are created if need be. A saver gets what its own serializer
             would write, so two savers on one database change its key. A URL, path or engine gets the stored bytes.
         thread_ids: The ids to copy. By default, all.
@@ -288,6 +289,7 @@ def copy_threads(
         source_schema: The schema at that end alone, as is `target_schema`.
         progress: Called with the number of further checkpoints done.
         allow_pickle: Load the pickles in a SQLite file of LangGraph's first releases, which runs the code they name.
+            From Agent Server, copy pickled values as they are.
         decrypt: Store plain values, read with the source saver's key. Without it, a copy that would is refused.
         keep_metadata: Metadata keys whose secrets are not masked, beside those that either saver keeps.
 
@@ -301,7 +303,7 @@ def copy_threads(
         # If neither end has schemas, the source gets it, so that its error explains why it cannot be used.
         source_schema = schema if target_schema is None or access.takes_schema(source) else None
     with (
-        _open_source(source, source_schema, graph) as origin,
+        open_source(source, source_schema, graph, allow_pickle) as origin,
         access.database_for(target, target_schema, write=True) as db,
     ):
         copier = ThreadCopier(
@@ -324,7 +326,13 @@ def copy_threads(
 acopy_threads = access.awaitable(copy_threads, "acopy_threads")
 
 
-def _open_source(source: Any, schema: str | None, graph: GraphLike | None) -> AbstractContextManager[Database | Source]:
+def open_source(
+    source: Any, schema: str | None, graph: GraphLike | None, allow_pickle: bool
+) -> AbstractContextManager[Database | Source]:
+    if (folder := dev_server.source_at(source, allow_pickle)) is not None:
+        if schema is not None:
+            raise InvalidInputError("A folder has no schemas. Leave out the source's schema.")
+        return nullcontext(folder)
     if not access.is_other_saver(source):
         return access.database_for(source, schema, write=False)
     if schema is not None:
@@ -335,7 +343,7 @@ def _open_source(source: Any, schema: str | None, graph: GraphLike | None) -> Ab
 
 
 def _serializers(source: Any, origin: Database | Source, target: Any, decrypt: bool) -> Serializers:
-    if isinstance(origin, Database):
+    if not access.is_other_saver(source):
         return Serializers(serde_of(source), serde_of(target), decrypt=decrypt)
     # Another saver gives its values decrypted. A target with no serializer gets them as that saver would store them.
     stored_by = serde_of(target if decrypt or hasattr(target, "serde") else origin)

@@ -18,6 +18,7 @@ from langgraph_compat.layouts.js.stock.differences import CALL_WITH_STATE
 from langgraph_compat.layouts.js.task_ids import TaskInputs, graph_path
 from langgraph_compat.layouts.js.task_matching import StepTasks, task_losses
 from langgraph_compat.layouts.js.translate import add_chained, translate_thread
+from langgraph_compat.transfer.objects import ObjectRenamer, unreadable
 from langgraph_compat.transfer.renames import WORDS, Renames, applying_in, entry_for
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.language import Language, PerLanguage, language_of, other
@@ -67,7 +68,9 @@ def renamed_thread(
     """The thread renamed, and then translated, since the old names are spelled as the source has them."""
     renaming_options = options._replace(report=TranslationReport())
     translating_options = options._replace(report=TranslationReport())
-    renamer = _ThreadRenamer(thread_id, read, renames, target, renaming_options)
+    objects = ObjectRenamer(thread_id, renames, renaming_options.report)
+    stored = (lambda: map(objects.item, read())) if renames.classes or renames.fields else read
+    renamer = _ThreadRenamer(thread_id, stored, renames, target, renaming_options)
     yield from renamer.items() if layout is None else layout.translated(renamer.items, target, translating_options)
     in_python = renamer.changes_seen_from_python()
     add_chained(options.report, renaming_options.report, translating_options.report)
@@ -122,7 +125,7 @@ class _ThreadRenamer:
                     self._check_readable(channel, value)
             if isinstance(item, CheckpointRecord):
                 if isinstance(item.checkpoint, Serialized):
-                    raise self._unreadable(item.checkpoint)
+                    raise unreadable(self._thread_id, item.checkpoint)
                 self._language = language_of(item) or self._language
                 channels.update(item.checkpoint.channel_versions, item.checkpoint.channel_values)
                 self._nodes[path].update(item.checkpoint.versions_seen, task_ids.send_targets(item))
@@ -137,14 +140,7 @@ class _ThreadRenamer:
     def _check_readable(self, channel: str, value: Serialized) -> None:
         holds_names = channel in (TASKS, INTERRUPT) or channel.startswith((BRANCH_PREFIX, JOIN_PREFIX))
         if not codec.is_readable(value.tag) and (holds_names or (channel == START and self._renames.keys)):
-            raise self._unreadable(value)
-
-    def _unreadable(self, value: Serialized) -> RefusedError:
-        return RefusedError(
-            f"Thread {self._thread_id!r} cannot be renamed: its names are inside values stored as {value.tag!r}. If "
-            "they are encrypted, give both ends as savers with the key, or pass --rekey. If they are pickled or in a "
-            "custom format, give the source as a saver with that `serde`, and the target as one with LangGraph's own."
-        )
+            raise unreadable(self._thread_id, value)
 
     def _names(self, kind: str) -> Mapping[str, str]:
         return self._renames.nodes if kind == "nodes" else self._renames.keys
@@ -340,6 +336,19 @@ class _ThreadRenamer:
                     losses.add(channel, reason)
                 if renamed.unknown_interrupts:
                     losses.add(INTERRUPT, UNKNOWN_INTERRUPT)
+            elif self.possible_tasks(step.namespace.of(self._language)):
+                for channel, reason in task_losses(step, writes, self._hidden_calls(step, writes, renamed)):
+                    losses.add(channel, reason)
+
+    def _hidden_calls(self, step: StepTasks, writes: tuple[Write, ...], renamed: renaming.Renamed) -> set[str]:
+        """The tasks that may be calls of a renamed @task. An id also hashes its callers' names, which no row shows."""
+        paths = {write.task_id: write.task_path for write in writes if write.task_id in renamed.unknown_tasks}
+        hidden = {task_id: path for task_id, path in paths.items() if not path or path.count(task_ids.PUSH) > 1}
+        # A thread that was renamed before has the new graph's names.
+        stored = step.namespace.of(self._language)
+        inputs = replace(step.inputs, naming=Naming({}, {}, self._language))
+        as_stored = StepTasks(inputs, PerLanguage(stored, stored), self._given_hints)
+        return hidden.keys() - as_stored.match(hidden, self._language).keys()
 
     def _in_replay_order(
         self, step: StepTasks, old: tuple[Write, ...], new: tuple[Write, ...], replayed: set[str]

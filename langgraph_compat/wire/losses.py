@@ -63,7 +63,7 @@ class TranslationReport:
     interrupts: list[InterruptChange] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     is_renamed: bool = False
-    # Of the entries of `Renames`, those that the thread has: "nodes" or "keys", and the old name as it was given.
+    # Of the entries of `Renames`, those that the thread has: the kind, such as "nodes", and the old name.
     used_renames: set[tuple[str, str]] = field(default_factory=set)
 
 

@@ -15,6 +15,9 @@ TRIGGER_PREFIXES = ("branch:", JOIN_PREFIX, "start:")
 NULL_TASK = str(uuid.UUID(int=0))
 # The task id under which we store an error that ended a run outside any task. LangGraph ignores an id that it lacks.
 RUN_FAILURE = "fffffffe-0000-0000-0000-000000000001"
+# A Send that the JS layout adds where the next node exists only in Python. LangGraph.js would find nothing to run and
+# report success. It fails on this Send instead, since a graph's input must be an object.
+JS_BARRIER = {"node": START, "args": "The next node exists only in Python. Resume this run there."}
 
 
 class PlannedTask(NamedTuple):
@@ -59,6 +62,6 @@ def sent_tasks(sends: Any) -> list[PlannedTask]:
         match send:
             case Ext(payload=[_, "Send", [str(node), argument, *_]]):
                 found.append(PlannedTask(node, index, argument))
-            case {"node": str(node)}:
+            case {"node": str(node)} if send != JS_BARRIER:
                 found.append(PlannedTask(node, index, send.get("args")))
     return found

@@ -7,6 +7,8 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command, interrupt
 
 from fixtures.python.scenarios import encrypting
 from fixtures.python.tables import load_rows
@@ -222,3 +224,15 @@ def test_the_command_line(sqlite_path, tmp_path):
     ]:
         code, out, err = run(*arguments)
         assert (code, out, words in err) == (expected, "", True), err
+
+
+@pytest.mark.parametrize("name", ["rust", "ralph", "codetether", "agent-state"])
+def test_a_pause_is_exported_only_with_accept_loss(sqlite_path, tmp_path, name):
+    builder = StateGraph(MessagesState).add_node("ask", lambda _: interrupt("ok?") and {}).add_edge(START, "ask")
+    export = ("export", sqlite_path, "-t", "t", "--format", name, "-o", file := tmp_path / "t.json")
+    with SQLSaver(sqlite_path) as saver:
+        builder.compile(saver).invoke({"messages": ["hi"]}, config())
+        assert ("stopped at 'ask'" in run(*export).err, file.exists()) == (True, False)
+        assert ("stopped at 'ask'" in run(*export, "--accept-loss").err, file.exists()) == (True, True)
+        builder.compile(saver).invoke(Command(resume="yes"), config())
+    assert run(*export).status == 0

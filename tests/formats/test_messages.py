@@ -63,7 +63,7 @@ def test_the_summary_of_a_run_that_hit_its_recursion_limit(saver, channel):
         "blockers": ["The card was declined"],
         "next_intended_action": "Step 5.",
     }
-    document, summary = exported(saver, "codetether")[0], summarize(saver, "t")
+    document, summary = exported(saver, "codetether", accept_loss=True)[0], summarize(saver, "t")
     assert {key: document[key] for key in digest} == {key: summary[key] for key in digest} == digest
     assert list(document) == list(sample("codetether"))
     assert "- open: succeeded\n- pay: failed\n- pay: unanswered\n" in summary["resume_prompt"]
@@ -217,7 +217,10 @@ def test_a_thread_that_langgraph_js_wrote(database, kind):
         live = values_at(saver, config("chat"))["messages"]
     names = [call["name"] for message in live for call in getattr(message, "tool_calls", [])]
     assert names
-    assert exported(database, "codetether", "chat")[0]["completed_actions"] == names
-    assert exported(database, "agent-state", "chat")[0]["messages"][0] == {"role": "user", "content": live[0].content}
-    written = exported(database, "rust", "chat")[0][0]["checkpoint"]["channel_values"]["messages"]
+    assert exported(database, "codetether", "chat", accept_loss=True)[0]["completed_actions"] == names
+    assert exported(database, "agent-state", "chat", accept_loss=True)[0]["messages"][0] == {
+        "role": "user",
+        "content": live[0].content,
+    }
+    written = exported(database, "rust", "chat", accept_loss=True)[0][0]["checkpoint"]["channel_values"]["messages"]
     assert [message["content"] for message in written] == [message.text for message in live]

@@ -140,7 +140,7 @@ def test_exporting_the_official_savers_threads(database, release):
     with SQLSaver(goldens.restore(release, database), require_encryption=False) as saver:
         notes = {}
         for thread in ("chat", "fork", "failed-send", "subgraphs", "join"):
-            document, notes[thread] = exported(saver, "rust", thread)
+            document, notes[thread] = exported(saver, "rust", thread, accept_loss=True)
             stored = [entry.checkpoint for entry in saver.list(config(thread))]
             written = [entry["checkpoint"] for entry in document]
             assert {type(version) for version in versions_in(written)} == {int}
@@ -160,7 +160,7 @@ def test_exporting_the_official_savers_threads(database, release):
 
 def test_what_json_cannot_hold_is_reported(sqlite_path):
     goldens.restore(goldens.CURRENT, sqlite_path)
-    assert "'log' is left out" in exported(sqlite_path, "rust", "delta")[1]
+    assert "'log' is left out" in exported(sqlite_path, "rust", "delta", accept_loss=True)[1]
     with pytest.raises(RefusedError, match="'pickle'"):
         exported(sqlite_path, "rust", "pickle")
     document, notes = exported(sqlite_path, "rust", "types")

@@ -93,6 +93,13 @@ const AGENTS = {
   deep_fork: () => deep({ subagents: [{ name: "twin", description: "twin", mode: "fork" }] }),
   deep_memory: () => deep({ memory: ["/AGENTS.md"] }),
   deep_skills: () => deep({ skills: ["/skills/"] }),
+  deep_async: () => deep({ subagents: [{ name: "far", description: "far", graphId: "far", url: "http://127.0.0.1:27999" }] }),
+  routed: () => {
+    const answer = { type: "choice", choice: "strong", probabilities: { strong: 0.75 }, confidence: 0.5 };
+    const classifier = { invoke: async () => (turn.ran.push(["classify", {}]), { choices: { model_route: answer } }) };
+    const choices = { weak: { model: new Model("weak"), criteria: "easy" }, strong: { model: new Model(), criteria: "hard" } };
+    return agent(lc.modelRouterMiddleware({ choices, instructions: "route", classifier }));
+  },
   deep_summary: () => {
     const sizes = { trigger: { type: "messages", value: 7 }, keep: { type: "messages", value: 2 } };
     return deep({ middleware: [createSummarizationMiddleware({ ...short(), ...sizes, backend: new StateBackend() })] });
@@ -121,6 +128,7 @@ export async function agentAct({ saver, config, agent: name, act }) {
     const times = { created_at: "2026-01-01T00:00:00Z", modified_at: "2026-01-01T00:00:00Z" };
     input.files = Object.fromEntries(Object.entries(act.files).map(([path, content]) => [path, { content, mimeType: "text/plain", ...times }]));
   }
+  if (act.state) Object.assign(input, act.state);
   if (act.answers) input = new Command({ resume: Object.fromEntries(before.map(({ id }, index) => [id, act.answers[index]])) });
   if (act.decisions) {
     const decisions = act.decisions.map(({ edited_action, ...rest }) => (edited_action ? { ...rest, editedAction: edited_action } : rest));

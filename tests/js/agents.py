@@ -3,9 +3,11 @@
 import asyncio
 import json
 from functools import cache
+from types import SimpleNamespace
 
 from langchain.agents import create_agent
 from langchain.agents import middleware as lc
+from langchain_core.decisions.types import ChoiceAnswer
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -106,6 +108,13 @@ def deep_summary():
     return deep(middleware=[SummarizationMiddleware(**SHORT, backend=StateBackend())])
 
 
+def routed():
+    answer = ChoiceAnswer(type="choice", choice="strong", probabilities={"strong": 0.75}, confidence=0.5)
+    classifier = SimpleNamespace(invoke=lambda _: _ran("classify", SimpleNamespace(choices={"model_route": answer})))
+    choices = {"weak": lc.ModelChoice(Model(always="weak"), "easy"), "strong": lc.ModelChoice(Model(), "hard")}
+    return agent(lc.ModelRouterMiddleware(choices=choices, instructions="route", classifier=classifier))
+
+
 def lookalike(name):
     """A hand-written graph that only shares its names with the stock agent."""
     builder = StateGraph(MessagesState).add_node("tools", ToolNode(TOOLS))
@@ -134,6 +143,9 @@ AGENTS = {
     "deep_fork": lambda: deep(subagents=[{"name": "twin", "description": "twin", "mode": "fork"}]),
     "deep_memory": lambda: deep(memory=["/AGENTS.md"]),
     "deep_skills": lambda: deep(skills=["/skills/"]),
+    # Only finished tasks are listed, so no server is asked.
+    "deep_async": lambda: deep(subagents=[{"name": "far", "description": "far", "graph_id": "far"}]),
+    "routed": routed,
     "deep_summary": deep_summary,
     "wrapped": lambda: StateGraph(MessagesState).add_node("model", agent(review())).add_edge(START, "model").compile(),
     "own_model": lambda: lookalike("model"),
@@ -156,6 +168,8 @@ def python_act(saver, name, thread, act, *, use_async=False):
     given = {"messages": [message]} if "say" in act else None
     if "files" in act:
         given["files"] = {path: {"content": content, "encoding": "utf-8"} for path, content in act["files"].items()}
+    if "state" in act:
+        given |= act["state"]
     if "answers" in act:
         given = Command(resume={asked.id: answer for asked, answer in zip(before, act["answers"], strict=True)})
     if "decisions" in act:

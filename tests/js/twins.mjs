@@ -157,6 +157,10 @@ function taskSubgraph() {
 }
 
 const BUILDERS = {
+  defaults: () => {
+    const state = Annotation.Root({ limit: Annotation({ reducer: (_, last) => last, default: () => 250 }), paid: Annotation() });
+    return build({ ask: () => ({ paid: interrupt("ask") }), again: () => ({}) }, [[START, "ask"], ["ask", "again"]], state);
+  },
   task_subgraph: taskSubgraph,
   unwritten_inside: () => chain({ outer: unwrittenJoin().compile() }),
   delta_subgraph: () => chain({ sub: delta(3).compile() }),

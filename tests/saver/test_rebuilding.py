@@ -52,7 +52,7 @@ def test_a_run_stores_nothing_over_an_object_that_it_cannot_rebuild(
         graph.invoke({"value": [Order(deploy(ITEM).Item(qty=2))]}, thread("t"))
         deploy(after)
         before = rows_of(database)
-        with pytest.raises(SerializationError, match=r"shop\.Item in channel 'value' of thread 't'.*old module"):
+        with pytest.raises(SerializationError, match=r"shop\.Item in channel 'value' of thread 't'.*Renames"):
             graph.invoke({"other": 2}, thread("t"))
         assert rows_of(database) == before
 

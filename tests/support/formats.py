@@ -33,8 +33,8 @@ def imported(database, document, thread="t", **options):
     return import_file(database, io.BytesIO(json.dumps(document).encode()), thread_id=thread, **options)
 
 
-def exported(database, format, thread="t"):
+def exported(database, format, thread="t", **options):
     """The document, and the notes as one text."""
     file = io.BytesIO()
-    report = export_file(database, file, thread_id=thread, format=format)
+    report = export_file(database, file, thread_id=thread, format=format, **options)
     return json.loads(file.getvalue()), "\n".join(report.notes)

@@ -204,8 +204,8 @@ def test_writes_after_the_move_take_their_place_among_those_before(sqlite_path):
 
 def test_a_delta_channel_that_the_source_keeps_elsewhere_is_refused(sqlite_path):
     class Compacting(InMemorySaver):
-        def list(self, config, **options):
-            return (one._replace(pending_writes=[]) for one in super().list(config, **options))
+        def get_tuple(self, config):
+            return (found := super().get_tuple(config)) and found._replace(pending_writes=[])
 
     parallel(source := Compacting()).invoke({"log": []}, thread("t"))
     with pytest.raises(RefusedError, match=r"channel 'log': a DeltaChannel"):
@@ -347,7 +347,7 @@ def test_a_source_that_cannot_give_a_thread_is_named(sqlite_path):
 
     source = started(InMemorySaver(), {"chat": SCENARIOS["chat"]})
     for given, ids, error, words in (
-        (Behind(source), None, RefusedError, "not the newest that it lists"),
+        (Behind(source), ["chat"], RefusedError, "not the newest that it lists"),
         (Unlisted(source), None, InvalidInputError, "Give `thread_ids`"),
         (Unlisted(source), ["chat"], RefusedError, "lacks `list`"),
         (Down(source), None, DatabaseError, "failed with ConnectionError"),
@@ -415,3 +415,38 @@ async def test_a_cancelled_copy_leaves_whole_threads(sqlite_path):
         await (task := asyncio.create_task(acopy_threads(source, sqlite_path, progress=progress)))
     assert run_sql(sqlite_path, "SELECT DISTINCT thread_id FROM checkpoints") == [("chat",)]
     assert (await acopy_threads(source, sqlite_path)).unchanged == 1
+
+
+def test_values_are_those_of_get_tuple_where_list_decodes_otherwise(database):
+    """As in the sync Redis saver, whose `list` leaves messages as JSON."""
+
+    class Garbling(ContractOnly):
+        def list(self, config, **options):
+            for one in self.inner.list(config, **options):
+                yield one._replace(checkpoint=one.checkpoint | {"channel_values": {}}, pending_writes=[])
+
+    copy_threads(Garbling(source := started(InMemorySaver())), database)
+    with SQLSaver(database) as target:
+        assert_moved(source, target)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4])
+def test_a_listing_of_all_threads_that_is_cut_is_completed_or_refused(sqlite_path, size):
+    def newest(tuples):
+        return sorted(tuples, key=lambda one: one.checkpoint["id"], reverse=True)[:size]
+
+    class Paged(ContractOnly):
+        def list(self, config, **options):
+            return self.inner.list(config) if config else newest(self.inner.list(None, **options))
+
+    class Cut(ContractOnly):
+        def list(self, config, **options):
+            return self.inner.list(config) if config else newest(self.inner.list(None))
+
+    source = InMemorySaver()
+    for name in "abc":
+        StateGraph(Log).add_node("n", lambda _: {}).add_edge(START, "n").compile(source).invoke({}, thread(name))
+    assert copy_threads(Paged(source), sqlite_path).written == 3
+    if size != 3:  # a cut between two threads, in a source that ignores `before`, leaves no trace
+        with pytest.raises(InvalidInputError, match="lists only some"):
+            copy_threads(Cut(source), sqlite_path)

@@ -465,3 +465,26 @@ def test_the_command_line(sqlite_path, tmp_path):
         assert report["interrupts"][0]["new_id"] in dry.out
     for wrong in (["ask"], ["a=b", "--rename-node", "a=c"]):
         assert run("copy", sqlite_path, sqlite_path, "--rename-node", *wrong).status == 2
+
+
+@pytest.mark.parametrize("layout", ["python", "js"])
+def test_a_task_that_another_task_calls_does_not_run_twice(database, layout):
+    def flow(saver, name):
+        inner = task(name=name)(lambda: ran.append(name) or "paid")
+        outer = task(name="outer")(lambda: [inner().result(), interrupt("sure?")])
+
+        def order(_):
+            return outer().result()
+
+        return entrypoint(checkpointer=saver)(order)
+
+    ran = []
+    with SQLSaver(database, layout=layout, graph=flow(None, "pay")) as saver:
+        flow(saver, "pay").invoke(1, THREAD)
+    with pytest.raises(RefusedError, match="names of its @task"):
+        rename(database, {"pay": "charge"})
+    hints = Hints(tasks=["order", "outer", "charge"])
+    assert rename(database, {"pay": "charge"}, graph=hints).renamed == ["t"]
+    assert rename(database, {"pay": "charge"}, graph=hints).renamed == []
+    with SQLSaver(database, layout=layout, graph=hints) as saver:
+        assert (flow(saver, "charge").invoke(Command(resume="yes"), THREAD), ran) == (["paid", "yes"], ["pay"])

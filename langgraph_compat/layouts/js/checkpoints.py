@@ -24,7 +24,8 @@ from langgraph_compat.wire.records import (
     Version,
     Write,
 )
-from langgraph_compat.wire.triggers import NULL_TASK
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, NULL_TASK, START, TRIGGER_PREFIXES
+from langgraph_compat.wire.values import is_undefined
 
 # Channel versions: text in Python, numbers in JS.
 #
@@ -127,6 +128,21 @@ def translated_checkpoint(
         if (translated := _value(channel, value, to, on_loss, from_js)) is not None
     }
     return Checkpoint(fields, values)
+
+
+def with_defaults_versioned(checkpoint: Checkpoint, on_loss: OnChannelLoss) -> Checkpoint:
+    """JS on SQLite stores the default of a key that was never written, with no version. Python keeps no such value."""
+    versions, held = checkpoint.channel_versions, dict(checkpoint.channel_values)
+    is_state_graph = any(name == START or name.startswith(BRANCH_PREFIX) for name in versions)
+    for name in held.keys() - versions.keys():
+        if name.startswith(("__pregel", *TRIGGER_PREFIXES)) or is_undefined(default := codec.load(held[name])):
+            del held[name]
+        elif not is_state_graph:
+            del held[name]
+            if default:
+                on_loss(name, "the default of a channel that was never written, which as a value could trigger a node")
+    versions = {**versions, **{name: 0 for name in held if name not in versions}}
+    return Checkpoint({**checkpoint.fields, "channel_versions": versions}, held)
 
 
 def metadata_to_js(metadata: Metadata, on_loss: OnChannelLoss) -> Metadata:

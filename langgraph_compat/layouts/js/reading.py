@@ -18,7 +18,7 @@ from langgraph_compat.layouts.js.bookkeeping import opened
 from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
 from langgraph_compat.layouts.js.hints import Hints, hints_of, is_factory
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
-from langgraph_compat.layouts.js.stock.agents import Agent, pause_losses
+from langgraph_compat.layouts.js.stock.agents import Agent, agent_losses
 from langgraph_compat.layouts.js.stock.recognition import names_an_agent
 from langgraph_compat.layouts.js.task_matching import StepTasks, task_losses
 from langgraph_compat.layouts.js.to_python import value_to_python
@@ -50,9 +50,9 @@ def python_record(
             on_loss(channel, reason)
         namespace, writes = names.python, renamed.writes
         metadata = renaming.renamed_metadata(thread, metadata, names, "python")
-    for channel, reason in pause_losses(naming, record.checkpoint, record.writes, "python"):
+    for channel, reason in agent_losses(naming, record.checkpoint, record.writes, "python"):
         on_loss(channel, reason)
-    checkpoint = naming.checkpoint(record.checkpoint, "python")
+    checkpoint = checkpoints.with_defaults_versioned(naming.checkpoint(record.checkpoint, "python"), on_loss)
     writes = naming.writes(checkpoints.without_relayed_answer(writes, namespace), "python")
     return CheckpointRecord(
         record.address._replace(namespace=namespace),

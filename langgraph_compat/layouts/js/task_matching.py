@@ -23,7 +23,7 @@ from langgraph_compat.layouts.js.task_ids import (
     target_of,
 )
 from langgraph_compat.wire.language import Language, PerLanguage
-from langgraph_compat.wire.records import INTERRUPT, Write
+from langgraph_compat.wire.records import ERROR, INTERRUPT, Write
 from langgraph_compat.wire.triggers import BRANCH_PREFIX, NULL_TASK, START
 from langgraph_compat.wire.values import JOIN_PREFIX
 
@@ -224,7 +224,7 @@ _UNKNOWN_TASK = (
 def task_losses(step: StepTasks, writes: Iterable[Write], unknown: Collection[str]) -> Iterator[tuple[str, str]]:
     """The channel and the reason for each write of the `unknown` tasks."""
     for write in writes:
-        if write.task_id not in unknown:
+        if write.task_id not in unknown or write.channel == ERROR:  # A task that failed runs again in any case.
             continue
         if task := step.known(write.task_id):
             yield (

@@ -9,6 +9,7 @@ from datetime import date
 from typing import Any
 
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.layouts.js.stock.differences import ROUTE, ROUTE_CLASS
 from langgraph_compat.wire import codec, json_codec, values
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Serialized, Value
 from langgraph_compat.wire.values import TYPES_MODULE, Code, Ext, OnLoss, Opaque, Pairs, RawExt
@@ -96,6 +97,8 @@ class _Translator:
         if channel in (TASKS, INTERRUPT):
             convert = self._send if channel == TASKS else self._interrupt
             return [convert(item) for item in value] if type(value) is list else convert(value)
+        if channel in ROUTE and type(value) is Ext and value.class_path == ROUTE_CLASS:
+            return self.value(value.payload[2])
         if channel == ERROR and type(value) is str:
             return _error(value)
         if channel.startswith(values.JOIN_PREFIX):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from langgraph_compat.errors import RefusedError
+from langgraph_compat.layouts.js.stock.differences import ROUTE, ROUTE_CLASS
 from langgraph_compat.wire import codec, values
 from langgraph_compat.wire.records import ERROR, INTERRUPT, TASKS, Serialized, Value
 from langgraph_compat.wire.values import TYPES_MODULE, Code, Ext, OnLoss, is_undefined
@@ -51,6 +52,9 @@ class _Translator:
                 value = sends
             case {"name": str(name), "message": str(message)} if channel == ERROR:
                 return self.value(f"{name}({message!r})")
+            case {"choice": str(), "probabilities": dict(), "confidence": _} if channel == ROUTE.python:
+                fields = {"type": "choice", **self.value(value)}
+                return Ext(Code.PYDANTIC_V2, [*ROUTE_CLASS, fields, "model_validate_json"])
             case list() if channel.startswith(values.JOIN_PREFIX):
                 deferred = values.is_deferred_barrier(value)
                 return [_set(self.value(value[0])), value[1]] if deferred else _set(self.value(value))

@@ -10,7 +10,7 @@ from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming
 from langgraph_compat.layouts.js.hints import hints_of
 from langgraph_compat.layouts.js.naming import Naming
 from langgraph_compat.layouts.js.resolvers import StreamResolver
-from langgraph_compat.layouts.js.stock.agents import pause_losses
+from langgraph_compat.layouts.js.stock.agents import agent_losses
 from langgraph_compat.layouts.js.task_matching import task_losses
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import Language, PerLanguage, language_of
@@ -145,7 +145,7 @@ class _Translation:
         return replace(record, checkpoint=checkpoint, metadata=metadata, writes=writes)
 
     def _check_pause(self, naming: Naming, checkpoint: Checkpoint, writes: tuple[Write, ...]) -> None:
-        for channel, reason in pause_losses(naming, checkpoint, writes, self._to):
+        for channel, reason in agent_losses(naming, checkpoint, writes, self._to):
             self._lose(channel, reason)
 
     def _renamed(self, record: CheckpointRecord, names: PerLanguage[str], is_latest: bool) -> tuple[Write, ...]:
@@ -169,7 +169,9 @@ class _Translation:
         if is_latest and checkpoint.v < 4:
             self._lose("*", OLD_FORMAT)
         writer = self._target.bulk_writer()
-        if from_js:  # JS on SQLite also stores the defaults of channels that were never written
+        if from_js and self._to == "python":
+            checkpoint = checkpoints.with_defaults_versioned(checkpoint, self._lose if is_latest else lambda *_: None)
+        if from_js:  # JS supplies its defaults itself
             values = {name: v for name, v in checkpoint.channel_values.items() if name in checkpoint.channel_versions}
         else:
             values = writer.values_for_js(checkpoint, self._lose)

@@ -24,6 +24,7 @@ from langgraph_compat.layouts.js.checkpoints import OnChannelLoss
 from langgraph_compat.layouts.js.reading import JsReader
 from langgraph_compat.layouts.js.resolvers import DatabaseResolver
 from langgraph_compat.layouts.js.stock import recognition
+from langgraph_compat.layouts.js.stock.agents import lacks, state_losses
 from langgraph_compat.layouts.js.stock.differences import EDITS
 from langgraph_compat.layouts.js.task_matching import StepTasks, is_call_path, task_losses
 from langgraph_compat.layouts.js.to_js import value_to_js
@@ -38,6 +39,7 @@ from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.records import (
     DELTA_COUNTERS,
     INTERRUPT,
+    TASKS,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -47,6 +49,7 @@ from langgraph_compat.wire.records import (
     Write,
     parents_of,
 )
+from langgraph_compat.wire.triggers import JS_BARRIER
 
 Placed: TypeAlias = tuple[CheckpointRecord, PerLanguage[str]]
 
@@ -180,9 +183,11 @@ def _with_agents_names(put: Put) -> Put:
     is_agent = recognition.python_evidence(put.checkpoint["channel_versions"], metadata) is not False
     naming = recognition.naming_for(put.checkpoint, is_agent, None)
     fields, values = naming.named(put.checkpoint, put.checkpoint["channel_values"], "js")
-    return put._replace(
-        checkpoint=fields | {"channel_values": values}, new_versions=naming.keyed(put.new_versions, "js")
-    )
+    new_versions, versions = naming.keyed(put.new_versions, "js"), fields["channel_versions"]
+    if is_agent and not values.get(TASKS) and any(lacks("js", channel) for channel in values):
+        values[TASKS] = [JS_BARRIER]
+        new_versions[TASKS] = versions[TASKS] = checkpoints.next_number(max(versions.values()) - 1)
+    return put._replace(checkpoint=fields | {"channel_values": values}, new_versions=new_versions)
 
 
 class JsEncoder(PlainEncoder):
@@ -207,12 +212,14 @@ class JsEncoder(PlainEncoder):
         values: dict[str, Value] = {name: self.value(name, live[name]) for name in live if name not in left_out}
         encoded = Checkpoint({**checkpoint, "channel_values": None}, values)
         translated = checkpoints.translated_checkpoint(encoded, "js", losses.add)
-        self._reader.refuse(losses, _READER)
 
         def edits() -> Value:  # They may be stored already, and so not among `values`.
             return value_to_js(EDITS, self.value(EDITS, live[EDITS]), lambda _: None)
 
         naming = recognition.naming_for(checkpoint, TRACE in translated.versions_seen, edits if EDITS in live else None)
+        for loss in state_losses(naming, translated, "js"):
+            losses.add(*loss)
+        self._reader.refuse(losses, _READER)
         return naming.checkpoint(translated, "js")
 
 

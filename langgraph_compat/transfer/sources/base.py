@@ -4,8 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from langgraph_compat.wire import codec
 from langgraph_compat.wire.losses import Losses
-from langgraph_compat.wire.records import DELTA_COUNTERS, Address, Checkpoint, CheckpointRecord, ThreadItem, updates_in
+from langgraph_compat.wire.records import (
+    DELTA_COUNTERS,
+    TASKS,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    ThreadItem,
+    Write,
+    updates_in,
+)
 
 
 @dataclass
@@ -44,6 +54,17 @@ class SourceThread:
                     "in the copy"
                     for name in gone
                 )
+
+
+def with_sends(checkpoint: Checkpoint, applied: Iterable[Write], thread: SourceThread) -> Checkpoint:
+    """The checkpoint with its Sends, which before format 4 are only in its parent's writes."""
+    sends = [write.value for write in applied if write.channel == TASKS]
+    if checkpoint.v >= 4 or not sends:
+        return checkpoint
+    if not all(codec.is_readable(send.tag) for send in sends):
+        thread.losses.add(TASKS, "encrypted Sends of a format below 4; finish the run, or give the saver as the source")
+        return checkpoint
+    return Checkpoint(checkpoint.fields | {"pending_sends": list(map(codec.load, sends))}, checkpoint.channel_values)
 
 
 class Source(ABC):

@@ -57,14 +57,14 @@ class Caller:
     def call(self, method: str, *args: Any, **options: Any) -> Any:
         return self._sync_or_async(method, lambda call: call(*args, **options), lambda call: call(*args, **options))
 
-    def listed(self, config: Any, keep: Callable[[Any], U]) -> list[U]:
+    def listed(self, config: Any, keep: Callable[[Any], U], **options: Any) -> list[U]:
         """Apply `keep` to each listed tuple. The listing is read to its end, since it may hold the saver's lock."""
 
         async def collect(tuples: AsyncIterator[Any]) -> list[U]:
             return [keep(one) async for one in tuples]
 
         return self._sync_or_async(
-            "list", lambda call: list(map(keep, call(config))), lambda call: collect(call(config))
+            "list", lambda call: list(map(keep, call(config, **options))), lambda call: collect(call(config, **options))
         )
 
     @contextmanager

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from langgraph_compat.serde import upstream
 from langgraph_compat.transfer.sources.calling import Caller
+from langgraph_compat.wire.records import Address
 
 T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
 _PACKAGES = "langgraph.checkpoint."
-# The Redis saver's `list` stops at this many checkpoints, and does not say that there are more.
-REDIS_LISTS = 10_000
+# What the Redis saver stores in place of empty text.
+_REDIS_EMPTY = ("__empty__", "00000000-0000-0000-0000-000000000000")
 
 
 class Position(NamedTuple):
@@ -55,6 +56,28 @@ def thread_ids(caller: Caller) -> list[Any] | None:
         return None
 
     return _optional(ask) if is_published(caller.saver) else None
+
+
+def addresses(caller: Caller) -> list[Address] | None:
+    """Every checkpoint in Redis, by its keys. Its search stops at 10,000 or at a timeout, and reports neither."""
+    saver = caller.saver
+
+    def ask() -> list[Address]:
+        client, prefix = saver.checkpoints_index.client, saver.checkpoints_index.schema.index.prefix.rstrip(":")
+        fields = "thread_id", "checkpoint_ns", "checkpoint_id"
+        paths = [f"$.{name}" for name in fields]
+
+        async def fetch() -> list[Any]:
+            return [await client.json().get(key, *paths) async for key in client.scan_iter(f"{prefix}:*", 1000)]
+
+        if caller.is_async:
+            found = caller.wait(fetch)
+        else:
+            found = [client.json().get(key, *paths) for key in client.scan_iter(f"{prefix}:*", 1000)]
+        rows = ([document[path][0] for path in paths] for document in found if document)
+        return [Address(*("" if part in _REDIS_EMPTY else part for part in row)) for row in rows]
+
+    return _optional(ask) if is_published(saver) and package_of(saver) == "redis" else None
 
 
 def positions(caller: Caller, thread_id: Any) -> list[Position] | None:

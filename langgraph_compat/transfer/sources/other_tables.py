@@ -1,4 +1,4 @@
-"""Tables that official savers made in another shape: `ShallowPostgresSaver`'s, and those keyed by `thread_ts`."""
+"""Checkpoint tables in another shape: `ShallowPostgresSaver`'s, Agent Server's, and those keyed by `thread_ts`."""
 
 import uuid
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from sqlalchemy import Text, cast, column, null, select, table
+from sqlalchemy import FromClause, Text, Uuid, cast, column, null, select, table
 
 from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
@@ -16,11 +16,12 @@ from langgraph_compat.db.schema import OtherTablesError
 from langgraph_compat.db.sql import Row
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import DamagedDataError, RefusedError
-from langgraph_compat.transfer.sources.base import Source, SourceThread
-from langgraph_compat.wire import codec, ids, postgres_document, sqlite_document
+from langgraph_compat.layouts.js.task_ids import is_uuid
+from langgraph_compat.transfer.sources.agent_server import assemble
+from langgraph_compat.transfer.sources.base import Source, SourceThread, with_sends
+from langgraph_compat.wire import ids, postgres_document, sqlite_document
 from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.records import (
-    TASKS,
     Address,
     Checkpoint,
     CheckpointRecord,
@@ -38,27 +39,41 @@ def source_for(db: Database, allow_pickle: bool) -> Source | None:
     try:
         db.call(lambda: db.read(lambda _: None))
     except OtherTablesError as found:
-        return _Shallow(db, found) if found.shape == "shallow" else _ThreadTs(db, found, allow_pickle)
+        kinds: dict[str, type[_OtherTables]] = {
+            "shallow": _Shallow,
+            "thread_ts": _ThreadTs,
+            "agent_server": _AgentServer,
+        }
+        return kinds[found.shape](db, found, allow_pickle)
     return None
 
 
-def _of_thread(tables: Tables, name: str, *wanted: str | None) -> Any:
+def _in_thread(found: FromClause, has_uuids: bool) -> Any:
+    return found.c.thread_id == cast(sql.text_param("thread"), Uuid) if has_uuids else sql.in_thread(found)
+
+
+def _of_thread(tables: Tables, has_uuids: bool, name: str, *wanted: str | None) -> Any:
     """Select a thread's rows. In `wanted`, None is a column that the table lacks, and `x::text` a document."""
     found = table(name, column("thread_id"), schema=tables.schema)
     cells = (
         null() if cell is None else cast(column(cell[:-6]), Text) if cell.endswith("::text") else column(cell)
         for cell in wanted
     )
-    return select(*(cell.label(f"c{n}") for n, cell in enumerate(cells))).select_from(found).where(sql.in_thread(found))
+    return (
+        select(*(cell.label(f"c{n}") for n, cell in enumerate(cells)))
+        .select_from(found)
+        .where(_in_thread(found, has_uuids))
+    )
 
 
-def _thread_ids(tables: Tables, only_one: bool) -> Any:
-    statement = select(tables.checkpoints.c.thread_id).distinct().order_by(tables.checkpoints.c.thread_id)
-    return statement.where(sql.in_thread(tables.checkpoints)) if only_one else statement
+def _thread_ids(tables: Tables, has_uuids: bool, only_one: bool) -> Any:
+    statement = select(cast(tables.checkpoints.c.thread_id, Text)).distinct()
+    return statement.where(_in_thread(tables.checkpoints, has_uuids)) if only_one else statement
 
 
 class _OtherTables(Source):
-    def __init__(self, db: Database, found: OtherTablesError) -> None:
+    def __init__(self, db: Database, found: OtherTablesError, allow_pickle: bool) -> None:
+        self._allow_pickle, self._has_uuids = allow_pickle, found.shape == "agent_server"
         self._db, self._tables, self._columns = db, found.tables, found.columns
         self.description = db.connector.description
 
@@ -73,13 +88,13 @@ class _OtherTables(Source):
     def _rows(self, conn: Connection, thread_id: str, name: str, *wanted: str) -> list[Row]:
         held = self._columns.get(name, set())
         cells = (cell if cell.removesuffix("::text") in held else None for cell in wanted)
-        return conn.run(_of_thread, name, *cells, thread=thread_id) if held else []
+        return conn.run(_of_thread, self._has_uuids, name, *cells, thread=thread_id) if held else []
 
     def thread_ids(self) -> Iterable[str]:
-        return [row[0] for row in self._in_snapshot(lambda conn: conn.run(_thread_ids, False))]
+        return sorted(row[0] for row in self._in_snapshot(lambda conn: conn.run(_thread_ids, self._has_uuids, False)))
 
     def has_thread(self, thread_id: str) -> bool:
-        return bool(self._in_snapshot(lambda conn: conn.run(_thread_ids, True, thread=thread_id)))
+        return bool(self._in_snapshot(lambda conn: conn.run(_thread_ids, self._has_uuids, True, thread=thread_id)))
 
 
 class _Shallow(_OtherTables):
@@ -109,7 +124,7 @@ class _Shallow(_OtherTables):
             applied = [write for at, group in groups if at < checkpoint.id for write in in_order(group)]
             own = in_order(writes[namespace].get(checkpoint.id, []))
             record = CheckpointRecord(
-                address, None, _with_sends(checkpoint, applied, thread), metadata_of(metadata), own
+                address, None, with_sends(checkpoint, applied, thread), metadata_of(metadata), own
             )
             later = (
                 LooseWrites(Address(*address[:2], at), in_order(group)) for at, group in groups if at > checkpoint.id
@@ -119,15 +134,42 @@ class _Shallow(_OtherTables):
         return thread
 
 
-def _with_sends(checkpoint: Checkpoint, applied: list[Write], thread: SourceThread) -> Checkpoint:
-    """The checkpoint with its Sends, which before format 4 are only in its parent's writes."""
-    sends = [write.value for write in applied if write.channel == TASKS]
-    if checkpoint.v >= 4 or not sends:
-        return checkpoint
-    if not all(codec.is_readable(send.tag) for send in sends):
-        thread.losses.add(TASKS, "encrypted Sends of a format below 4; finish the run, or give the saver as the source")
-        return checkpoint
-    return Checkpoint(checkpoint.fields | {"pending_sends": list(map(codec.load, sends))}, checkpoint.channel_values)
+class _AgentServer(_OtherTables):
+    """The official tables with UUIDs for ids, and a table `thread` with each thread's metadata."""
+
+    def __init__(self, db: Database, found: OtherTablesError, allow_pickle: bool) -> None:
+        super().__init__(db, found, allow_pickle)
+        named = self._in_snapshot(lambda conn: conn.admin.columns(["thread"]))
+        self._columns = {**self._columns, "thread": {row[1] for row in named}}
+
+    def has_thread(self, thread_id: str) -> bool:
+        return is_uuid(thread_id) and super().has_thread(thread_id)
+
+    def read(self, thread_id: str) -> SourceThread:
+        def fetch(conn: Connection) -> list[list[Row]]:
+            place = "checkpoint_ns", "checkpoint_id::text"
+            checkpoint = "parent_checkpoint_id::text", "checkpoint::text", "metadata::text"
+            write = "task_path", "task_id::text", "idx", "channel", "type", "blob"
+            return [
+                self._rows(conn, thread_id, "checkpoints", *place, *checkpoint),
+                self._rows(conn, thread_id, "checkpoint_blobs", place[0], "channel", "version", "type", "blob"),
+                self._rows(conn, thread_id, "checkpoint_writes", *place, *write),
+                self._rows(conn, thread_id, "thread", "metadata::text"),
+            ]
+
+        checkpoints, blob_rows, write_rows, threads = self._in_snapshot(fetch)
+        blobs = {tuple(row[:3]): serialized_of(*row[3:]) for row in blob_rows}
+        records, writes = [], defaultdict[Address, list[Write]](list)
+        for namespace, checkpoint_id, task_path, *rest in write_rows:
+            writes[Address(thread_id, namespace, checkpoint_id)].append(write_of(task_path or "", *rest))
+        for namespace, checkpoint_id, parent_id, document, metadata in checkpoints:
+            versions = metadata_of(document).get("channel_versions") or {}
+            keys = ((namespace, name, postgres_document.version_key(version)) for name, version in versions.items())
+            checkpoint = postgres_document.from_rows(document, [(key[1], blobs[key]) for key in keys if key in blobs])
+            address = Address(thread_id, namespace, checkpoint_id)
+            records.append(CheckpointRecord(address, parent_id, checkpoint, metadata_of(metadata)))
+        own = metadata_of(threads[0][0]) if threads else {}
+        return assemble(SourceThread([], Losses(thread_id)), records, writes, own, self._allow_pickle)
 
 
 _PICKLE = b"\x80"
@@ -136,10 +178,6 @@ _RERUN = "a write of a task that had finished; today's LangGraph names tasks oth
 
 class _ThreadTs(_OtherTables):
     """SQLite files of LangGraph before 0.2. They have no subgraphs, and hold JSON or, at first, pickles."""
-
-    def __init__(self, db: Database, found: OtherTablesError, allow_pickle: bool) -> None:
-        super().__init__(db, found)
-        self._allow_pickle = allow_pickle
 
     def read(self, thread_id: str) -> SourceThread:
         def fetch(conn: Connection) -> list[list[Row]]:
@@ -196,8 +234,11 @@ def _checkpoint_id(thread_ts: str) -> str:
             f"The thread_ts {thread_ts[:60]!r} is neither a time nor a checkpoint id. Correct or delete the row."
         ) from None
     whole = made.replace(microsecond=0, tzinfo=made.tzinfo or UTC)
-    minted = ids.mint(round(whole.timestamp()) * 10**9 + made.microsecond * 1000)
-    return minted[:19] + str(uuid.uuid5(uuid.NAMESPACE_OID, thread_ts))[19:]
+    return checkpoint_id_for(thread_ts, round(whole.timestamp()) * 10**9 + made.microsecond * 1000)
+
+
+def checkpoint_id_for(name: str, unix_ns: int) -> str:
+    return ids.mint(unix_ns)[:19] + str(uuid.uuid5(uuid.NAMESPACE_OID, name))[19:]
 
 
 def _in_current_format(stored: Serialized, address: Address) -> Checkpoint:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import ormsgpack
@@ -99,25 +100,59 @@ class SaverSource(Source):
         self._ids: dict[str, Any] = {}
         self._seen: dict[Serialized, Serialized] = {}
 
+    @cached_property
+    def _stored(self) -> dict[str, list[Address]] | None:
+        """The checkpoints of each thread, where the saver's storage shows them more surely than its `list`."""
+        if (found := known_savers.addresses(self._plain)) is None:
+            return None
+        return {thread_id: list(own) for thread_id, own in groupby(sorted(found), lambda address: address.thread_id)}
+
     def thread_ids(self) -> Iterable[str]:
-        if (found := known_savers.thread_ids(self._plain)) is None:
-            try:
-                found = self._plain.listed(None, lambda one: one.config["configurable"]["thread_id"])
-            except NotImplementedError:
-                raise InvalidInputError(f"{self.description} cannot list its threads. Give `thread_ids`.") from None
-            if self._may_be_cut(len(found)):
-                raise InvalidInputError(
-                    f"{self.description} lists only {len(found):,} checkpoints, so it cannot name all its threads. "
-                    "Give `thread_ids`."
-                )
+        if (found := self._stored or known_savers.thread_ids(self._plain)) is None:
+            return self._listed_thread_ids()
         self._ids = {str(thread_id): thread_id for thread_id in found}
         return sorted(self._ids)
 
-    def _may_be_cut(self, count: int) -> bool:
-        return count == known_savers.REDIS_LISTS and known_savers.package_of(self._plain.saver) == "redis"
+    def _listed_thread_ids(self) -> list[str]:
+        """A listing can be cut with no error, which shows in a checkpoint that `get_tuple` gives and it lacks."""
+        parents = self._lineage()
+        wanted = {*filter(None, parents.values()), *(Address(address.thread_id, "", "") for address in parents)}
+        found = (self._plain.call("get_tuple", self._config(*address)) for address in wanted - parents.keys())
+        unlisted = {self._place(one.config) for one in found if one} - parents.keys()
+        # A checkpoint that was stored after the first listing is in the second.
+        if unlisted and unlisted - self._lineage().keys():
+            raise InvalidInputError(
+                f"{self.description} lists only some of its checkpoints, so it may not name all its threads. "
+                "Give `thread_ids`."
+            )
+        return sorted(self._ids)
+
+    def _lineage(self) -> dict[Address, Address | None]:
+        """The parent of each listed checkpoint of any thread. Each page is followed by the one before it."""
+
+        def keep(one: CheckpointTuple) -> tuple[Address, Address | None]:
+            address = self._place(one.config)
+            parent_id = one.parent_config["configurable"].get("checkpoint_id") if one.parent_config else None
+            return address, address._replace(checkpoint_id=parent_id) if parent_id else None
+
+        try:
+            parents = page = dict(self._plain.listed(None, keep))
+        except NotImplementedError:
+            raise InvalidInputError(f"{self.description} cannot list its threads. Give `thread_ids`.") from None
+        with suppress(NotImplementedError):
+            while page:
+                oldest = self._config(*min(page, key=lambda address: address.checkpoint_id))
+                page = {key: up for key, up in self._plain.listed(None, keep, before=oldest) if key not in parents}
+                parents |= page
+        return parents
+
+    def _place(self, config: Any) -> Address:
+        place = config["configurable"]
+        self._ids[str(place["thread_id"])] = place["thread_id"]
+        return Address(str(place["thread_id"]), place.get("checkpoint_ns") or "", place.get("checkpoint_id") or "")
 
     def _config(self, thread_id: str, namespace: str | None = None, checkpoint_id: str | None = None) -> Any:
-        given = {"checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
+        given = {"checkpoint_ns": namespace, "checkpoint_id": checkpoint_id or None}
         place = {key: part for key, part in given.items() if part is not None}
         return {"configurable": {"thread_id": self._ids.get(thread_id, thread_id), **place}}
 
@@ -147,30 +182,30 @@ class SaverSource(Source):
         )
 
     def _listed(self, thread_id: str) -> _Records:
-        def keep(one: CheckpointTuple) -> tuple[CheckpointRecord, bool] | None:
-            named = str(one.config["configurable"]["thread_id"])
-            if named != thread_id and named.casefold() == thread_id.casefold():
-                return None  # another thread, which a search that ignores case has found
-            return self._record(thread_id, one), one.pending_writes is not None
+        """The thread as `get_tuple` gives it, since that is what a graph reads. `list` may decode otherwise."""
 
-        listed = self._caller.listed(self._config(thread_id), keep)
-        if self._may_be_cut(len(listed)):
-            raise RefusedError(
-                f"The source lists only {len(listed):,} of its checkpoints. Prune it there, and copy it again."
+        def keep(one: CheckpointTuple) -> Address | None:
+            named, *place = self._place(one.config)
+            # A search that ignores case also finds other threads.
+            return (
+                None if named != thread_id and named.casefold() == thread_id.casefold() else Address(thread_id, *place)
             )
+
+        listed = set(filter(None, self._caller.listed(self._config(thread_id), keep)))
         records: _Records = {}
-        for record, has_writes in filter(None, listed):
-            records[record.address] = record if has_writes else self._fetched(*record.address) or record
-        # A listing may stop at a page's end, and the parents lead to the rest.
-        unvisited = list(records.values())
+        unvisited = [*listed, *(self._stored or {}).get(thread_id, ())]
         while unvisited:
-            parent = _parent(unvisited.pop())
-            if parent is None or parent in records:
+            if (address := unvisited.pop()) in records:
                 continue
             # A saver without history gives its latest for any id.
-            if (found := self._fetched(*parent)) and found.address == parent:
-                records[parent] = found
-                unvisited.append(found)
+            if (found := self._fetched(*address)) and found.address == address:
+                records[address] = found
+                unvisited += filter(None, [_parent(found)])  # a listing may stop at a page's end
+            elif found and address in listed:
+                raise RefusedError(
+                    "The source's `get_tuple` does not give the checkpoints that it lists. Have it find a checkpoint "
+                    "by its `checkpoint_id`."
+                )
         return dict(sorted(records.items()))
 
     def _fetched(self, thread_id: str, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:

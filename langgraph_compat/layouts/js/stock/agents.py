@@ -12,7 +12,7 @@ from langgraph_compat.layouts.js.stock.values import Edits
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import AGENT_MARK_VERSION, MARK, TRACE, Language, other
 from langgraph_compat.wire.records import RESUME, TASKS, Checkpoint, Metadata, Serialized, Value, Write
-from langgraph_compat.wire.triggers import BRANCH_PREFIX, is_unseen
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, JS_BARRIER, is_unseen
 
 T = TypeVar("T")
 
@@ -82,6 +82,13 @@ class Agent(Naming):
         named["channel_versions"] = {name: v for name, v in named["channel_versions"].items() if name not in dropped}
         return named, {name: value for name, value in kept.items() if name not in dropped}
 
+    def checkpoint(self, checkpoint: Checkpoint, to: Language) -> Checkpoint:
+        if to == "python" and codec.load(checkpoint.channel_values.get(TASKS)) == [JS_BARRIER]:
+            versions = {name: v for name, v in checkpoint.channel_versions.items() if name != TASKS}
+            held = {name: value for name, value in checkpoint.channel_values.items() if name != TASKS}
+            checkpoint = Checkpoint({**checkpoint.fields, "channel_versions": versions}, held)
+        return super().checkpoint(checkpoint, to)
+
     def writes(self, writes: Iterable[Write], to: Language) -> tuple[Write, ...]:
         writes = tuple(writes)
         own = {write.task_id: Agent(edits_in(write.value)) for write in writes if write.channel == EDITS}
@@ -116,8 +123,8 @@ class Agent(Naming):
             return values.unwrapped(value, partial(values.with_edits, edits=self._edits))
         if channel == MESSAGES:
             return values.unwrapped(value, partial(values.without_edits, restore=bool(self._edits)))
-        if fields := differences.FIELDS.get(self.channel(channel, "python")):
-            return values.respelled(value, fields, to)
+        if (name := self.channel(channel, "python")) in differences.FIELDS:
+            return values.unwrapped(value, partial(values.reshaped, channel=name, to=to))
         return super().converted(channel, value, to)
 
     def state(self, state: Any, to: Language) -> Any:
@@ -154,19 +161,35 @@ def respell_request(interrupt: dict[str, Any], node: str, to: Language) -> None:
         interrupt["value"] = values.respelled(interrupt["value"], differences.REQUEST, to)
 
 
-def pause_losses(
+def lacks(language: Language, channel: str) -> bool:
+    """Whether the channel triggers a stock node that this language's agent does not have."""
+    return any(fnmatchcase(channel, BRANCH_PREFIX + node) for node in differences.NODES_ONLY_IN.of(other(language)))
+
+
+def state_losses(naming: Naming, checkpoint: Checkpoint, to: Language) -> Iterator[tuple[str, str]]:
+    """The channel and the reason for each value of a middleware that `to` does not have."""
+    for node, patterns in differences.STATE_ONLY_IN.of(other(to)).items() if isinstance(naming, Agent) else ():
+        for channel, value in checkpoint.channel_values.items() if node in checkpoint.versions_seen else ():
+            if any(fnmatchcase(channel, pattern) for pattern in patterns) and codec.load(value):
+                yield channel, f"the state of {node.partition('.')[0]}, which the other agent lacks"
+
+
+def agent_losses(
     naming: Naming, checkpoint: Checkpoint, writes: Iterable[Write], to: Language
 ) -> Iterator[tuple[str, str]]:
-    """The channel and the reason for each next task that `to` would skip or get wrong. Takes the JS form."""
+    """The channel and the reason for each value or next task that `to` would skip or get wrong. Takes the JS form."""
     if not isinstance(naming, Agent):
         return
+    yield from state_losses(naming, checkpoint, to)
     writes, held = tuple(writes), checkpoint.channel_values
     next_channels = {write.channel for write in writes}
     next_channels |= {name for name in held if is_unseen(checkpoint, name.removeprefix(BRANCH_PREFIX), name)}
     for channel in sorted(name for name in next_channels if name.startswith(BRANCH_PREFIX)):
         node = channel.removeprefix(BRANCH_PREFIX)
-        if any(fnmatchcase(node, pattern) for pattern in differences.NODES_ONLY_IN.of(other(to))):
+        if lacks(to, channel):
             yield channel, f"a run that stopped at {node!r}, a node that the other agent lacks; {_GO_ON}"
+        elif node == differences.LOAD_SKILLS and to == "python" and not _has_skills(held):
+            yield channel, f"a run that stopped at {node!r} with no skills loaded, too late for Python; {_GO_ON}"
     if to == "python":
         sends = [*(codec.load(held.get(TASKS)) or ()), *(codec.load(w.value) for w in writes if w.channel == TASKS)]
         inputs = [send.get("args") for send in sends if type(send) is dict and send.get("node") == TOOLS]
@@ -182,6 +205,11 @@ def pause_losses(
 
 
 _GO_ON = "let the side that stopped it take the next step"
+
+
+def _has_skills(held: Mapping[str, Value]) -> bool:
+    names = differences.SKILLS, differences.KEYS[differences.SKILLS]
+    return any(type(codec.load(held.get(name))) is list for name in names)
 
 
 def _is_review(write: Write, writes: tuple[Write, ...]) -> bool:

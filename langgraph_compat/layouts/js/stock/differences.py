@@ -29,7 +29,10 @@ NODES = {
     "TodoListMiddleware.after_model": "todoListMiddleware.after_model",
     "PatchToolCallsMiddleware.before_agent": "patchToolCallsMiddleware.before_agent",
     "_ParentNotifierMiddleware.after_agent": "parentNotifierMiddleware.after_agent",
+    **{f"AsyncSubAgentMiddleware{hook}": f"asyncSubAgentMiddleware{hook}" for hook in HOOKS[:3]},
 }
+# JS loads the skills in this node, and Python in an earlier one.
+LOAD_SKILLS = "SkillsMiddleware.before_model"
 # Here and below, `*` stands for any text.
 SAME_NODES = (
     REVIEW,
@@ -37,28 +40,55 @@ SAME_NODES = (
     "ModelCallLimitMiddleware.*_model",
     "ToolCallLimitMiddleware*.after_model",
     "MemoryMiddleware.before_agent",
+    "ModelRouterMiddleware.before_agent",
+    "PIIMiddleware[[]*].*_model",
+    LOAD_SKILLS,
 )
 NODES_ONLY_IN = PerLanguage(
     python=(
         "SkillsMiddleware.before_agent",
-        "AsyncSubAgentMiddleware.*",
         "RubricMiddleware.*",
         "ShellToolMiddleware.*",
         "ToolSearchMiddleware.*",
+        "NemotronPolicyNudgeMiddleware.*",
+        "FollowupDisciplineMiddleware.*",
+        "EntityResolutionGuardMiddleware.*",
+        "FinalAnswerGuardMiddleware.*",
     ),
     js=(
         "FilesystemMiddleware.before_agent",
         "ModelCallLimitMiddleware.after_agent",
         "ToolCallLimitMiddleware*.after_agent",
-        "asyncSubAgentMiddleware.*",
         "forkTaskToolMiddleware.*",
         "AgentMemoryMiddleware.*",
         "CompletionCallbackMiddleware.*",
         "PIIRedactionMiddleware.*",
     ),
 )
+# The state of the middleware that only one language has, by one of its nodes.
+STATE_ONLY_IN = PerLanguage[Mapping[str, tuple[str, ...]]](
+    python={
+        "RubricMiddleware.before_agent": ("rubric", "_rubric_*", "_active_rubric", "_current_grading_run_id"),
+        "ToolSearchMiddleware.before_agent": ("tool_search_loaded",),
+        "NemotronPolicyNudgeMiddleware.before_model": ("nemotron_*",),
+    },
+    js={
+        "AgentMemoryMiddleware.before_agent": ("userMemory", "projectMemory"),
+        "CompletionCallbackMiddleware.after_agent": ("callbackThreadId",),
+    },
+)
 
+SKILLS = "skills_metadata"
+ASYNC_TASKS = "async_tasks"
+# Python keeps the route as an object of this class, and JS as its fields.
+ROUTE = PerLanguage("model_route", "modelRoute")
+ROUTE_CLASS = ("langchain_core.decisions.types", "ChoiceAnswer")
 KEYS = {
+    SKILLS: "skillsMetadata",
+    "pinned_skills": "pinnedSkills",
+    "_skill_tools_disclosed": "_skillToolsDisclosed",
+    ASYNC_TASKS: "asyncTasks",
+    ROUTE.python: ROUTE.js,
     "thread_model_call_count": "threadModelCallCount",
     "thread_tool_call_count": "threadToolCallCount",
     "memory_contents": "memoryContents",
@@ -86,7 +116,22 @@ REQUEST: Fields = {
 }
 ANSWER: Fields = {"decisions": ("decisions", {"edited_action": "editedAction"})}
 # By the channel's Python name.
-FIELDS = {"_summarization_event": SUMMARY, "__resume__": ANSWER}
+FIELDS: Mapping[str, Fields] = {
+    "_summarization_event": SUMMARY,
+    "__resume__": ANSWER,
+    SKILLS: {"allowed_tools": "allowedTools"},
+    # These are the fields of each task, which the channel holds by its id.
+    ASYNC_TASKS: {
+        "task_id": "taskId",
+        "agent_name": "agentName",
+        "thread_id": "threadId",
+        "run_id": "runId",
+        "superseded_run_ids": "supersededRunIds",
+        "created_at": "createdAt",
+        "last_checked_at": "checkedAt",
+        "last_updated_at": "updatedAt",
+    },
+}
 
 # The Send of one tool call. JS has `{CALL: call}`, and Python `[call]`. In `create_react_agent`, JS adds the
 # state's keys, and Python has `{"__type": CALL_WITH_STATE, "tool_call": call, "state": state}`.

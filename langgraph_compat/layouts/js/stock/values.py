@@ -7,7 +7,16 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeAlias
 
-from langgraph_compat.layouts.js.stock.differences import CALL, CALL_WITH_STATE, FILE_TIMES, FILE_TYPE, Fields
+from langgraph_compat.layouts.js.stock.differences import (
+    ASYNC_TASKS,
+    CALL,
+    CALL_WITH_STATE,
+    FIELDS,
+    FILE_TIMES,
+    FILE_TYPE,
+    SKILLS,
+    Fields,
+)
 from langgraph_compat.wire.language import Language
 from langgraph_compat.wire.values import OVERWRITE
 
@@ -32,6 +41,24 @@ def respelled(value: Any, fields: Fields, to: Language) -> Any:
         name, inner = changes.get(key, (key, {}))
         result[name] = respelled(item, inner, to) if inner else item
     return result
+
+
+def reshaped(value: Any, channel: str, to: Language) -> Any:
+    """A value of a channel in `FIELDS`. Python gets the fields that it requires and JS may leave out."""
+
+    def record(item: Any) -> Any:
+        item = respelled(item, FIELDS[channel], to)
+        if to == "js" or type(item) is not dict:
+            return item
+        if channel == ASYNC_TASKS:
+            return dict.fromkeys(("last_checked_at", "last_updated_at"), item.get("created_at")) | item
+        return {"license": None, "compatibility": None, "metadata": {}, "allowed_tools": []} | item
+
+    if channel == ASYNC_TASKS and type(value) is dict:
+        return {task_id: record(task) for task_id, task in value.items()}
+    if channel == SKILLS and type(value) is list:
+        return list(map(record, value))
+    return respelled(value, FIELDS[channel], to)
 
 
 def unwrapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -35,7 +35,7 @@ def identities(entries: Sequence[MessageEntry]) -> list[Hashable]:
     for entry in entries:
         if entry.id is None:
             counts[entry.content_key] += 1
-        found.append(entry.id or (entry.content_key, counts[entry.content_key]))
+        found.append(entry.key or (entry.content_key, counts[entry.content_key]))
     return found
 
 
@@ -95,7 +95,7 @@ class Branch:
         """Writes are small and explain most messages. States are large, so they are read only for the rest."""
         if not wanted:
             return []
-        later_ids = cache(lambda: {rank: entry.id for entry, rank in _ranked(held.entry for held in among)})
+        later_ids = cache(lambda: {rank: entry.key for entry, rank in _ranked(held.entry for held in among)})
         held_at = partial(self._held_at, later_ids)
         high, span = max(held.until for held in wanted), 4 * len(wanted) + 16
         # A page's messages are close together, so the search starts at a checkpoint that has none of them yet.
@@ -124,11 +124,11 @@ class Branch:
                 entries_written, overwrites = update_of(self.thread, self.channel, write.value)
                 # A write that replaces the list repeats old messages, so it dates none.
                 for entry in () if overwrites or any(e.is_removal for e in entries_written) else entries_written:
-                    if entry.id is None:
+                    if entry.key is None:
                         by_content[entry.content_key].append(following)
                     else:
-                        by_id[entry.id] = min(following, by_id.get(entry.id, following))
-        found = {at: by_id[entry.id] for at, entry in enumerate(entries) if entry.id in by_id}
+                        by_id[entry.key] = min(following, by_id.get(entry.key, following))
+        found = {at: by_id[entry.key] for at, entry in enumerate(entries) if entry.key in by_id}
         # The reducer gives an id to a message that was written without one.
         alike = defaultdict[Hashable, list[int]](list)
         for at, entry in enumerate(entries if by_content else ()):

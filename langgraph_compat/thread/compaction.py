@@ -23,12 +23,12 @@ def _opening(entries: list[MessageEntry]) -> list[MessageEntry]:
 
 def _shared(entries: list[MessageEntry], others: list[MessageEntry]) -> list[bool]:
     """Whether each entry is among the others. A snapshot can give an id to a message that had none."""
-    ids, own = {other.id for other in others} - {None}, {entry.id for entry in entries} - {None}
-    has_unnamed = any(entry.id is None for entry in (*entries, *others))
-    rest = Counter(other.content_key for other in others if has_unnamed and other.id not in own)
+    ids, own = {other.key for other in others} - {None}, {entry.key for entry in entries} - {None}
+    has_unnamed = any(entry.key is None for entry in (*entries, *others))
+    rest = Counter(other.content_key for other in others if has_unnamed and other.key not in own)
     found = []
     for entry in reversed(entries):
-        if not (is_shared := entry.id in ids) and rest and (is_shared := rest[entry.content_key] > 0):
+        if not (is_shared := entry.key in ids) and rest and (is_shared := rest[entry.content_key] > 0):
             rest[entry.content_key] -= 1
         found.append(is_shared)
     return found[::-1]
@@ -54,8 +54,8 @@ class Whole:
         spared, removed = cut
         front = _shared([held.entry for held in self.held[: len(spared) + 1]], spared)
         at = max((at + 1 for at, is_spared in enumerate(front) if is_spared), default=0)
-        known = {held.entry.id for held in self.held} - {None}
-        self.held[at:at] = [held for held in removed if held.entry.id not in known]
+        known = {held.entry.key for held in self.held} - {None}
+        self.held[at:at] = [held for held in removed if held.entry.key not in known]
         return True
 
     def complete(self) -> list[Held]:
@@ -100,8 +100,9 @@ class Whole:
             names = identities(before)
             if removed:
                 yield before[: gone[0]], [Held(before[at], names[at], place - 1) for at in removed]
-            elif any(before[at].is_summary for at in gone) or all(
-                entry.is_system for entry, is_staying in zip(before, stays, strict=True) if is_staying
+            elif not any(entry.is_summary for entry in after) and (
+                any(before[at].is_summary for at in gone)
+                or all(entry.is_system for entry, is_staying in zip(before, stays, strict=True) if is_staying)
             ):
                 return  # clearing the chat, or deleting its summary, deletes all that came before
         if stub := stubs.get(branch.ids[floor]):
@@ -111,10 +112,10 @@ class Whole:
     def _compacted(
         self, place: int, before: list[MessageEntry], after: list[MessageEntry], gone: list[int]
     ) -> list[int]:
-        """Those of a step's removals that stay in the conversation. docs/finding-threads.md states this rule."""
+        """Those of a step's removals that stay in the conversation. docs/conversations.md states this rule."""
         is_old = _shared(after, before)
         if any(entry.is_summary and not old for entry, old in zip(after, is_old, strict=True)):
-            return gone
+            return [] if all(before[at].is_summary for at in gone) else gone  # to reword a summary replaces it
         oldest = [at for offset, at in enumerate(gone) if at == gone[0] + offset]
         spared = sum(not entry.is_system for entry in before[: gone[0]])
         replacements = len(list(takewhile(lambda old: not old, is_old[gone[0] :])))
@@ -140,7 +141,7 @@ class Whole:
                 f"The earlier messages of thread {thread.thread_id!r}, a write of checkpoint {stub!r}, are missing or "
                 "damaged. Restore them from a backup, or delete that checkpoint's row to go on without them."
             ) from None
-        return ahead, [Held(entry, entry.id, -1) for entry in self.times]
+        return ahead, [Held(entry, entry.key, -1) for entry in self.times]
 
     def packed(self, *, even_if_empty: bool) -> bytes | None:
         """What a stub stores of `held`: the messages that the state lacks, and the number of others ahead of them."""

@@ -26,8 +26,9 @@ def _window(whole: Whole, full: bool, before: str | None, limit: int | None) -> 
     """Enough of the conversation for a page, with the page's start and end in it."""
     while True:
         found = [held for held in whole.held if held.entry.id or held.entry.messages]
-        cursors = [_cursor(held, at) for at, held in enumerate(found)]
-        end = len(found) if before is None else cursors.index(before) if before in cursors else 0
+        cursors = {held.entry.id: at for at, held in enumerate(found)}
+        cursors |= {_cursor(held, at): at for at, held in enumerate(found)}
+        end = len(found) if before is None else cursors.get(before, 0)
         start = 0 if limit is None else max(0, end - limit)
         # A cursor that counts from the oldest message is right only once all are there.
         is_settled = start > whole.unsettled and all(held.entry.id for held in found[start : end + 1])
@@ -40,7 +41,7 @@ def _window(whole: Whole, full: bool, before: str | None, limit: int | None) -> 
 
 
 def _cursor(held: Held, at: int) -> str:
-    return held.entry.id or f"#{at}"
+    return held.entry.key or f"#{at}"
 
 
 def _fork_point(branch: Branch, page: Sequence[Held], places: Sequence[int], at: int) -> str | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgpack
+from xxhash import xxh3_64_hexdigest
 
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.thread.deltas import whole_value
@@ -66,6 +67,13 @@ class MessageEntry:
     def id(self) -> str | None:
         found = self._shallow_fields.get("id")
         return found if found and type(found) is str else None
+
+    @cached_property
+    def key(self) -> str | None:
+        """The id, made unique for a summary, which in LangGraph.js has that of the first message that it replaces."""
+        if not (self.id and self.is_summary):
+            return self.id
+        return f"{self.id}#{xxh3_64_hexdigest(self.messages[0]['text'].encode(errors='replace'))}"
 
     @property
     def is_removal(self) -> bool:

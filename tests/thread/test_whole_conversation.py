@@ -15,6 +15,7 @@ from fixtures.python.scenarios import chain, encrypting
 from langgraph_compat import SQLSaver, copy_threads, export_archive, import_archive
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
 from langgraph_compat.thread.thread import Thread
+from tests.js import agents, sides
 from tests.maintenance.test_erasure import occurrences
 from tests.support import cli, goldens, official_saver, run_sql
 from tests.support.echoing import EchoModel, said, summarizing, talk
@@ -126,6 +127,7 @@ DELETIONS = {
     "by an input": (caller_that(lambda ids: list(map(RemoveMessage, ids[:3])), "input"), said(range(3))),
     "by a Command": (caller_that(lambda ids: list(map(RemoveMessage, ids[:3])), "command"), said(range(3))),
     "the summary": (caller_that(lambda ids: [RemoveMessage(ids[0])]), SUMMARIZED),
+    "the summary reworded": (caller_that(lambda ids: [HumanMessage("brief", id="s", name="summary")]), ["in short"]),
     "overwritten": (caller_that(lambda ids: Overwrite([HumanMessage("anew")])), EVERYTHING),
     "redacted": (caller_that(lambda ids: [SystemMessage("redacted", id=ids[1])]), ["question 2."]),
     "the newest by a node": (node_that(lambda ids: [RemoveMessage(ids[-1])]), ["Re: question 3."]),
@@ -194,6 +196,9 @@ def test_invoking_from_fork_from_replaces_the_message_and_what_follows(database,
             agent.invoke({"messages": [("user", f"question {turn}.")]}, start(at))
             assert whole(saver) == said([*range(at // 2), turn])
         assert saver.list_threads()[0].title == "question 21."
+        saver.copy_thread("t", "u", at=start(0)["configurable"]["checkpoint_id"])
+        agent.invoke({"messages": ["question 30."]}, {"configurable": {"thread_id": "u"}})
+        assert whole(saver, "u") == said([30])
 
 
 def test_there_is_no_fork_point_that_would_also_replace_an_earlier_message():
@@ -216,6 +221,16 @@ def test_a_page_reads_few_states_and_a_wrong_cursor_is_named(monkeypatch):
             saver.get_messages("t", limit=-1)
 
 
+@sides.needs_node
+def test_langgraph_js_summarizes_and_goes_on_after_a_prune(sqlite_path):
+    with SQLSaver(sqlite_path, layout="js") as saver:
+        for turn in range(6):
+            agents.js_act(sqlite_path, "summary", "t", {"say": f"turn {turn}", "replies": ["reply"]})
+            assert turn != 3 or saver.apply_retention(keep_last=1).checkpoints
+        assert whole(saver) == [text for turn in range(6) for text in (f"turn {turn}", "reply")]
+        assert paged(saver, 1) == saver.get_messages("t", full=True) and saver.get_thread("t").title == "turn 0"
+
+
 @pytest.fixture
 def golden(database, kind):
     with SQLSaver(database) as saver:
@@ -232,8 +247,9 @@ def test_the_golden_travels_and_the_official_saver_continues_it(golden, kind, ma
         with SQLSaver(
             make_database("sqlite" if kind == "postgres" else "postgres"), layout=layout, serde=serde
         ) as saver:
-            copy_threads(imported, saver)
-            saver.copy_thread("t", "u")
+            copy_threads(imported, saver, layout=layout)
+            talk(summarizing(saver), [5])
+            saver.copy_thread("t", "u", at=saver.get_messages("t")[-2]["fork_from"])
             assert whole(saver, "u") == said(range(5)) and saver.verify() == []
     with official_saver(golden) as official, SQLSaver(golden) as saver:
         talk(summarizing(official), range(5, 9))

@@ -8,7 +8,7 @@ from langgraph_compat.thread import reviews
 from langgraph_compat.thread.branch import Branch, Held
 from langgraph_compat.thread.compaction import Whole
 from langgraph_compat.thread.messages import MESSAGES, MessageEntry, channel_in, entries_at
-from langgraph_compat.thread.thread import NotFoundError, Thread
+from langgraph_compat.thread.thread import NotFoundError, Thread, as_plain
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.triggers import NULL_TASK
 
@@ -98,3 +98,16 @@ def read(
     chat = [message for messages in described for message in messages]
     reviews.add(thread, record, branch.ids[max(0, min(places, default=0)) : None if pending else -1], chat)
     return [message for messages in described[start - first : end - first] for message in messages]
+
+
+def summary_beside(thread: Thread, record: CheckpointRecord) -> tuple[int, Any] | None:
+    """A deep agent's summary, which leaves the state whole: how many messages it stands for, and its content."""
+    stored = thread.checkpoint(record.checkpoint).channel_values
+    for channel in stored.keys() & {"_summarization_event", "_summarizationEvent"}:
+        match as_plain(thread.raw(channel, stored[channel])):
+            case {"cutoff_index": int(count), "summary_message": {"content": content}} | {
+                "cutoffIndex": int(count),
+                "summaryMessage": {"content": content},
+            }:
+                return count, content
+    return None

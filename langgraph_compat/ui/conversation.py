@@ -1,10 +1,11 @@
 """Messages arranged for reading: each tool call with its result, and an interrupt with the calls that it asks about."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langgraph_compat.thread.tasks import RunState, Task
+from langgraph_compat.thread.history import Step
+from langgraph_compat.thread.tasks import RunState
 
 Message = dict[str, Any]
 
@@ -34,6 +35,8 @@ class Call:
     # Why its arguments do not parse or, without a result, what its task raised.
     error: str | None = None
     is_waiting: bool = False
+    # The outcome of a call that ran, and whose result a new input then kept out of the state.
+    discarded: str | None = None
 
     @property
     def has_result(self) -> bool:
@@ -46,6 +49,8 @@ class Call:
             return "Invalid arguments", "failed"
         if known := _OUTCOMES.get(self.result["outcome"] if self.result else _FINAL.get(self.decision or "", "")):
             word, tone = known
+        elif known := _OUTCOMES.get(self.discarded or ""):
+            word, tone = f"{known[0]}, but its result was discarded", "interrupted"
         elif self.is_waiting:
             word, tone = "Waiting", "interrupted"
         else:
@@ -60,6 +65,8 @@ class Turn:
     calls: list[Call]
     # "summarized" or "trimmed", if the messages before this one left the state there.
     cut: str | None
+    # A deep agent's summary, which the model gets in place of the messages before this one.
+    summary: Any = None
 
     @property
     def parts(self) -> list[Call | dict[str, Any]]:
@@ -92,8 +99,8 @@ def _cut_at(messages: list[Message], index: int) -> str | None:
     return "trimmed" if is_first_kept else None
 
 
-def turns_of(messages: list[Message], pending: RunState, abandoned: Iterable[Task] = ()) -> list[Turn]:
-    """The messages, with each tool result under its call if that is among them. `abandoned` tasks give errors."""
+def turns_of(messages: list[Message], pending: RunState, abandoned: Sequence[Step]) -> list[Turn]:
+    """The messages, with each tool result under its call if that is among them. `abandoned` steps tell the rest."""
     turns: list[Turn] = []
     # Some providers number calls afresh in each message, so a result belongs to the latest with its id.
     unanswered: dict[str | None, Call] = {}
@@ -104,10 +111,12 @@ def turns_of(messages: list[Message], pending: RunState, abandoned: Iterable[Tas
         calls = list(_calls_of(message))
         unanswered.update((call.id, call) for call in calls)
         turns.append(Turn(index, message, calls, _cut_at(messages, index)))
-    raised = {str(call["id"]): task.error for task in abandoned if not task.finished for call in task.calls}
+    stopped = [task for step in abandoned for task in step.stopped if not task.finished]
+    raised = {str(call["id"]): task.error for task in stopped for call in task.calls}
+    discarded = {result["tool_call_id"]: result["outcome"] for step in abandoned for result in step.discarded}
     for call in (call for turn in turns for call in turn.calls):
         if not (call.has_result or call.is_invalid):
-            call.error = raised.get(str(call.id))
+            call.error, call.discarded = raised.get(str(call.id)), discarded.get(call.id)
     errors = {stop["task_id"]: stop["message"] for stop in pending.errors}
     waiting = {stop["task_id"] for stop in pending.interrupts}
     for task in pending.tasks:

@@ -12,7 +12,7 @@ from langgraph_compat.wire.records import Metadata
 
 # A cursor that starts so is among the threads that were found by their ids. No other cursor has a dot.
 _BY_ID = "id."
-_CHOICES = {"status": listing.STATUSES, "run": listing.RUN_STATES, "pinned": ("true",)}
+CHOICES = {"status": listing.STATUSES, "run": listing.RUN_STATES, "pinned": ("true",), "unanswered": ("true",)}
 
 
 class FilterError(InvalidInputError):
@@ -33,12 +33,13 @@ def _metadata(pairs: list[str]) -> Metadata:
 
 def query_of(given: dict[str, str], pairs: list[str]) -> ThreadQuery:
     """`given` has the parameters, and `pairs` each value of `meta`."""
-    for name, choices in _CHOICES.items():
+    for name, choices in CHOICES.items():
         if given.get(name, choices[0]) not in choices:
             raise FilterError(name, f"There is no {name} {given[name]!r}. Choose {', '.join(choices)} or none.")
     status, run = (cast(Any, given.get(name)) for name in ("status", "run"))
     search = given.get("q", "").strip() or None
-    return ThreadQuery("recent", _metadata(pairs) or None, status, search, run=run, pinned="pinned" in given)
+    query = ThreadQuery("recent", _metadata(pairs) or None, status, search, run=run)
+    return query._replace(pinned="pinned" in given, unanswered="unanswered" in given)
 
 
 def page(db: Database, query: ThreadQuery, key: "Key | None", after: str | None, limit: int, seconds: float) -> Page:

@@ -172,6 +172,7 @@ _PATHS = {
         status=_choice(*STATUSES),
         run=_choice(*RUN_STATES),
         pinned=_choice("true"),
+        unanswered=_choice("true", about="Only those with a tool call that has no result."),
         after=_STRING,
         limit=_LIMIT | {"default": 40},
         skip_unreadable=_of("boolean", about="Leave out a thread that the filter cannot read, instead of failing."),

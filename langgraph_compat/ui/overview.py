@@ -21,6 +21,8 @@ THREADS_PER_PAGE = 40
 MOST_COUNTED = 10_000
 # A filter that has to read each thread stops after this long, and the next page goes on from there.
 SEARCH_SECONDS = 1.5
+# How long the list waits for the counts of the whole database.
+TALLY_SECONDS = 0.3
 # The results that follow a filtered page are counted up to this number, and for about this long.
 _MOST_FOLLOWING, _COUNT_SECONDS = 500, 0.3
 # The number of earlier pages that an address remembers. A cursor leads only forward.
@@ -57,9 +59,11 @@ class Overview:
         self._source = source
         self._counts, self._stats = Tally(self._count), Tally(self._measure)
 
-    def _count(self) -> dict[str, int]:
+    def _count(self) -> dict[str | None, int]:
+        """By status, and under None all threads."""
         with self._source.open() as db:
             return {
+                None: listing.count(db, None),
                 "interrupted": listing.count(db, "interrupted", self._source.key, at_most=MOST_COUNTED),
                 "failed": listing.count(db, "failed", self._source.key, at_most=MOST_COUNTED),
             }
@@ -70,7 +74,7 @@ class Overview:
 
     def threads(self) -> tuple[str, int]:
         args, pairs = request.args, _typed_pairs()
-        given = {name: text for name in ("q", "status", "run", "pinned") if (text := args.get(name, "").strip())}
+        given = {name: text for name in ("q", *finding.CHOICES) if (text := args.get(name, "").strip())}
         here = partial(link, "/", **given, meta=pairs)
         form = {"given": given, "pairs": pairs, "here": here, "typed": "", "hint": None}
         try:
@@ -89,7 +93,7 @@ class Overview:
                 form["hint"] = self._misspelt(db, list(query.metadata))
         counts = None
         with suppress(DatabaseError):  # counting scans the table, and may time out where listing a page does not
-            counts = self._counts.get(timeout=0.3)
+            counts = self._counts.get(timeout=TALLY_SECONDS)
 
         def url(to: Place, trail: list[str]) -> str:
             return here(after=to.after, seen=to.seen or None, skipped=to.skipped or None, back=trail[-_LONGEST_TRAIL:])
@@ -113,9 +117,8 @@ class Overview:
 
     def _total(self, db: Database, query: ThreadQuery, page: Page, following: Place) -> tuple[int, bool]:
         """The number of results, and whether there can be no more."""
-        if query == ThreadQuery("recent"):
-            return listing.count(db, None), True
-        if following.after is None or len(page.threads) < THREADS_PER_PAGE:
+        # Without a filter, the background count gives the number.
+        if following.after is None or len(page.threads) < THREADS_PER_PAGE or query == ThreadQuery("recent"):
             return following.seen, following.after is None
         rest = finding.page(db, query, self._source.key, following.after, _MOST_FOLLOWING, _COUNT_SECONDS)
         return following.seen + len(rest.threads), rest.stopped_at is None

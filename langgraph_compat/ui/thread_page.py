@@ -6,10 +6,11 @@ from typing import Any
 from flask import Response, render_template, request
 
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.thread import checkpoints, history, listing, state, tasks
+from langgraph_compat.thread import checkpoints, history, listing, reviews, state, tasks
 from langgraph_compat.thread.branch import skips_steps
-from langgraph_compat.thread.conversation import read
+from langgraph_compat.thread.conversation import read, summary_beside
 from langgraph_compat.thread.history import Node
+from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
 from langgraph_compat.ui import conversation, picture, text
 from langgraph_compat.ui.source import Source
@@ -76,9 +77,12 @@ class ThreadPage:
         return checkpoints.find(self._thread, *self.node.address[1:])
 
     def url(self, view: str, node: Node | None = None, **query: Any) -> str:
-        """A link keeps the place in the conversation within a graph, and the lineage's rows at a checkpoint."""
-        if node is None or node.address.namespace == self.node.address.namespace:
-            query = {"before": self._before, "rows": None if node else self._rows} | query
+        """A link keeps the place in the conversation, and the lineage's rows at a checkpoint."""
+        here, there = self.node.address.namespace, (node or self.node).address.namespace
+        # Inside a subgraph, `outer` holds the place in the root graph's conversation.
+        places = {"": request.args.get("outer", type=int), here: self._before}
+        kept = {"before": places.get(there), "outer": places[""] if there else None}
+        query = kept | {"rows": None if node else self._rows} | query
         node = node or (self.node if self.is_pinned else None)
         place = {"ns": node.address.namespace, "checkpoint": node.address.checkpoint_id} if node else {}
         return text.link(VIEWS[view], id=self.thread_id, **place, **query)
@@ -94,16 +98,20 @@ class ThreadPage:
         if not chat:
             return {"turns": [], **self.state()}
         start, end, _ = window.indices(len(chat))
-        # After a new input, a failed call has no result, and its error is stored at the input's parent.
+        # After a new input, what became of the calls that have no result is stored at the input's parent.
+        is_open = any(result is None or result["outcome"] == "unanswered" for *_, result in reviews.paired(chat))
         inputs = [
             node
-            for node in self._ancestors
+            for node in (self._ancestors if is_open else ())
             if node.parent
-            and node.parent.has_stopped
+            and (node.parent.has_stopped or MESSAGES in node.parent.written)
             and (node.metadata.get("source") != "loop" or skips_steps(node.parent.metadata, node.metadata))
         ][:MESSAGES_PER_PAGE]
-        abandoned = [task for step in history.steps_to(self._thread, inputs).values() for task in step.stopped]
-        turns = conversation.turns_of(chat, self.pending, abandoned)
+        turns = conversation.turns_of(chat, self.pending, list(history.steps_to(self._thread, inputs).values()))
+        if summary := summary_beside(self._thread, self.record):
+            kept = [at for at, message in enumerate(chat) if not message["compacted"]][summary[0] :]
+            if first := next((turn for turn in turns if kept and turn.index >= kept[0]), None):
+                first.summary = summary[1]
         # A page that would start among the results of a turn starts with that turn.
         start = max(turn.index for turn in turns if turn.index <= start)
         return {

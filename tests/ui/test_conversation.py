@@ -3,6 +3,8 @@
 from base64 import b64decode
 from contextlib import suppress
 
+import pytest
+from langchain_core.language_models.fake_chat_models import FakeListChatModel
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
@@ -58,6 +60,31 @@ def test_the_whole_conversation_has_a_mark_where_it_was_summarized(database):
     in_order(text, *echoing.said(range(4)))
     in_order(text, "not in the state question 0.", "Summarized here", "Summary", "in short", "question 3.")
     assert (text.count("Summarized here"), text.count("Trimmed here")) == (1, 0)
+
+
+@pytest.mark.parametrize("layout", ["python", "js"])
+def test_a_deep_agents_summary_is_marked_though_its_messages_stay(sqlite_path, layout):
+    from deepagents import create_deep_agent
+    from deepagents.backends import StateBackend
+    from deepagents.middleware.summarization import SummarizationMiddleware
+
+    model, limits = FakeListChatModel(responses=["in short"]), {"trigger": ("messages", 6), "keep": ("messages", 1)}
+    with SQLSaver(sqlite_path, layout=layout) as saver:
+        shorten = SummarizationMiddleware(model, backend=StateBackend(), **limits)
+        echoing.talk(create_deep_agent(echoing.EchoModel(), middleware=[shorten], checkpointer=saver), range(4))
+    text = visit(client_for(sqlite_path), "/thread?id=t").text
+    in_order(text, *echoing.said(range(3)), "Summarized here", "in short", *echoing.said([3]))
+    assert "not in the state" not in text
+
+
+def test_a_call_that_ran_before_a_new_input_dropped_its_step(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        graph = situations.agent(saver)
+        with suppress(TimeoutError):
+            graph.invoke({"messages": ["Please: look crash"]}, config() | {"max_concurrency": 1})
+        graph.invoke({"messages": ["Never mind"]}, config())
+    text = visit(client_for(sqlite_path), "/thread?id=t").text
+    in_order(text, "look Done, but its result was discarded", "crash Raised", "bank is down", "Never mind")
 
 
 def test_a_deep_agents_files_differ_line_by_line(sqlite_path, layout):
@@ -116,3 +143,11 @@ def test_moving_through_the_lineage_keeps_the_place_in_the_conversation(sqlite_p
     for label in "reply", "Conversation":
         page = visit(client, page.urls(label)[-1])
     in_order(page.text, "Step 10", "4 earlier", "question 2", "question 3")
+
+
+def test_a_visit_to_a_subagent_keeps_the_place_too(samples):
+    page = visit(client := client_for(samples), "/thread?id=analysis-returns&before=3")
+    inside = visit(client, page.urls("researcher")[-1])
+    assert "112 tickets" in inside.text
+    assert all("before=3" in url for url in inside.urls("input") if "&ns=&" in url)
+    assert "later messages" in visit(client, inside.urls("fork")[0]).text

@@ -50,6 +50,7 @@ def test_stray_spaces_are_dropped_and_a_mistake_gets_a_hint(samples):
     client = client_for(samples)
     found = visit(client, "/?q=+norway+&meta=+user_id+=+u-1042+&status=failed+&run=")
     assert listed(found) == ["support-4771"]
+    assert listed(visit(client, "/?unanswered=true&status=unfinished")) == ["support-4755"]
     for query, status, hint in [
         ("meta=user_id:u-1042", 400, "Write KEY=VALUE"),
         ("meta=step=1", 400, "describes a checkpoint"),
@@ -65,6 +66,7 @@ def test_stray_spaces_are_dropped_and_a_mistake_gets_a_hint(samples):
 @pytest.mark.parametrize("url", ["/", "/?q=hay", "/?meta=user_id=1"])
 def test_pages_count_the_results_and_lead_both_ways(sqlite_path, monkeypatch, url):
     monkeypatch.setattr(overview, "THREADS_PER_PAGE", 3)
+    monkeypatch.setattr(overview, "TALLY_SECONDS", 60)
     with SQLSaver(sqlite_path) as saver:
         for number in range(7):
             say(saver, str(number), user_id=1)
@@ -73,7 +75,10 @@ def test_pages_count_the_results_and_lead_both_ways(sqlite_path, monkeypatch, ur
     page = pages[-1]
     for names, first, last in ("321", 4, 6), ("654", 1, 3):
         page = visit(client, page.urls("Previous")[0])
-        assert ("".join(listed(page)), f"{first}\u2013{last} of 7 threads" in page.text) == (names, True)
+        assert ("".join(listed(page)), f"{first}\u2013{last} of 7 threads" in page.text.replace("~", "")) == (
+            names,
+            True,
+        )
     assert not page.urls("Previous")
 
 

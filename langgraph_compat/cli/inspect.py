@@ -115,7 +115,7 @@ def threads(
         typer.Option(metavar="KEY=VALUE", help="Only those whose metadata has this. May be repeated."),
     ] = None,
     search: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Only those with this in a message, in any letter case.")
+        str | None, typer.Option(metavar="TEXT", help="Only those with this in a message, title or error, in any case.")
     ] = None,
     unanswered: Annotated[
         bool, typer.Option("--unanswered", help="Only those with a call that has no result.")

@@ -379,7 +379,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
             metadata: Only threads whose own metadata has all of this.
             status: Only those that are "finished", "interrupted", "failed" or "unfinished".
             run: Only those whose last run is "running", "stopped" or "abandoned".
-            search: Only those with this text in a message, in any letter case.
+            search: Only those with this text in a message, the title or an error, in any letter case.
             unanswered: Only those with a tool call that has no result, which makes providers reject the messages.
             after: The `cursor` of the last thread of the page before.
             limit: The size of a page.

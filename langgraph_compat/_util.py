@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
@@ -50,8 +50,16 @@ class LRUCache(Generic[K, V]):
             self._entries.pop(key, None)
 
 
+# The thread of each run that is under way in this process, by the run's token.
+threads_in_use: dict[str, str] = {}
+
+
 class ThreadCache(Generic[V]):
-    """Values of threads, up to a number of bytes. A key starts with its thread's id. The oldest go first."""
+    """Values of threads, up to a number of bytes. A key starts with its thread's id. The oldest go first.
+
+    The last thread and those in use stay even beyond that. Each step of a run would build their values again, and the
+    application holds as much of them as live objects.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -73,8 +81,18 @@ class ThreadCache(Generic[V]):
             self._bytes += size - self._sizes.get(key, 0)
             self._entries[key], self._sizes[key] = value, size
             self._entries.move_to_end(key)
-            while self._bytes > self._capacity:
-                self._bytes -= self._sizes.pop(self._entries.popitem(last=False)[0])
+            if self._bytes > self._capacity:
+                self._evict({key[0], *threads_in_use.copy().values()})
+
+    def _evict(self, spared: Container[str]) -> None:
+        for _ in range(len(self._entries)):
+            if (oldest := next(iter(self._entries)))[0] in spared:
+                self._entries.move_to_end(oldest)
+                continue
+            del self._entries[oldest]
+            self._bytes -= self._sizes.pop(oldest)
+            if self._bytes <= self._capacity:
+                break
 
     def forget(self, thread_id: str) -> None:
         if self._pid != os.getpid():

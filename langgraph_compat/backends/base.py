@@ -177,6 +177,10 @@ class Backend(ABC):
     def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
         """Those of the checkpoints that exist, in the order asked for. Raises if one has lost a blob."""
 
+    @abstractmethod
+    def sizes(self, addresses: Sequence[Address]) -> dict[Address, int]:
+        """The bytes that `load` would fetch for each of the checkpoints that exist."""
+
     def load_unchecked(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
         """`load`, for work that must go on although a blob is lost."""
         return self.load(addresses)

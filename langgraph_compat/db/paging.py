@@ -1,5 +1,6 @@
 """Checkpoints and rows in pages of bounded size, however large or many they are."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,22 +11,10 @@ from langgraph_compat.db import sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.sql import Expression, Row, constant
 from langgraph_compat.db.tables import Tables
-from langgraph_compat.wire.records import CheckpointRecord, Serialized, values_in
+from langgraph_compat.wire.records import Address
 
 # Above this, Postgres's estimate for a page passes the cost at which it stops to compile the plan.
 LARGEST_PAGE = 64
-FIRST_PAGE = 8
-
-
-def size_of(record: CheckpointRecord) -> int:
-    values = [record.checkpoint, *(value for _, value in values_in(record))]
-    return sum(len(value.data) for value in values if isinstance(value, Serialized))
-
-
-def next_page_size(size: int, page: list[CheckpointRecord]) -> int:
-    """A power of two, since each size is a statement of its own, that keeps the next page near the budget."""
-    fitting = PAGE_BYTES // (max(map(size_of, page), default=0) + 1)
-    return min(size * 8, LARGEST_PAGE, 1 << max(fitting.bit_length() - 1, 0))
 
 
 T = TypeVar("T")
@@ -47,6 +36,14 @@ def batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def checkpoint_pages(conn: Connection, addresses: Sequence[Address]) -> Iterator[list[Address]]:
+    """The addresses in runs whose stored checkpoints fit a page. No value is read to measure them."""
+    for start in range(0, len(addresses), LARGEST_PAGE):
+        wanted = addresses[start : start + LARGEST_PAGE]
+        sizes = conn.backend.sizes(wanted) if len(wanted) > 1 else {}
+        yield from batches(wanted, defaultdict(int, sizes).__getitem__)
 
 
 def _key(table: Table) -> list[Expression]:

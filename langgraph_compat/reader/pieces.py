@@ -206,6 +206,14 @@ def compact_values_of(record: CheckpointRecord) -> list[Found]:
     return compact_values(held, record.writes)
 
 
+def whole_size(record: CheckpointRecord) -> int:
+    """For an open record: the bytes that its pieces add up to."""
+    try:
+        return sum(head.size for head in heads_of(value for _, value, _ in compact_values_of(record)))
+    except DamagedDataError as error:
+        raise error.in_thread(record.address.thread_id) from None
+
+
 def read_through(
     conn: Connection, thread_id: str, values: Iterable[Found], cache: PieceCache, cipher: Cipher | None
 ) -> tuple[dict[Serialized, Serialized], list[Serialized]]:

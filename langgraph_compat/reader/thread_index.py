@@ -123,11 +123,8 @@ class ThreadIndex:
 
     def records(self, addresses: Iterable[Address]) -> Iterator[CheckpointRecord]:
         """These checkpoints as they are stored, a bounded page at a time."""
-        wanted, start, size = list(addresses), 0, paging.FIRST_PAGE
-        while start < len(wanted):
-            page = self.conn.backend.load_unchecked(wanted[start : start + size])
-            start, size = start + size, paging.next_page_size(size, page)
-            yield from map(pieces.with_open_container, page)
+        for page in paging.checkpoint_pages(self.conn, list(addresses)):
+            yield from map(pieces.with_open_container, self.conn.backend.load_unchecked(page))
 
 
 # Channels that only schedule nodes. They are often empty, and are never rebuilt from writes.

@@ -126,7 +126,7 @@ class ThreadClaim:
             logger.warning("Could not release thread %r: %s", self.thread_id, driver_errors.loggable(error))
         finally:
             self.is_released = True
-            open_runs.pop(self.run.token, None)
+            self.run.close()
 
     def release_on(self, conn: Connection) -> None:
         thread_id, row, run = self.thread_id, self.row, self.run

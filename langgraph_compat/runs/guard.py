@@ -6,6 +6,7 @@ from typing import NamedTuple
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple
 
+from langgraph_compat._util import threads_in_use
 from langgraph_compat.db.database import Database
 from langgraph_compat.runs import heartbeat, resumes
 from langgraph_compat.runs.claim import ThreadClaim
@@ -49,7 +50,9 @@ class Guard(NamedTuple):
             if needs_its_state and run.pause_before is None:
                 run.pause_before = resumes.pause_of(latest())
             raise MustWait
-        run.is_reading = False
+        run.is_reading, threads_in_use[run.token] = False, claim.thread_id
+        if claim.is_ending:  # it was cancelled while it claimed
+            run.close()
         heartbeat.start()
         goes_on_after_a_stop = turn.follows_a_stop and run.kind == "resume" and run.answer is None
         if run.pause_before is not None and not (turn.has_taken_over or goes_on_after_a_stop):

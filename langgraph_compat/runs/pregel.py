@@ -20,7 +20,7 @@ from langgraph_compat.db.claims import Kind
 from langgraph_compat.errors import CompatError, RefusedError, RunStoppedError
 from langgraph_compat.runs import resumes
 from langgraph_compat.runs.claim import ThreadClaim
-from langgraph_compat.runs.run import KEY, MustWait, Run, open_runs, run_of
+from langgraph_compat.runs.run import KEY, MustWait, Run, run_of
 from langgraph_compat.serde import upstream
 from langgraph_compat.wire.records import ERROR, INTERRUPT
 from langgraph_compat.wire.triggers import RUN_FAILURE
@@ -94,7 +94,7 @@ async def _aretried(run: Run, call: Callable[[], Awaitable[Any]]) -> Any:
 def _to_release(run: Run, error: BaseException | None) -> ThreadClaim | None:
     if run.claim is not None and run.claim.end(error):
         return run.claim
-    open_runs.pop(run.token, None)
+    run.close()
     return None
 
 

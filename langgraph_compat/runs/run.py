@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, Protocol
 
+from langgraph_compat._util import threads_in_use
 from langgraph_compat.db.claims import Kind
 from langgraph_compat.wire import ids
 
@@ -26,6 +27,7 @@ open_runs: dict[str, "Run"] = {}
 _reading: ContextVar[frozenset[str]] = ContextVar("langgraph_compat_streams", default=frozenset())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=open_runs.clear)
+    os.register_at_fork(after_in_child=threads_in_use.clear)
 
 
 class MustWait(BaseException):
@@ -81,6 +83,10 @@ class Run:
         self._at_rest_since: float | None = None
         self._handing_over = threading.RLock()
         open_runs[self.token] = self
+
+    def close(self) -> None:
+        open_runs.pop(self.token, None)
+        threads_in_use.pop(self.token, None)
 
     def outer_runs(self) -> Iterator["Run"]:
         run = self.outer

@@ -108,9 +108,8 @@ def _check(query: ThreadQuery) -> None:
 
 def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
     """Each thread's latest root checkpoint, a bounded page at a time. None if it has none, or a damaged one."""
-    start, size = 0, paging.FIRST_PAGE
-    while page := outlines[start : start + size]:
-        addresses = [Address(outline.thread_id, "", outline.root_id or "") for outline in page]
+    latest = [Address(outline.thread_id, "", outline.root_id or "") for outline in outlines]
+    for addresses in paging.checkpoint_pages(conn, latest):
         try:
             records = conn.backend.load(addresses)
         except DamagedDataError:
@@ -119,7 +118,6 @@ def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[C
                 with suppress(DamagedDataError):
                     records += conn.backend.load([address])
         yield from map({record.address: record for record in records}.get, addresses)
-        start, size = start + size, paging.next_page_size(size, records)
 
 
 def status_of(thread: Thread, latest: CheckpointRecord | None = None) -> Status:

@@ -275,6 +275,9 @@ class PostgresBackend(Backend):
         found = {row[:3]: self._record(row, is_checked) for row in self._rows_at(addresses)} if addresses else {}
         return [found[address] for address in addresses if address in found]
 
+    def sizes(self, addresses: Sequence[Address]) -> dict[Address, int]:
+        return {Address(*row[:3]): sum(filter(None, row[3:])) for row in self._rows_at(addresses, sizes_only=True)}
+
     def load_unchecked(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
         return self.load(addresses, is_checked=False)
 
@@ -282,14 +285,14 @@ class PostgresBackend(Backend):
         for record in self.load(addresses):
             losses.list_blobs(self.conn, record.address)
 
-    def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
+    def _rows_at(self, addresses: Sequence[Address], sizes_only: bool = False) -> list[Row]:
         thread_id, namespace, checkpoint_id = addresses[0]
-        if len(addresses) == 1:
+        if len(addresses) == 1 and not sizes_only:
             return self.conn.run(reads.one, thread=thread_id, ns=namespace, id=checkpoint_id)
         listed = [{"thread_id": t, "checkpoint_ns": ns, "checkpoint_id": i} for t, ns, i in addresses]
         one_thread = all(address.thread_id == thread_id for address in addresses)
         return self.conn.run(
-            reads.several, one_thread, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
+            reads.several, one_thread, sizes_only, thread=thread_id, addresses=sql.json_text(listed), count=len(listed)
         )
 
     @staticmethod

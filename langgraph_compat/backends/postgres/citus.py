@@ -115,11 +115,11 @@ class CitusBackend(PostgresBackend):
         else:
             super().insert_rows(table, rows, conflict)
 
-    def _rows_at(self, addresses: Sequence[Address]) -> list[Row]:
+    def _rows_at(self, addresses: Sequence[Address], sizes_only: bool = False) -> list[Row]:
         by_thread: dict[str, list[Address]] = {}
         for address in addresses:
             by_thread.setdefault(address.thread_id, []).append(address)
-        return [row for group in by_thread.values() for row in PostgresBackend._rows_at(self, group)]
+        return [row for group in by_thread.values() for row in PostgresBackend._rows_at(self, group, sizes_only)]
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         # Citus routes no INSERT that is part of another statement, so this is a transaction on the thread's node.

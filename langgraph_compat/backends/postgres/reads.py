@@ -63,11 +63,28 @@ def blob_at(tables: Tables, thread: Expression, ns: Expression, channel: Express
     )
 
 
+def _blobs_of(tables: Tables, page: FromClause, one_thread: bool) -> tuple[Expression, Any, Any]:
+    """The thread, the versions that a checkpoint of the page names, and the blob of each."""
+    thread = sql.text_param("thread") if one_thread else page.c.thread_id
+    versions = func.jsonb_each_text(_field(page.c.checkpoint, "channel_versions")).table_valued("key", "value")
+    return thread, versions, blob_at(tables, thread, page.c.checkpoint_ns, versions.c.key, versions.c.value).lateral()
+
+
+def _sizes(tables: Tables, page: FromClause, one_thread: bool) -> Any:
+    row, write = page.c, tables.writes.c
+    thread, versions, blob = _blobs_of(tables, page, one_thread)
+    blobs = select(func.sum(func.length(blob.c.blob))).select_from(versions.join(blob, true())).correlate(page)
+    own = write.thread_id == thread, write.checkpoint_ns == row.checkpoint_ns, write.checkpoint_id == row.checkpoint_id
+    # Ordered, for the reason given in `_writes_of`.
+    lengths = select(func.length(write.blob).label("size")).where(*own).order_by(write.task_id, write.idx)
+    writes = select(func.sum(lengths.correlate(page).subquery().c.size))
+    sizes = tables.dialect.stored_size(row.checkpoint), blobs.scalar_subquery(), writes.scalar_subquery()
+    return select(row.thread_id, row.checkpoint_ns, row.checkpoint_id, *sizes)
+
+
 def _records(tables: Tables, page: FromClause, one_thread: bool = True) -> Any:
     row = page.c
-    thread = sql.text_param("thread") if one_thread else row.thread_id
-    versions = func.jsonb_each_text(_field(row.checkpoint, "channel_versions")).table_valued("key", "value")
-    blob = blob_at(tables, thread, row.checkpoint_ns, versions.c.key, versions.c.value).lateral()
+    thread, versions, blob = _blobs_of(tables, page, one_thread)
     blobs = (
         select(func.array_agg(_bytes_row(versions.c.key, blob.c.type, data=blob.c.blob)))
         .select_from(versions.join(blob, true()))
@@ -99,7 +116,7 @@ def one(tables: Tables) -> Any:
     return _records(tables, select(table).where(sql.at_checkpoint(table)).subquery("page"))
 
 
-def several(tables: Tables, one_thread: bool) -> Any:
+def several(tables: Tables, one_thread: bool, sizes_only: bool) -> Any:
     table = tables.checkpoints
     listed = func.json_to_recordset(json_param("addresses")).table_valued(
         *(column(part.name, Text) for part in table.primary_key)
@@ -109,7 +126,7 @@ def several(tables: Tables, one_thread: bool) -> Any:
     key = dict(wanted.c.items()) | ({"thread_id": sql.text_param("thread")} if one_thread else {})
     found = select(table).where(*(part == key[part.name] for part in table.primary_key))
     page = found.limit(_ONE).lateral("page")
-    return _records(tables, page, one_thread).select_from(wanted.join(page, true()))
+    return (_sizes if sizes_only else _records)(tables, page, one_thread).select_from(wanted.join(page, true()))
 
 
 def history(tables: Tables) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlalchemy import (
     bindparam,
+    func,
     select,
 )
 from sqlalchemy.dialects import sqlite
@@ -49,6 +50,12 @@ def _checkpoints(tables: Tables, comparison: str | None) -> Any:
     if comparison is not None:
         statement = statement.where(table.c.checkpoint_id.op(comparison)(sql.text_param("id")))
     return statement.limit(sql.int_param("limit"))
+
+
+def _size(tables: Tables) -> Any:
+    writes = select(func.total(func.length(tables.writes.c.value))).where(sql.at_checkpoint(tables.writes))
+    own = tables.dialect.stored_size(tables.checkpoints.c.checkpoint)
+    return select(own + writes.scalar_subquery()).where(sql.at_checkpoint(tables.checkpoints))
 
 
 def _writes_between(tables: Tables, by_channel: bool) -> Any:
@@ -135,6 +142,9 @@ class SqliteBackend(Backend):
     def load(self, addresses: Sequence[Address]) -> list[CheckpointRecord]:
         with self.conn.transaction(write=False):
             return [record for t, ns, id_ in addresses for record in self._read(t, ns, "=", id_, 1)]
+
+    def sizes(self, addresses: Sequence[Address]) -> dict[Address, int]:
+        return {at: int(row[0]) for at in addresses for row in self.conn.run(_size, thread=at[0], ns=at[1], id=at[2])}
 
     def _read(
         self, thread_id: str, namespace: str, comparison: str | None, checkpoint_id: str | None, limit: int

@@ -21,8 +21,8 @@ def states(saver):
 
 
 def age_claims(database):
-    """As if the last renewal had been a minute ago."""
-    run_sql(database, "UPDATE compat_runs SET expires_at = expires_at - 60, yields_at = yields_at - 60")
+    """As if the ten seconds had passed in which a claim runs out."""
+    run_sql(database, f"UPDATE compat_runs SET expires_at = {time.time() - 0.1}, yields_at = 0")
 
 
 def test_a_stopped_run_ends_before_its_next_node_and_can_be_resumed(desk):

@@ -57,7 +57,7 @@ def _entries(document: Any) -> list[dict[str, Any]]:
 def _revived(value: Any) -> Any:
     """The value with LangChain's messages in place of their fields."""
     match value:
-        case {"type": str(kind), "content": str() | list(), "additional_kwargs": dict()} if kind in _CLASSES:
+        case {"type": str(kind), "content": str() | list(), "id": _} if kind in _CLASSES:
             return Ext(Code.PYDANTIC_V2, [*_CLASSES[kind], value, "model_validate_json"])
         case dict():
             return {key: _revived(item) for key, item in value.items()}

@@ -183,7 +183,7 @@ def plan(
     folds, unread = list[Addition](), list[Address]()
     for address, needs, ancestors in survivors.starts():
         shape, parent = dependencies.shape(address), dependencies.parent(address)
-        if parent is not None and not shape.borrows_sends and is_deep_agent(index, address, shape.versioned):
+        if parent is not None and not shape.borrows_sends and is_deep_agent(index, address, frozenset(shape.versions)):
             try:
                 folder = _Folder(index.conn, address, serializer, shape.is_js)
                 folds += filter(None, [folder.fold(needs, ancestors, parent)])

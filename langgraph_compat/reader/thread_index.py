@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
@@ -26,6 +26,7 @@ from langgraph_compat.wire.records import (
     CheckpointRecord,
     Metadata,
     Serialized,
+    Version,
     updates_in,
 )
 
@@ -137,7 +138,7 @@ class ChannelSummary(NamedTuple):
     is_known: bool
     # Channels that LangGraph itself lists as rebuilt from ancestors' writes.
     counted: frozenset[str]
-    versioned: frozenset[str] = frozenset()
+    versions: Mapping[str, Version] = {}
     valued: frozenset[str] = frozenset()
     snapshots: frozenset[str] = frozenset()
     # Before format 4, a checkpoint's Sends are its parent's writes.
@@ -155,9 +156,16 @@ def summary_of(record: CheckpointRecord) -> ChannelSummary:
     values = checkpoint.channel_values
     snapshots = frozenset(name for name, value in values.items() if codec.is_delta_snapshot(compact.peek(value)))
     is_js = language_of(replace(record, checkpoint=checkpoint)) == "js"
-    versioned, is_by_stock_js = frozenset(checkpoint.channel_versions), is_js and MARK not in checkpoint.fields
+    is_by_stock_js = is_js and MARK not in checkpoint.fields
     return ChannelSummary(
-        True, counted, versioned, frozenset(values), snapshots, checkpoint.v < 4, is_js, is_by_stock_js
+        True,
+        counted,
+        checkpoint.channel_versions,
+        frozenset(values),
+        snapshots,
+        checkpoint.v < 4,
+        is_js,
+        is_by_stock_js,
     )
 
 
@@ -210,7 +218,7 @@ class AncestorDependencies:
             return self.shape(address).counted
         metadata = self._index.checkpoints[address].metadata
         # Old releases of LangGraph.js gave a written DeltaChannel no version.
-        written = shape.versioned.union(name for name in shape.counted if updates_in(metadata, name))
+        written = set(shape.versions).union(name for name in shape.counted if updates_in(metadata, name))
         empty = (name for name in written - shape.valued if name in shape.counted or not name.startswith(SCHEDULING))
         return frozenset(name for name in empty if self._is_rebuilt(address, name))
 
@@ -234,12 +242,13 @@ class AncestorDependencies:
             shape, parent = self.shape(address), self.parent(address)
             if channel in shape.counted:
                 answer = True
-            elif parent is None or channel not in shape.versioned:
+            elif parent is None or channel not in shape.versions:
                 answer = False
             elif channel in self._index.writes[parent] or channel in self.shape(parent).snapshots:
                 answer = True
             elif channel in self.shape(parent).valued:
-                answer = False
+                # Clearing a channel gives it a new version. This finds a snapshot in a custom serializer's bytes.
+                answer = self.shape(parent).versions.get(channel) == shape.versions[channel]
             else:
                 address = parent
                 continue

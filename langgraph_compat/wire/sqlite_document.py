@@ -53,7 +53,10 @@ def value_of(checkpoint: Serialized, channel: str, opener: Callable[[Serialized]
                 return ()
         except (ValueError, LookupError, TypeError):
             pass  # `split` reads what this parser cannot, and names real damage
-    opened = split(checkpoint)
+    try:
+        opened = split(checkpoint)
+    except DamagedDataError:  # a custom serializer may put anything under LangGraph's tags
+        opened = checkpoint
     values = (opener(opened) if isinstance(opened, Serialized) else opened).channel_values
     return (values[channel],) if channel in values else ()
 

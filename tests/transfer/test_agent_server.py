@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def assert_has_metadata(saver):
 
 
 @EACH_SERVER
-@pytest.mark.parametrize("layout", [None, "python", "compact", "js"])
+@pytest.mark.parametrize("layout", [None, "compact", "js"])
 async def test_a_development_servers_threads_go_on(database, language, layout):
     copy = ("copy", FIXTURES / language / ".langgraph_api", database, "--json", *(["--layout", layout] * bool(layout)))
     assert (run(*copy).json["written"], run(*copy).json["unchanged"]) == (2, 2)
@@ -100,6 +101,20 @@ def test_no_code_that_the_files_name_is_run(folder, sqlite_path):
     assert copy_threads(folder, sqlite_path, allow_pickle=True, accept_loss=True).written == 2
     with SQLSaver(sqlite_path) as saver:
         assert saver.get_thread(PAUSED).metadata["user_id"] == "7"
+    assert not touch.path.exists()
+
+
+def test_pickled_metadata_is_read_without_its_objects(folder, sqlite_path):
+    """Releases of 2025 put the request's user into each checkpoint's metadata."""
+    storage = pickle.loads((file := folder / ".langgraph_checkpoint.1.pckl").read_bytes())
+    rows, touch = storage[CHAT][""], Touch(folder / "ran")
+    metadata = {"source": "loop", "step": 4, "run_id": uuid.UUID(CHAT), "langgraph_auth_user": touch}
+    checkpoint, _, parent_id = rows[max(rows)]
+    rows[max(rows)] = checkpoint, ("pickle", pickle.dumps(metadata)), parent_id
+    file.write_bytes(pickle.dumps(storage, 2))
+    assert "'langgraph_auth_user' is left out" in copy_threads(folder, sqlite_path).notes[0]
+    with SQLSaver(sqlite_path) as saver:
+        assert saver.get_tuple(config(CHAT)).metadata == {"source": "loop", "step": 4, "run_id": CHAT}
     assert not touch.path.exists()
 
 

@@ -91,7 +91,7 @@ class _Folder(Source):
 
     @abstractmethod
     def _stored(
-        self, address: Address, checkpoint: Any, metadata: Any, losses: Losses
+        self, address: Address, checkpoint: Any, metadata: Any, thread: SourceThread
     ) -> tuple[Checkpoint, Metadata]: ...
 
     @abstractmethod
@@ -109,7 +109,7 @@ class _Folder(Source):
             for namespace, checkpoints in self._storage[thread_id].items():
                 for checkpoint_id, (checkpoint, metadata, parent_id) in checkpoints.items():
                     address = Address(thread_id, _text(namespace), _text(checkpoint_id))
-                    stored = self._stored(address, checkpoint, metadata, thread.losses)
+                    stored = self._stored(address, checkpoint, metadata, thread)
                     records.append(CheckpointRecord(address, _text(parent_id) if parent_id else None, *stored))
             writes = {
                 address: [self._write(key, *write) for key, write in group.items()]
@@ -139,23 +139,31 @@ class _PythonFolder(_Folder):
         threads = self._file(".langgraph_ops.pckl", inert_pickles.load).get("threads") or ()
         return storage, writes.items(), {_text(thread["thread_id"]): thread for thread in threads}
 
-    def _stored(self, address: Address, checkpoint: Any, metadata: Any, losses: Losses) -> tuple[Checkpoint, Metadata]:
-        opened, described = sqlite_document.split(whole := _serialized(*checkpoint)), _serialized(*metadata)
-        if not (isinstance(opened, Checkpoint) and codec.is_readable(described.tag)):
+    def _stored(
+        self, address: Address, checkpoint: Any, metadata: Any, thread: SourceThread
+    ) -> tuple[Checkpoint, Metadata]:
+        opened, described = sqlite_document.split(_serialized(*checkpoint)), _serialized(*metadata)
+        if not isinstance(opened, Checkpoint):
             raise RefusedError(
-                f"A checkpoint is stored as {whole.tag!r} and its metadata as {described.tag!r}, which cannot be "
-                "read without running code. Import the server's answer to `GET /threads/ID/state` instead."
+                f"A checkpoint is stored as {opened.tag!r}, which cannot be read without running code. Import the "
+                "server's answer to `GET /threads/ID/state` instead."
             )
         values = dict(opened.channel_values)
         # Older releases keep the values in the checkpoint itself.
         for channel, version in () if "channel_values" in opened.fields else opened.channel_versions.items():
             if (blob := self._blobs.get((*address[:2], channel, version))) is None:
-                losses.add(channel, _NO_BLOB)
+                thread.losses.add(channel, _NO_BLOB)
             elif blob[0] != "empty":
                 values[channel] = _serialized(*blob)
-        # `writes` repeats the step's outputs as objects. Savers stopped storing it, and nothing reads it.
-        kept = {key: value for key, value in codec.load(described).items() if key != "writes"}
-        return Checkpoint(opened.fields | {"channel_values": None}, values), plain(kept, ignore)
+        # The server pickles metadata that holds an object, as it did the request's user.
+        is_pickled, kept = described.tag == "pickle", {}
+        for key, value in (inert_pickles.load(described.data) if is_pickled else codec.load(described)).items():
+            try:
+                if key != "writes":  # it repeats the step's outputs, and nothing reads it
+                    kept[_text(key)] = inert_pickles.as_json(value) if is_pickled else plain(value, ignore)
+            except ValueError as error:
+                thread.notes.append(f"the checkpoints' metadata key {key!r} is left out, since it is a pickled {error}")
+        return Checkpoint(opened.fields | {"channel_values": None}, values), kept
 
     def _write(self, key: Any, task_id: Any, channel: str, value: Any, task_path: str | None = "") -> Write:
         return Write(_text(task_path or ""), _text(task_id), _typed(int, key[1]), _text(channel), _serialized(*value))
@@ -176,7 +184,9 @@ class _JsFolder(_Folder):
         writes = ((json.loads(key), group) for key, group in saved.get("writes", {}).items())
         return saved.get("storage", {}), writes, server.get("threads", {})
 
-    def _stored(self, address: Address, checkpoint: Any, metadata: Any, losses: Losses) -> tuple[Checkpoint, Metadata]:
+    def _stored(
+        self, address: Address, checkpoint: Any, metadata: Any, thread: SourceThread
+    ) -> tuple[Checkpoint, Metadata]:
         return _typed(Checkpoint, sqlite_document.split(_js_value(checkpoint))), metadata_of(_js_value(metadata).data)
 
     def _write(self, key: Any, task_id: Any, channel: str, value: Any, task_path: str | None = "") -> Write:

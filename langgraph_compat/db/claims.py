@@ -130,11 +130,12 @@ def finishing(tables: Tables) -> Any:
     return update(tables.runs).where(_is_own(tables), _in(tables, ACTIVE)).values(values)
 
 
-def _ask_to_stop(tables: Tables) -> Any:
+def _ask_to_stop(tables: Tables, if_expired: bool) -> Any:
+    """Citus takes no clock inside an UPDATE's CASE, so expired claims have a statement of their own."""
     row = tables.runs.c
-    state = case((row.expires_at < tables.dialect.now(), constant("'stopped'")), else_=sql.text_param("request"))
     asked = sql.in_thread(tables.runs), _in(tables, ["running", "stopping"]), row.kind != constant("'update'")
-    return update(tables.runs).where(*asked).values(state=state)
+    statement = update(tables.runs).where(*asked).values(state=sql.text_param("request"))
+    return statement.where(row.expires_at < tables.dialect.now()) if if_expired else statement
 
 
 def head(tables: Tables) -> Any:
@@ -175,7 +176,8 @@ def renew(conn: Connection, thread_id: str, claim: Claim, *, is_idle: bool) -> S
 
 def ask_to_stop(conn: Connection, thread_id: str, request: Literal["stopping", "interrupting"]) -> None:
     """A run whose process is dead counts as stopped at once."""
-    conn.run(_ask_to_stop, thread=thread_id, request=request)
+    conn.run(_ask_to_stop, True, thread=thread_id, request="stopped")
+    conn.run(_ask_to_stop, False, thread=thread_id, request=request)
 
 
 def drop(conn: Connection, thread_id: str) -> None:

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -22,3 +23,17 @@ def postgres_server(cluster):
 @pytest.fixture
 def kind():
     return "postgres"
+
+
+@pytest.fixture
+def entrances(cluster, database):
+    """The database through the coordinator, and through each worker."""
+    return [database, *(cluster.through(worker, database) for worker in cluster.workers)]
+
+
+def pytest_collection_modifyitems(items):
+    """Reused tests can have cases of their own on SQLite."""
+    for item in [*items]:
+        is_on_sqlite = hasattr(item, "callspec") and item.callspec.params.get("kind") == "sqlite"
+        if is_on_sqlite and item.path.parent == Path(__file__).parent:
+            items.remove(item)

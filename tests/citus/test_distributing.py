@@ -7,6 +7,8 @@ from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError, SchemaError
 from tests.citus.test_faults import wait_for_writes
 from tests.faults.test_restarts import run_through
+from tests.runs.desk import Desk, on, say, turn
+from tests.runs.test_unchanged import both_are_kept
 from tests.support import cli, official_saver, run_sql
 from tests.support.exercise import aexercise, exercise
 from tests.support.savers import put, values_at
@@ -48,7 +50,7 @@ def test_an_official_database_keeps_its_threads(cluster, plain):
     cluster.install(plain)
     for _ in range(2):
         distribute(plain)
-    assert run_sql(plain, GROUPS.format("public")) == [(7, 1)]
+    assert run_sql(plain, GROUPS.format("public")) == [(8, 1)]
     assert run_sql(plain, LEFT_BEHIND) == [(0,)]
     with SQLSaver(cluster.through(cluster.workers[0], plain)) as saver:
         assert list(saver.list(None)) == before
@@ -80,18 +82,37 @@ def test_an_idle_saver_notices_the_change_at_its_next_write_or_prune(cluster, pl
 
 
 def test_a_later_migration_distributes_its_tables(database):
-    run_sql(database, "DROP TABLE compat_pieces, compat_thread_locks")
+    run_sql(database, "DROP TABLE compat_pieces, compat_thread_locks, compat_runs")
     run_sql(database, "UPDATE compat_schema_version SET version_num = '0001'")
     with SQLSaver(database, layout="compact") as saver:
         exercise(saver, database)
-    assert run_sql(database, GROUPS.format("public")) == [(7, 1)]
+    assert run_sql(database, GROUPS.format("public")) == [(8, 1)]
     assert cli.run("migrate", database, "--status").out.endswith(", and distributed.\n")
+
+
+@pytest.mark.parametrize("how", ["first use", "command", "printed sql"])
+def test_runs_take_turns_once_tables_of_revision_0002_are_migrated(database, entrances, how):
+    with Desk(database) as desk:
+        desk.run(say("first"), on("old"))
+    run_sql(database, "DROP TABLE compat_runs")
+    run_sql(database, "UPDATE compat_schema_version SET version_num = '0002'")
+    if how == "first use":
+        with Desk(database) as desk:
+            desk.run(say("first"), on("new"))
+    elif how == "command":
+        assert cli.run("migrate", database).status == 0
+    else:
+        run_sql(database, cli.run("migrate", database, "--sql").out)
+    assert run_sql(database, GROUPS.format("public")) == [(8, 1)]
+    with Desk(entrances[1]) as desk:
+        both_are_kept(desk)
+        assert desk.run(say("a"), on("old"))["log"] == turn("first") + turn("a")
 
 
 def test_the_printed_sql_distributes_a_tenants_schema(cluster, database):
     schema = "it's"
     run_sql(database, cli.run("migrate", database, "--distribute", "--sql", "--schema", schema).out)
-    assert run_sql(database, GROUPS.format("\"it''s\"")) == [(7, 1)]
+    assert run_sql(database, GROUPS.format("\"it''s\"")) == [(8, 1)]
     with SQLSaver(cluster.through(cluster.workers[0], database), schema=schema) as tenant, SQLSaver(database) as other:
         put(tenant, {"n": 1})
         assert values_at(tenant) == {"n": 1} and other.get_tuple(thread("t")) is None

@@ -16,12 +16,6 @@ from tests.support.savers import config, put, values_at
 WAITING = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
 
 
-@pytest.fixture
-def entrances(cluster, database):
-    """The coordinator, the worker that has the thread, and the one that does not."""
-    return [database, *(cluster.through(worker, database) for worker in cluster.workers)]
-
-
 @contextmanager
 def pruning(url):
     """A prune that has kept the writers out and deleted nothing yet, so that only its lock can hold anyone up."""

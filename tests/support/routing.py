@@ -12,7 +12,7 @@ from tests.support.savers import config, put
 from tests.support.workload import WithDelta, WithTranscript, build, take_turn
 
 _THREAD_TABLE = re.compile(
-    r"\b(FROM|JOIN|INTO|UPDATE) (\S+\.)?(checkpoint(s|_blobs|_writes)|compat_(pieces|t(ranscript|hread)\w+))\b"
+    r"\b(FROM|JOIN|INTO|UPDATE) (\S+\.)?(checkpoint(s|_blobs|_writes)|compat_(pieces|runs|t(ranscript|hread)\w+))\b"
 )
 
 
@@ -22,6 +22,8 @@ def work_on_one_thread(saver, layout, name="t"):
     with saver.lock_thread(name):
         for _ in range(3):
             take_turn(graph, name)
+    assert not saver.stop_run(name)
+    saver.update_thread(name, title="Tea", metadata={"folder": "work"}, pinned=True)
     history = list(graph.get_state_history(thread(name)))
     assert len(history) == 12
     graph.invoke({"turn": 1}, history[4].config)

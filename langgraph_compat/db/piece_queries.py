@@ -1,6 +1,6 @@
 """The table of compact pieces, which a write checks and fills in its own transaction."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import Any
@@ -69,14 +69,6 @@ def fetch(conn: Connection, thread_id: str, ids: Sequence[PieceId]) -> dict[Piec
         for at, data in conn.run(_fetch, size, thread=thread_id, ids=b"".join(group))
         if isinstance(data, bytes)
     }
-
-
-def _any_missing(tables: Tables) -> Any:
-    return select(any_missing(tables))
-
-
-def all_stored(conn: Connection, thread_id: str, ids: Collection[PieceId]) -> bool:
-    return not ids or not conn.run(_any_missing, thread=thread_id, ids=b"".join(ids))[0][0]
 
 
 def sizes(conn: Connection, thread_id: str) -> dict[PieceId, int]:

@@ -141,20 +141,14 @@ def stored_metadata(
             merged = get_checkpoint_metadata({"metadata": texts}, merged)
     for key in excluded:
         merged.pop(key, None)
-    return secrets.masked(merged if _is_plain_json(merged) else as_json(merged), kept)
-
-
-def _is_plain_json(metadata: Mapping[str, Any]) -> bool:
-    """A quick yes for the usual metadata, which needs no walk."""
-    try:
-        text = orjson.dumps(metadata)
-    except TypeError:
-        return False
-    return b"\\u0000" not in text and bool(orjson.loads(text) == metadata)
+    return secrets.masked(as_json(merged), kept)
 
 
 def as_json(metadata: Mapping[str, Any]) -> Metadata:
     """Metadata or a filter as JSON that both databases store, and compare, alike."""
+    with suppress(TypeError):  # the usual metadata needs no walk
+        if b"\\u0000" not in (text := orjson.dumps(metadata)):
+            return orjson.loads(text)  # type: ignore[no-any-return]
     result = {}
     for key, value in metadata.items():
         try:

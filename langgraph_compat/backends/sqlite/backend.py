@@ -12,6 +12,7 @@ from sqlalchemy import (
     bindparam,
     func,
     select,
+    true,
 )
 from sqlalchemy.dialects import sqlite
 
@@ -73,8 +74,14 @@ def _insert_row(tables: Tables, name: str, conflict: OnConflict) -> Any:
     )
 
 
-def _exists(tables: Tables) -> Any:
-    return select(constant(1)).where(sql.at_checkpoint(tables.checkpoints))
+def _checks(tables: Tables, fence: bool, parent: bool, pieces: bool) -> Any:
+    """Whether the claim holds, and whether the rows that a change counts on are there.
+
+    They are one statement, since each gives up the GIL and then waits for the running graph.
+    """
+    has_parent = select(constant(1)).where(sql.at_checkpoint(tables.checkpoints)).exists() if parent else true()
+    has_pieces = ~piece_queries.any_missing(tables) if pieces else true()
+    return select(claims.held(tables).exists() if fence else true(), has_parent & has_pieces)
 
 
 def _ids(tables: Tables) -> Any:
@@ -204,12 +211,14 @@ class SqliteBackend(Backend):
         parent_id = record and record.parent_id
         if change.holder is not None:
             self.check_holder(thread_id, change.holder)
-        if (fence := change.fence) and not conn.run(claims.held, thread=thread_id, slot=fence.slot, token=fence.token):
-            raise claims.lost(thread_id)
-        if change.needs_parent and not conn.run(_exists, thread=thread_id, ns=namespace, id=parent_id):
-            raise StaleError
-        if pieces.old and not piece_queries.all_stored(conn, thread_id, pieces.old):
-            raise StaleError
+        if any(wanted := (change.fence is not None, change.needs_parent, bool(pieces.old))):
+            slot, token, *_ = change.fence or (None, None)
+            place = {"thread": thread_id, "ns": namespace, "id": parent_id}
+            [(is_held, is_fresh)] = conn.run(
+                _checks, *wanted, slot=slot, token=token, ids=b"".join(pieces.old), **place
+            )
+            if not (is_held and is_fresh):
+                raise StaleError if is_held else claims.lost(thread_id)
         if pieces.new:
             conn.insert("pieces", piece_queries.rows_of(thread_id, pieces.new))
         if record is not None:

@@ -186,25 +186,27 @@ def drop(conn: Connection, thread_id: str) -> None:
         conn.run(_delete, False, thread=thread_id)
 
 
-def _unended(tables: Tables, among: bool) -> Any:
+def _unended(tables: Tables, among: bool, of_one: bool = False) -> Any:
     row = tables.runs.c
     found = select(row.thread_id, row.state, row.expires_at, tables.dialect.now(), row.metadata)
     found = found.where(_in(tables, [*ACTIVE, "stopped"]), row.kind != constant("'update'"))
-    return found.where(tables.dialect.one_of(row.thread_id, "threads")) if among else found
+    return found.where(sql.in_threads(tables, tables.runs, of_one)) if among else found
 
 
-def _heads(tables: Tables) -> Any:
+def _heads(tables: Tables, of_one: bool) -> Any:
     row = tables.checkpoints.c
     found = select(row.thread_id, func.max(row.checkpoint_id)).group_by(row.thread_id)
-    return found.where(tables.dialect.one_of(row.thread_id, "threads"))
+    return found.where(sql.in_threads(tables, tables.checkpoints, of_one))
 
 
 def run_states(conn: Connection, thread_ids: Sequence[str] | None = None) -> dict[str, RunState]:
     """Of these threads, or of all, those whose last run has not simply ended."""
-    rows = conn.run(_unended, thread_ids is not None, threads=sql.json_text(thread_ids)) if conn.can_use("runs") else []
+    among, listed = thread_ids is not None, thread_ids or []
+    rows = conn.run(_unended, among, len(listed) == 1, **sql.threads_params(listed)) if conn.can_use("runs") else []
     running = {thread_id for thread_id, state, expires_at, now, _ in rows if state in ACTIVE and expires_at > now}
     rows = sorted((row for row in rows if row[0] not in running), key=lambda row: row[2])
-    newest: dict[str, str] = dict(conn.run(_heads, threads=sql.json_text([row[0] for row in rows]))) if rows else {}
+    idle = [*{row[0] for row in rows}]
+    newest: dict[str, str] = dict(conn.run(_heads, len(idle) == 1, **sql.threads_params(idle))) if idle else {}
     found: dict[str, RunState] = dict.fromkeys(running, "running")
     for thread_id, state, expires_at, now, _ in rows:
         # A saver that knows nothing of claims may have gone on with the thread since.

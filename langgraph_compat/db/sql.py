@@ -103,6 +103,15 @@ def in_thread(table: FromClause) -> Expression:
     return table.c.thread_id == text_param("thread")
 
 
+def in_threads(tables: Tables, table: FromClause, of_one: bool) -> Expression:
+    """Takes `threads_params`. Only an equality leads to one partition or shard, so one thread has its own form."""
+    return in_thread(table) if of_one else tables.dialect.one_of(table.c.thread_id, "threads")
+
+
+def threads_params(thread_ids: Sequence[str]) -> dict[str, Any]:
+    return {"thread": thread_ids[0]} if len(thread_ids) == 1 else {"threads": json_text(thread_ids)}
+
+
 def in_namespace(table: FromClause) -> Expression:
     return and_(in_thread(table), table.c.checkpoint_ns == text_param("ns"))
 

@@ -54,9 +54,9 @@ def _changes(tables: Tables, of_one: bool) -> Any:
     document = tables.dialect.without_keys(row.metadata, STEP_KEYS)
     before = func.lag(document).over(partition_by=row.thread_id, order_by=row.checkpoint_id)
     rows = select(row.thread_id, row.checkpoint_id, document.label("document"), before.label("earlier"))
-    # Only an equality leads to one partition or shard.
-    chosen = sql.in_thread(tables.checkpoints) if of_one else tables.dialect.one_of(row.thread_id, "threads")
-    found = rows.where(row.checkpoint_ns == constant("''"), chosen).subquery()
+    found = rows.where(
+        row.checkpoint_ns == constant("''"), sql.in_threads(tables, tables.checkpoints, of_one)
+    ).subquery()
     changes = select(found.c.thread_id, found.c.checkpoint_id, tables.dialect.as_text(found.c.document))
     return changes.where(found.c.document.is_distinct_from(found.c.earlier))
 
@@ -71,7 +71,7 @@ def of_threads(
     documents: dict[str, list[Metadata]] = {thread_id: [] for thread_id in thread_ids}
     if not thread_ids:
         return {}
-    rows = conn.run(_changes, len(thread_ids) == 1, thread=thread_ids[0], threads=sql.json_text(thread_ids))
+    rows = conn.run(_changes, len(thread_ids) == 1, **sql.threads_params(thread_ids))
     for thread_id, _, text in sorted(rows, key=lambda row: row[:2]):
         try:
             documents.setdefault(thread_id, []).append(metadata_of(text))

@@ -71,8 +71,8 @@ def _grouped(tables: Tables) -> Any:
     return select(row.thread_id, func.count(), func.min(key), func.max(key), root).group_by(row.thread_id)
 
 
-def _outlines(tables: Tables) -> Any:
-    return _grouped(tables).where(tables.dialect.one_of(tables.checkpoints.c.thread_id, "threads"))
+def _outlines(tables: Tables, of_one: bool) -> Any:
+    return _grouped(tables).where(sql.in_threads(tables, tables.checkpoints, of_one))
 
 
 def _by_id(tables: Tables, resumes: bool, among: bool) -> Any:
@@ -116,7 +116,8 @@ def outlines_of(conn: Connection, thread_ids: Sequence[str], wanted: Metadata | 
     found = {}
     for chunk in _chunks(thread_ids):
         own = {key: one for key, one in metadata.of_threads(conn, chunk).items() if one.matches(wanted or {})}
-        for thread_id, count, first, last, root in conn.run(_outlines, threads=sql.json_text(list(own))) if own else ():
+        rows = conn.run(_outlines, len(own) == 1, **sql.threads_params([*own])) if own else ()
+        for thread_id, count, first, last, root in rows:
             found[thread_id] = Outline(thread_id, count, first, last, root, own.get(thread_id, ThreadMetadata()))
     return [found[thread_id] for thread_id in thread_ids if thread_id in found]
 

@@ -32,7 +32,7 @@ SAMPLES = ROOT / "langgraph_compat" / "ui" / "samples.jsonl.gz"
 SHARD_BYTES = """
 SELECT sum(result::bigint)
 FROM pg_dist_partition, run_command_on_shards(logicalrelid, 'SELECT pg_total_relation_size(''%s'')')
-WHERE partmethod = 'h' AND logicalrelid <> 'compat_thread_locks'::regclass"""
+WHERE partmethod = 'h' AND logicalrelid NOT IN ('compat_thread_locks'::regclass, 'compat_runs'::regclass)"""
 
 
 @pytest.fixture(params=EVERY_LAYOUT)

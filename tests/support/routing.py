@@ -24,6 +24,7 @@ def work_on_one_thread(saver, layout, name="t"):
             take_turn(graph, name)
     assert not saver.stop_run(name)
     saver.update_thread(name, title="Tea", metadata={"folder": "work"}, pinned=True)
+    assert saver.get_thread(name).title == "Tea"
     history = list(graph.get_state_history(thread(name)))
     assert len(history) == 12
     graph.invoke({"turn": 1}, history[4].config)

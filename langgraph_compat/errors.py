@@ -108,7 +108,7 @@ else:
 
     @cache
     def __getattr__(name: str) -> type[CompatError]:
-        # It derives from LangGraph's error too, and the command line starts without loading LangGraph.
+        # This error derives from LangGraph's too, and the command line must start without loading LangGraph.
         if name != "TranscriptConflictError":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from langgraph.checkpoint import base

@@ -1,1 +1,1 @@
-"""One package for each database. No other code knows which database it has."""
+"""One package for each database. docs/architecture.md lists what else a new one needs."""

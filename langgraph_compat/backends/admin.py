@@ -125,6 +125,7 @@ class Admin(ABC):
         - "references": for each column of each foreign key that a delete would act on, the key, the referring table,
           its column, ours, and whether this role sees all the referring rows.
         - "delete triggers": their names.
+        - "indexes": name, and whether it is usable.
         """
 
     @abstractmethod

@@ -133,7 +133,7 @@ class Backend(ABC):
     longest_poll: ClassVar[float] = 0.0
     # How many statements a write gains by storing compact pieces.
     statements_per_piece: ClassVar[int]
-    # Whether the saver of LangGraph.js for this database does. If not, the order of parallel writes is worked out.
+    # Without task paths from LangGraph.js's saver for this database, the order of parallel writes is worked out.
     js_saver_stores_task_paths: ClassVar[bool]
 
     def __init__(self, conn: Connection) -> None:
@@ -143,7 +143,8 @@ class Backend(ABC):
 
     @staticmethod
     @abstractmethod
-    def begin(write: bool) -> str: ...
+    def begin(write: bool) -> str:
+        """The statement that starts a transaction."""
 
     def end_snapshot(self) -> None:
         """End a transaction that only read, and raise if its statements may not have seen one state."""
@@ -153,7 +154,7 @@ class Backend(ABC):
         """Have the database end this write transaction if its client freezes or vanishes, and free its locks."""
 
     def plan_by_index(self) -> None:  # noqa: B027
-        """For the rest of this transaction, which pages through a thread."""
+        """Have the planner keep to indexes for the rest of this transaction, which pages through a thread."""
 
     @staticmethod
     @abstractmethod
@@ -205,7 +206,7 @@ class Backend(ABC):
         """Inside a write transaction: keep this library's other writers out of a thread until it ends."""
 
     def tables_open_to_others(self) -> list[Table]:
-        """Those to which an official saver can add rows despite `exclude_writers`."""
+        """The tables to which an official saver can add rows despite `exclude_writers`."""
         return []
 
     def try_exclude_writers(self, thread_ids: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ SENDS = "pending_sends"
 # Rows by their table's attribute name in `Tables`.
 TableRows: TypeAlias = dict[str, list[Row]]
 # From a channel and the plain bytes of its value to what is stored.
-Encoder: TypeAlias = Callable[[str, Serialized], Serialized]
+EncodeValue: TypeAlias = Callable[[str, Serialized], Serialized]
 # Records a loss, given the channel and the reason.
 Lose: TypeAlias = Callable[[str, str], None]
 
@@ -65,7 +65,7 @@ class BulkWriter(ABC):
         """The record as reading it back from this database will give it."""
 
     @abstractmethod
-    def rows(self, record: CheckpointRecord, encode: Encoder) -> TableRows:
+    def rows(self, record: CheckpointRecord, encode: EncodeValue) -> TableRows:
         """The rows of a shaped record, apart from its writes."""
 
     def close(self) -> None:  # noqa: B027

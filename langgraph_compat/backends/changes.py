@@ -58,7 +58,7 @@ class Put(NamedTuple):
 class Pieces:
     """The compact pieces that some values consist of."""
 
-    # Those that must be stored already. A top piece vouches for all below it.
+    # The pieces that must be stored already. A top piece vouches for all below it.
     old: set[PieceId] = field(default_factory=set)
     new: dict[PieceId, bytes] = field(default_factory=dict)
 
@@ -111,13 +111,13 @@ class Builder:
     """
 
     def build(self, change: Change, put: Put, encoder: Encoder) -> None:
-        """It reads nothing and holds no lock, and raises `StaleError` if it would have to."""
+        """Fill in `change` with no read and no lock. Raises `StaleError` if that cannot be done."""
         change.record = CheckpointRecord(change.address, put.parent_id, encoder.whole(put.checkpoint), put.metadata)
 
     def build_after_reading(
         self, conn: Connection, change: Change, put: Put, encoder: Encoder, replaced: CheckpointRecord | None
     ) -> None:
-        """While the thread's other writers are kept out. `replaced` is the stored checkpoint of the same id."""
+        """`build`, while the thread's other writers are kept out. `replaced` is the stored checkpoint of that id."""
         self.build(change, put, encoder)
 
     def note_stored(self, put: Put, change: Change) -> None:

@@ -30,7 +30,7 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.maintenance import batches, erasure, redaction, retention, sizes, verification
 from langgraph_compat.maintenance.removal import Removed
-from langgraph_compat.maintenance.threads import Change, update_thread
+from langgraph_compat.maintenance.threads import ThreadUpdate, update_thread
 from langgraph_compat.maintenance.verification import Finding
 from langgraph_compat.thread import catalog
 from langgraph_compat.thread import metadata as thread_metadata
@@ -247,7 +247,7 @@ def update(
         raise typer.BadParameter("give --title, --metadata, --pin or --unpin.")
     if not survives_jsonb(title or ""):
         raise typer.BadParameter("give it in valid Unicode.", param_hint="--title")
-    change = Change(_metadata(metadata or [], is_filter=False), title, pinned)
+    change = ThreadUpdate(_metadata(metadata or [], is_filter=False), title, pinned)
     with changing(database, schema) as db:
         catalog.require(db, thread_id)
         try:

@@ -1,1 +1,1 @@
-"""Records to tables and back. Each operation is a plain function over a `Connection`."""
+"""What the backends share: connections, transactions, retries, errors, the tables and common statements."""

@@ -20,7 +20,7 @@ from langgraph_compat.errors import RunStoppedError
 from langgraph_compat.wire import ids
 from langgraph_compat.wire.records import Metadata
 
-RunState: TypeAlias = Literal["running", "stopped", "abandoned"]
+RunStatus: TypeAlias = Literal["running", "stopped", "abandoned"]
 # New input; an answer or None as input; `update_state`.
 Kind: TypeAlias = Literal["input", "resume", "update"]
 State: TypeAlias = Literal["waiting", "running", "stopping", "interrupting", "stopped", "ended"]
@@ -114,7 +114,7 @@ def _delete_own(tables: Tables) -> Any:
 
 
 def _renew(tables: Tables, is_idle: bool) -> Any:
-    """It skips a row that an application's open transaction has locked, and so holds up no other renewal."""
+    """The update skips a row that an application's open transaction has locked, and so holds up no other renewal."""
     table, old = tables.runs, tables.runs.alias("old")
     free = select(old.c.slot).where(sql.in_thread(old), old.c.slot == sql.text_param("slot"))
     times = dict.fromkeys(["expires_at"] if is_idle else ["expires_at", "yields_at"], _after(tables, "lease"))
@@ -199,7 +199,7 @@ def _heads(tables: Tables, of_one: bool) -> Any:
     return found.where(sql.in_threads(tables, tables.checkpoints, of_one))
 
 
-def run_states(conn: Connection, thread_ids: Sequence[str] | None = None) -> dict[str, RunState]:
+def run_states(conn: Connection, thread_ids: Sequence[str] | None = None) -> dict[str, RunStatus]:
     """Of these threads, or of all, those whose last run has not simply ended."""
     among, listed = thread_ids is not None, thread_ids or []
     rows = conn.run(_unended, among, len(listed) == 1, **sql.threads_params(listed)) if conn.can_use("runs") else []
@@ -207,7 +207,7 @@ def run_states(conn: Connection, thread_ids: Sequence[str] | None = None) -> dic
     rows = sorted((row for row in rows if row[0] not in running), key=lambda row: row[2])
     idle = [*{row[0] for row in rows}]
     newest: dict[str, str] = dict(conn.run(_heads, len(idle) == 1, **sql.threads_params(idle))) if idle else {}
-    found: dict[str, RunState] = dict.fromkeys(running, "running")
+    found: dict[str, RunStatus] = dict.fromkeys(running, "running")
     for thread_id, state, expires_at, now, _ in rows:
         # A saver that knows nothing of claims may have gone on with the thread since.
         if (ids.time_of(newest.get(thread_id, "")) or 0) < expires_at + (time.time() - now) + _CLOCK_SKEW:

@@ -230,7 +230,7 @@ class Connection(ABC):
             self.backend.end_snapshot()
 
     def _undo(self) -> None:
-        """Also after a `_start` or a `_keep` that failed."""
+        """Roll back, also after a `_start` or a `_keep` that failed."""
         if self.inherited:
             self.execute("ROLLBACK TO SAVEPOINT compat")
             self.execute("RELEASE SAVEPOINT compat")

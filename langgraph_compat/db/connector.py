@@ -35,7 +35,7 @@ class Location(NamedTuple):
 
 
 class Connector(ABC):
-    """It gives out connections: its own, or those that the application lent to it."""
+    """Gives out connections: its own, or those that the application lent to it."""
 
     backend: type[Backend]
     runner: Runner

@@ -36,6 +36,8 @@ class _InUseError(Exception):
 
 @dataclass(slots=True)
 class _Known:
+    """What this process has learned about one database."""
+
     readiness: Readiness
     # By process id: the changes whose callers wait for a connection. A forked child does not inherit the callers.
     waiting: defaultdict[int, list[Change]] = field(default_factory=lambda: defaultdict(list))
@@ -108,7 +110,7 @@ class Database:
         self._stop: threading.Event | None = None
 
     def _current(self) -> _Known:
-        """Of the database that the connector leads to now."""
+        """What is known of the database that the connector leads to now."""
         target, last = self.connector.target, self._last
         if last is None or last[0] is not target:
             known = self._known.get(target) or self._known.setdefault(
@@ -186,6 +188,7 @@ class Database:
         waiting = known.waiting[os.getpid()] if self._joined is None else []
         try:
             waiting.append(change)
+            # `Backend.store` is atomic by itself, so a transaction around it only sets the isolation level.
             self._run(partial(_store, change, waiting), write=True, atomic=known.sets_isolation)
         finally:
             if change in waiting:
@@ -208,7 +211,11 @@ class Database:
             except _InUseError:
                 pause = 0.05
             except Exception as error:
-                if attempt.had_default_isolation and not attempt.atomic and driver_errors.code(error) == "40001":
+                if (
+                    attempt.had_default_isolation
+                    and not attempt.atomic
+                    and driver_errors.is_serialization_failure(error)
+                ):
                     known.sets_isolation = attempt.atomic = True
                     continue
                 if looks_again := not looks_again and self._is_unprepared(error):
@@ -307,15 +314,12 @@ class Database:
                 raise
             raise driver_classes.like_failed_statement(error, self.backend.name) from None
 
-    def _release(self) -> None:
-        """Close our own connections. The next call opens new ones."""
-        self.connector.close()
-        self.readiness.forget()
-
     def close(self) -> None:
+        """Close our own connections. The next call opens new ones."""
         # While Python shuts down, the thread that an async driver needs has stopped.
         if not sys.is_finalizing():
-            self._release()
+            self.connector.close()
+            self.readiness.forget()
         self.connector.runner.close()
 
     async def aclose(self) -> None:

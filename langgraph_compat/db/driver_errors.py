@@ -106,6 +106,15 @@ def is_conflict(error: BaseException) -> bool:
     return code(error) in ("40001", "40P01") or (code(error) == "42P01" and bool(_SHARD_MOVED.search(str(error))))
 
 
+def is_serialization_failure(error: BaseException) -> bool:
+    return code(error) == "40001"
+
+
+def lost_migration_race(error: BaseException) -> bool:
+    """Another starter, ours or official, made the same object first, or held a lock that we needed."""
+    return code(error) in ("23505", "42P07", "42701", "42P06", "42710", "55P03")
+
+
 def is_denied(error: BaseException | None) -> bool:
     return code(error) in ("42501", "25006", "SQLITE_READONLY")
 

@@ -109,7 +109,7 @@ class EngineConnection(Connection):
             # A `checkout` hook began it, and may have set a tenant that lasts only as long as it does.
             self.inherited = self._is_open
         elif self._is_open:
-            # It is deferred, so a write after a read would fail at once instead of waiting its turn.
+            # The open transaction is deferred, so a write after a read would fail at once instead of waiting its turn.
             self.execute("COMMIT")
             self._ended_drivers_transaction = True
 

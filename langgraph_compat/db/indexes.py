@@ -16,7 +16,7 @@ from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.wire.records import ERROR, INTERRUPT, THREAD
 
 RECENCY, STOPS, METADATA = "compat_by_recency", "compat_by_stop", "compat_metadata_"
-# These two hold only the checkpoints that have a thread's mark.
+# These two indexes hold only the checkpoints that have a thread's mark.
 PINS, MARKED = "compat_by_pin", "compat_thread_key_"
 PIN = THREAD, "pinned"
 
@@ -83,7 +83,7 @@ def present(conn: Connection) -> list[str]:
 
 
 def statements(conn: Connection, indexes: Iterable[Index]) -> Iterator[str]:
-    """The SQL for those that are missing. Each statement runs outside a transaction."""
+    """The SQL for the indexes that are missing. Each statement runs outside a transaction."""
     for name, table, definition in indexes:
         if (is_usable := built(conn, table).get(name)) is not True:
             yield from conn.admin.index_statements(name, table, definition, is_broken=is_usable is False)

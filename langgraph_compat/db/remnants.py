@@ -52,7 +52,7 @@ def find(conn: Connection, thread_id: str, namespace: str) -> dict[str, set[str]
 
     @cache
     def summary(checkpoint_id: str) -> tuple[dict[str, Any], set[str]] | None:
-        """Its versions and the channels that it holds, unless it is encrypted whole."""
+        """A checkpoint's versions and the channels that it holds, unless it is encrypted whole."""
         for record in conn.backend.load_unchecked([Address(thread_id, namespace, checkpoint_id)]):
             if isinstance(checkpoint := sqlite_document.split(record.checkpoint), Checkpoint):
                 return checkpoint.channel_versions, set(checkpoint.channel_values)

@@ -19,8 +19,6 @@ logger = logging.getLogger("langgraph_compat")
 # Listed here so that opening a current database need not import Alembic. A test compares the two.
 REVISIONS = ("0001", "0002", "0003")
 _MIGRATION_WAIT = 120.0
-# Another starter, ours or official, made the same object first, or held a lock that we needed.
-_LOST_RACE = ("23505", "42P07", "42701", "42P06", "42710", "55P03")
 # The rows of each table that are searched for compact values. Adopting a large database must not scan all of it.
 _SAMPLED_ROWS = 20_000
 
@@ -236,7 +234,7 @@ def migrate(
                         _refuse_lost_pieces(conn)
                     return
         except Exception as error:
-            if driver_errors.code(error) not in _LOST_RACE:
+            if not driver_errors.lost_migration_race(error):
                 raise
         conn.sleep(0.05)
     raise DatabaseError(

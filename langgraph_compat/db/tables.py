@@ -100,7 +100,7 @@ class Tables:
         self.value_data = self.values.c[backend.value_data_column]
         self.official = [*dict.fromkeys([self.checkpoints, self.writes, self.values])]
         self.extra = [self.transcripts, self.entries, self.pieces]
-        # These say who works on a thread, and are no part of it.
+        # These tables say who works on a thread, and are no part of it.
         self.leases = [self.locks, self.runs]
 
 

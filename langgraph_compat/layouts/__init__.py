@@ -1,1 +1,1 @@
-"""How a checkpoint becomes rows. Each layout is one folder."""
+"""How live values are encoded for a backend: plainly in `encoder`, or in `compact` or `js`."""

@@ -29,7 +29,7 @@ from langgraph_compat.wire.sqlite_document import CONTAINER_TAGS
 
 
 class CheckpointWriter:
-    """Its methods block, so they run inside a body given to `Database.call` or `acall`."""
+    """The python layout's writer. Its methods block, so they run inside a body given to `Database.call` or `acall`."""
 
     # Where reads note what a following write can share.
     cache: PieceCache | None = None
@@ -60,7 +60,7 @@ class CheckpointWriter:
         holder, needs_parent = locks.current_holder(self.db, put.address.thread_id), lineage.needs_parent(put)
         try:
             if lineage.must_be_read_first(put):
-                raise StaleError
+                raise StaleError  # skips the first attempt
             checks_parent = needs_parent or put.needs_thread or lineage.checks_parent(put)
             change = Change(put.address, holder=holder, fence=put.fence, needs_parent=checks_parent)
             self.builder.build(change, put, encoder := self.encoder(change, put.parent_id, in_full=False))
@@ -102,6 +102,7 @@ class CheckpointWriter:
         raise lineage.parent_is_gone(address)
 
     def store(self, change: Change, config: RunnableConfig) -> None:
+        """`JsWriter` overrides this method, and needs `config`."""
         self.db.store(change)
 
     def _store_with_transcripts(self, put: Put, change: Change, appends: dict[str, Any], conn: Connection) -> None:

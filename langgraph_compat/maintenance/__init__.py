@@ -1,1 +1,1 @@
-"""Whole threads: listing, copying, deleting, pruning and checking them. No user class is needed."""
+"""Whole threads: copying, deleting, pruning, measuring and checking them. No user class is needed."""

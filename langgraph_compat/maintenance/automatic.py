@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from sqlalchemy import Double, bindparam, cast, func, select
 
@@ -40,7 +40,6 @@ from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
 from langgraph_compat.wire import ids
 
-T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat.retention")
 
 # The lease, and each policy's progress, are rows of the lock table under ids that no thread has.
@@ -116,7 +115,7 @@ def _save_progress(tables: Tables) -> Any:
 
 
 def _made_between(tables: Tables) -> Any:
-    """It is a range of the index by recency, where there is one."""
+    """Bounded by checkpoint ids, so that the index by recency serves the query, where there is one."""
     row = tables.checkpoints.c
     made = tables.dialect.in_byte_order(row.checkpoint_id)
     # With DISTINCT, SQLite would rather scan the primary key, which is in thread order.

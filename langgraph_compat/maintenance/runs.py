@@ -63,7 +63,7 @@ def roll_back(db: Database, conn: Connection, thread_id: str, runs: Sequence[Cla
     index, began = ThreadIndex(conn, thread_id), min(max(run.since, run.token) for run in runs)
     starts = [Address(thread_id, "", run.since) for run in runs if run.slot == claims.EXCLUSIVE]
     for start in starts:
-        # Its input to a DeltaChannel, its answer and its first results are writes there. A question stays asked.
+        # A run's input to a DeltaChannel, answer and first results are writes at its start. A question stays asked.
         asked = [write for write in conn.backend.writes_at(start) if write.channel == INTERRUPT]
         removal.remove_writes(index, [start])
         conn.insert("writes", write_rows(start, asked))

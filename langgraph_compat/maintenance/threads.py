@@ -20,7 +20,7 @@ from langgraph_compat.wire.records import COPIED, STUB, Address, Metadata, Seria
 from langgraph_compat.wire.thread_metadata import ThreadMetadata
 
 
-class Change(NamedTuple):
+class ThreadUpdate(NamedTuple):
     """What to change in a thread's own metadata. None leaves a part as it is, and an empty title removes it."""
 
     values: Metadata
@@ -136,7 +136,9 @@ def _cut(conn: Connection, tip: Address, staying: set[Row], is_latest: bool) -> 
     removal.remove(index, gone & index.checkpoints.keys())
 
 
-def copy_thread(db: Database, source: str, target: str, at: str | None = None, change: Change | None = None) -> None:
+def copy_thread(
+    db: Database, source: str, target: str, at: str | None = None, change: ThreadUpdate | None = None
+) -> None:
     """The copy has the source's title, and none of its metadata but what `change` gives it."""
 
     def run(conn: Connection) -> None:
@@ -179,7 +181,7 @@ def copy_thread(db: Database, source: str, target: str, at: str | None = None, c
     db.write(run)
 
 
-def update_thread(db: Database, thread_id: str, change: Change, key: "Key | None") -> None:
+def update_thread(db: Database, thread_id: str, change: ThreadUpdate, key: "Key | None") -> None:
     def run(conn: Connection) -> None:
         lock_for_update(db, conn, thread_id)
         if (newest := marks.newest_root(conn, thread_id)) is None:
@@ -196,7 +198,7 @@ def update_thread(db: Database, thread_id: str, change: Change, key: "Key | None
 
 
 def _as_private_as_the_messages(thread: Thread, newest: Address, title: str, key: "Key | None") -> str | Serialized:
-    """It raises unless the key reads the thread, so that a missing or wrong key stores no title."""
+    """The title to store. Raises unless the key reads the thread, so that a missing or wrong key stores none."""
     record = thread.at(newest)
     for value in [*thread.checkpoint(record.checkpoint).channel_values.values(), *(w.value for w in record.writes)]:
         thread.decrypted(value)

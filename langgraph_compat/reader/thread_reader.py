@@ -65,9 +65,7 @@ class ThreadReader:
 
     def resolver(self, values: Iterable[Value]) -> Callable[[Serialized], Serialized]:
         """Fetches what these values need together, and then resolves each on demand."""
-        return self._recovering(PieceResolver(self.conn, self.thread_id, values))
-
-    def _recovering(self, resolver: PieceResolver) -> Callable[[Serialized], Serialized]:
+        resolver = PieceResolver(self.conn, self.thread_id, values)
         if (serializer := self._serializer) is None:
             return resolver
         return lambda value: compact_v1.recovered(self.conn, self.thread_id, serializer, resolver(value))

@@ -1,1 +1,1 @@
-"""LangGraph's saver contract over storage: the only part that turns bytes into live objects."""
+"""`SQLSaver`, which is LangGraph's saver contract over storage, and the base of the drop-in classes."""

@@ -39,13 +39,13 @@ def prune(core: SaverCore, thread_ids: Sequence[str], strategy: str) -> None:
 
 def _change(
     core: SaverCore, metadata: Mapping[str, object] | None, title: str | None = None, pinned: bool | None = None
-) -> threads.Change:
+) -> threads.ThreadUpdate:
     values = metadata_argument(metadata)
     if excluded := sorted(values.keys() & core.excluded):
         raise InvalidInputError(f"`exclude_metadata` keeps the key {excluded[0]!r} from being stored. Leave it out.")
     if not isinstance(title, str | None) or not isinstance(pinned, bool | None):
         raise InvalidInputError("Give `title` as a string, and `pinned` as True or False.")
-    return threads.Change(values, title and identifier(title, "title"), pinned, core.kept)
+    return threads.ThreadUpdate(values, title and identifier(title, "title"), pinned, core.kept)
 
 
 def copy_thread(

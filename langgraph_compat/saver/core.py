@@ -78,7 +78,7 @@ def _has_serialized_value(record: CheckpointRecord) -> bool:
 
 
 class SaverCore:
-    """Its methods block, so they run inside a body given to `db.call` or `acall`."""
+    """A saver's state and operations. They block, so they run inside a body given to `db.call` or `acall`."""
 
     def __init__(
         self,
@@ -174,23 +174,23 @@ class SaverCore:
             if is_root_run(config):
                 self.worker.note_start(arguments.place_of(config)[0])
         if (run := run_of(config)) is None or not run.is_reading:
-            return self._read(config, None)
+            return self._read_tuple(config, None)
         thread_id = arguments.place_of(config)[0]
-        latest = partial(self._read, {"configurable": {"thread_id": thread_id}}, None)
+        latest = partial(self._read_tuple, {"configurable": {"thread_id": thread_id}}, None)
         self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
         is_root = not config["configurable"].get("checkpoint_ns")
-        found = self._read(config, run.turn.latest if run.turn and is_root else None)
+        found = self._read_tuple(config, run.turn.latest if run.turn and is_root else None)
         self.guard.check_start(run, found)
         return found
 
-    def _read(self, config: RunnableConfig, rows: list[CheckpointRecord] | None) -> CheckpointTuple | None:
-        """`rows` has what the database holds for this config, if the claim's statement has read that."""
-        record = self._get(config, rows)
+    def _read_tuple(self, config: RunnableConfig, fetched: list[CheckpointRecord] | None) -> CheckpointTuple | None:
+        """`fetched` has what the database holds for this config, if the claim's statement has read that."""
+        record = self._read_record(config, fetched)
         # A stub has no state, so a graph, whose config has more keys, finds nothing there. A wrapper that walks along
         # `parent_config` needs the stub's writes.
         if record and STUB in record.metadata and config.keys() != {"configurable"}:
             record = None
-        # Here, so that a run is refused before its first node. A serialized value that reads proves plaintext.
+        # Checked on reading, to refuse a run before its first node. A serialized value that reads proves plaintext.
         if is_root_run(config) and not (record and _has_serialized_value(record)):
             self.check_plaintext(arguments.place_of(config)[0])
         if record is None:
@@ -202,13 +202,16 @@ class SaverCore:
         self.writer.builder.note_read(record, found.checkpoint)
         return found
 
-    def _get(self, config: RunnableConfig, rows: list[CheckpointRecord] | None = None) -> CheckpointRecord | None:
+    def _read_record(
+        self, config: RunnableConfig, fetched: list[CheckpointRecord] | None = None
+    ) -> CheckpointRecord | None:
         thread_id, namespace, checkpoint_id = arguments.place_of(config)
         running, names = is_run(config), None
 
         def read(conn: Connection) -> CheckpointRecord | None:
-            nonlocal rows
-            reader, known, rows = ThreadReader(conn, thread_id, self.serializer, self.writer.cache), rows, None
+            nonlocal fetched
+            known, fetched = fetched, None  # a second attempt reads for itself
+            reader = ThreadReader(conn, thread_id, self.serializer, self.writer.cache)
             found = (
                 reader.checkpoint(namespace, checkpoint_id)
                 if known is None
@@ -386,7 +389,7 @@ class SaverCore:
         address, loads = Address(thread_id, namespace, checkpoint_id), self.serializer.loads
         histories = self._histories(address, identifiers(channels, "channel"), config)
         is_empty = bool(histories) and not any(map(any, histories.values()))
-        if is_empty and self._awaiting_history.get(address) and self._get(config) is None:
+        if is_empty and self._awaiting_history.get(address) and self._read_record(config) is None:
             raise RefusedError(
                 f"While it was being read, {address} was deleted or pruned, so its DeltaChannels cannot be rebuilt. "
                 "Read the thread again from its latest checkpoint."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from langgraph_compat.db.claims import RunState as Run
+from langgraph_compat.db.claims import RunStatus
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.saver.core import SaverCore
@@ -24,7 +24,7 @@ def list_threads(
     order: Order,
     metadata: Mapping[str, object] | None,
     status: Status | None,
-    run: Run | None,
+    run: RunStatus | None,
     search: str | None,
     unanswered: bool,
     after: str | None,
@@ -46,7 +46,7 @@ def get_thread(core: SaverCore, thread_id: str) -> ThreadInfo | None:
 
 
 def count_threads(
-    core: SaverCore, metadata: Mapping[str, object] | None, status: Status | None, run: Run | None
+    core: SaverCore, metadata: Mapping[str, object] | None, status: Status | None, run: RunStatus | None
 ) -> int:
     return listing.count(core.db, status, core.serializer, wanted=metadata_argument(metadata), run=run, strict=True)
 

@@ -38,7 +38,7 @@ from langgraph_compat.wire.records import LayoutName, Version
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
 
-    from langgraph_compat.db.claims import RunState as Run
+    from langgraph_compat.db.claims import RunStatus
     from langgraph_compat.layouts.js.hints import GraphLike
     from langgraph_compat.maintenance import automatic
     from langgraph_compat.maintenance.automatic import Retention
@@ -77,7 +77,7 @@ class SaverOptions(TypedDict, total=False):
 
 
 class OpeningOptions(SaverOptions, total=False):
-    """Those of `from_conn_string`."""
+    """The options of `from_conn_string`."""
 
     serde: SerializerProtocol | None
 
@@ -163,6 +163,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
 
     @property
     def _compat(self) -> SaverCore:
+        """The saver's core. Private names here start with `_compat`, so that none collides with a subclass's."""
         # `serde` can be assigned at any time, and `with_allowlist` does so on a shallow copy.
         core = self._compat_core
         if core.serde is not self.serde:
@@ -365,7 +366,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         order: Order = "id",
         metadata: Mapping[str, object] | None = None,
         status: Status | None = None,
-        run: Run | None = None,
+        run: RunStatus | None = None,
         search: str | None = None,
         unanswered: bool = False,
         after: str | None = None,
@@ -395,7 +396,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         order: Order = "id",
         metadata: Mapping[str, object] | None = None,
         status: Status | None = None,
-        run: Run | None = None,
+        run: RunStatus | None = None,
         search: str | None = None,
         unanswered: bool = False,
         after: str | None = None,
@@ -414,13 +415,21 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         return await self._compat_aread(queries.get_thread, thread_id)
 
     def count_threads(
-        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None, run: Run | None = None
+        self,
+        *,
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        run: RunStatus | None = None,
     ) -> int:
         """How many threads `list_threads` gives for these filters."""
         return self._compat_call(queries.count_threads, metadata, status, run)
 
     async def acount_threads(
-        self, *, metadata: Mapping[str, object] | None = None, status: Status | None = None, run: Run | None = None
+        self,
+        *,
+        metadata: Mapping[str, object] | None = None,
+        status: Status | None = None,
+        run: RunStatus | None = None,
     ) -> int:
         return await self._compat_aread(queries.count_threads, metadata, status, run)
 

@@ -58,7 +58,7 @@ def default_ext_hook() -> ExtHook:
 
 
 def ext_hook_of(serde: jsonplus.JsonPlusSerializer) -> ExtHook:
-    """It applies the serializer's allowlist."""
+    """The msgpack hook that applies the serializer's allowlist."""
     return serde._unpack_ext_hook
 
 

@@ -12,7 +12,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from langgraph_compat.db import claims, paging
-from langgraph_compat.db.claims import RunState as Run
+from langgraph_compat.db.claims import RunStatus as Run
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError

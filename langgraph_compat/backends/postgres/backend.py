@@ -75,7 +75,7 @@ def _try_to_take_here(tables: Tables) -> Any:
 
 
 def _check_no_citus(has_citus: bool) -> None:
-    """It can be installed under a running saver, whose locks on this node would then keep nobody out."""
+    """Citus can be installed under a running saver, whose locks on this node would then keep nobody out."""
     if has_citus:
         raise UnpreparedError
 
@@ -157,7 +157,7 @@ def verdict(tables: Tables, wanted: Checks, expects_citus: bool = False) -> Sele
     The statement's snapshot is older than its advisory lock. The row locks are what notice a delete that
     committed in between: a parent or a top piece that is still there has everything it refers to.
     """
-    # Never true. CASE takes these locks before the row locks.
+    # These conditions are never true. They come first so that CASE takes the advisory locks before the row locks.
     checks: list[tuple[Any, int]] = [(lock.is_(None), _STALE) for lock in as_writer()]
     if not expects_citus:
         checks.append((constant(HAS_CITUS), _FOUND_CITUS))
@@ -396,12 +396,13 @@ class PostgresBackend(Backend):
             "expected_blobs": checks.blobs and reads.expected_blobs(blobs.shared, blobs.absent),
             "unused": checks.unused and sql.json_text(blobs.unused),
         }
-        if (outcome := self._insert_if(inserts, checks, params)) != STORED:
-            raise (
-                StaleError
-                if outcome == _STALE
-                else (lock_lost if outcome == _LOCK_LOST else claims.lost)(address.thread_id)
-            )
+        outcome = self._insert_if(inserts, checks, params)
+        if outcome == _STALE:
+            raise StaleError
+        if outcome == _LOCK_LOST:
+            raise lock_lost(address.thread_id)
+        if outcome != STORED:
+            raise claims.lost(address.thread_id)
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         """The `verdict`. If it is `STORED`, the rows are."""

@@ -12,7 +12,15 @@ from typing import Any, TypeAlias
 
 from sqlalchemy import select
 
-from langgraph_compat.backends.bulk import SENDS, BulkReader, BulkWriter, Encoder, Lose, TableRows, with_values_apart
+from langgraph_compat.backends.bulk import (
+    SENDS,
+    BulkReader,
+    BulkWriter,
+    EncodeValue,
+    Lose,
+    TableRows,
+    with_values_apart,
+)
 from langgraph_compat.backends.postgres import losses, reads
 from langgraph_compat.backends.postgres.blob_versions import BlobVersions
 from langgraph_compat.db import paging, sql
@@ -154,7 +162,7 @@ class PostgresBulkWriter(BulkWriter):
             return None
         return int(Decimal(repr(value))) if value else 0.0  # the same number, as JSONB prints it
 
-    def rows(self, record: CheckpointRecord, encode: Encoder) -> TableRows:
+    def rows(self, record: CheckpointRecord, encode: EncodeValue) -> TableRows:
         stored = self._without_parent_sends(record)
         row, blobs = self.backend.rows_of(self._with_document_sealed(stored) if self.recoding.hides else stored)
         if isinstance(record.checkpoint, Serialized):

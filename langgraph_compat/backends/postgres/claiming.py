@@ -16,7 +16,7 @@ _NO_SYNC = constant("set_config('synchronous_commit', 'off', true)")
 
 
 def _try_lock() -> Expression:
-    """It lasts as long as the transaction, so a claim that an application has not committed yet holds too."""
+    """The lock lasts as long as the transaction, so a claim that an application has not committed yet holds too."""
     return func.pg_try_advisory_xact_lock(_CLAIMS, bindparam("claims_lock", type_=Integer), type_=Boolean)
 
 

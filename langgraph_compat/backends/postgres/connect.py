@@ -46,7 +46,7 @@ _NO_PLACE = (
 
 
 class _Params(conninfo.Parameters):
-    """Also what is known of a list of hosts. A saver that has had a primary never reads a standby's older state."""
+    """libpq's parameters, and what is known of their hosts. A saver that has had a primary never reads a standby."""
 
     may_use_standby = False
     has_used_standby = False

@@ -121,7 +121,7 @@ class SqliteAdmin(Admin):
         return space.disk_bytes(self.conn)
 
     def require_owner(self) -> None:
-        """It has no roles."""
+        """SQLite has no roles."""
 
     def reclaim(self) -> None:
         space.rewrite(self.conn)

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from langgraph_compat.backends.bulk import SENDS, BulkReader, BulkWriter, Encoder, Lose, TableRows, with_values_apart
+from langgraph_compat.backends.bulk import (
+    SENDS,
+    BulkReader,
+    BulkWriter,
+    EncodeValue,
+    Lose,
+    TableRows,
+    with_values_apart,
+)
 from langgraph_compat.db.rows import serialized_of
 from langgraph_compat.db.sql import Row
 from langgraph_compat.wire import codec, sqlite_document
@@ -40,7 +48,7 @@ class SqliteBulkWriter(BulkWriter):
         """The compact layout leaves a checkpoint's fields unencrypted, so it cannot take one with Sends among them."""
         return not self.encodes_each_value or (self.recoding.hides and bool(checkpoint.fields.get(SENDS)))
 
-    def rows(self, record: CheckpointRecord, encode: Encoder) -> TableRows:
+    def rows(self, record: CheckpointRecord, encode: EncodeValue) -> TableRows:
         if self.recoding.hides:
             if isinstance(record.checkpoint, Serialized) or self._is_one_value(record.checkpoint):
                 record = replace(record, checkpoint=self.recoding.sealed_checkpoint(record.checkpoint))

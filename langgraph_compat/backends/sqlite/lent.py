@@ -133,7 +133,7 @@ class LentSqliteConnection(Connection):
 
     @contextmanager
     def outside_transaction(self) -> Iterator[None]:
-        """It commits the application's work, as the official `setup()` does."""
+        """Commits the application's work, as the official `setup()` does."""
         with self._between_transactions():
             self.inherited = self.in_callers_transaction = False
             yield

@@ -90,5 +90,7 @@ def test_an_option_has_one_name_on_every_transfer_function(postgres_url, sqlite_
 def test_statements_are_logged_without_their_values(saver, caplog):
     with caplog.at_level(logging.DEBUG, "langgraph_compat.sql"):
         saver.get_tuple({"configurable": {"thread_id": "secret"}})
+        saver.put_writes({"configurable": {"thread_id": "secret", "checkpoint_id": "1"}}, [("said", "secret")], "task")
     assert "checkpoints" in caplog.text
+    assert any("INSERT INTO" in line and "task_id" in line for line in caplog.messages)
     assert "secret" not in caplog.text

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from langgraph_compat.backends.base import Backend
     from langgraph_compat.db.schema import SchemaState
 
-_statements = logging.getLogger("langgraph_compat.sql")
+statement_log = logging.getLogger("langgraph_compat.sql")
 
 # Our own tables are "absent" for a role that may neither create nor read them, and "unsecured" if row-level
 # security keeps tenants apart in the official tables but not in ours.
@@ -132,8 +132,8 @@ class Connection(ABC):
         text, names, constants, *_ = compiled
         if constants:
             params = constants | params
-        if _statements.isEnabledFor(logging.DEBUG):
-            _statements.debug("%s", text)  # never the parameters, which hold users' values
+        if statement_log.isEnabledFor(logging.DEBUG):
+            statement_log.debug("%s", text)  # never the parameters, which hold users' values
         args = list(map(params.__getitem__, names))
         rows = self.execute(text, args)
         if (usage := telemetry.usage.get()) is not None:

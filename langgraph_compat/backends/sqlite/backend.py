@@ -23,6 +23,7 @@ from langgraph_compat.backends.delta_history import Ancestor, ChannelHistory, fo
 from langgraph_compat.backends.sqlite.admin import SqliteAdmin
 from langgraph_compat.backends.sqlite.dialect import SqliteDialect
 from langgraph_compat.db import claims, piece_queries, sql
+from langgraph_compat.db.connection import statement_log
 from langgraph_compat.db.rows import in_order, metadata_of, serialized_of, write_of, write_rows
 from langgraph_compat.db.runners import is_abandoned
 from langgraph_compat.db.sql import OnConflict, Row, constant
@@ -124,7 +125,9 @@ class SqliteBackend(Backend):
         return isinstance(error, sqlite3.OperationalError) and str(error).startswith("no such table")
 
     def insert_rows(self, table: str, rows: Sequence[Sequence[Any]], conflict: OnConflict) -> None:
-        self.conn.execute_many(sql.compiled(_insert_row, self.conn.tables, (table, conflict)).text, rows)
+        text = sql.compiled(_insert_row, self.conn.tables, (table, conflict)).text
+        statement_log.debug("%s", text)
+        self.conn.execute_many(text, rows)
 
     @staticmethod
     def bulk_reader() -> type[BulkReader]:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from langgraph_compat.db.remnants import PrunedError
 from langgraph_compat.errors import DamagedDataError, SerializationError
 from langgraph_compat.maintenance import carried_writes
 from langgraph_compat.maintenance.stubs import Addition, stub_like
@@ -13,7 +12,7 @@ from langgraph_compat.reader.thread_index import ThreadIndex
 from langgraph_compat.thread import conversation
 from langgraph_compat.thread.compaction import Whole
 from langgraph_compat.thread.messages import MESSAGES, entries_at
-from langgraph_compat.thread.thread import SealedError, Thread
+from langgraph_compat.thread.thread import UNREADABLE, Thread
 from langgraph_compat.wire import codec, ids
 from langgraph_compat.wire.records import CONVERSATION, STUB, Address
 
@@ -45,7 +44,7 @@ def plan(
     starts = [a for a in wanted if not a.namespace and entries[a].parent not in wanted and a not in covered.values()]
     try:
         return list(filter(None, (_for(thread, index, start, staying, serializer) for start in sorted(starts))))
-    except SealedError:
+    except UNREADABLE:
         writes = carried_writes.keys_at(index.conn, index.by_namespace()[""]).values()
         paths = (key.task_path for keys in writes for key in keys if key.channel == MESSAGES)
         if covered or any(map(_SHORTENING_NODE.search, paths)):
@@ -56,12 +55,8 @@ def plan(
 def _for(
     thread: Thread, index: ThreadIndex, start: Address, staying: Collection[Address], serializer: "Serializer | None"
 ) -> Addition | None:
-    try:
-        if (record := thread.record("", start.checkpoint_id)) is None:
-            return None
-        if not (current := entries_at(thread, record, pending=False)):
-            return None
-    except (DamagedDataError, PrunedError):
+    record = thread.record("", start.checkpoint_id)
+    if record is None or not (current := entries_at(thread, record, pending=False)):
         return None
     whole = Whole(branch := conversation.branch_to(thread, record, current))
     with suppress(DamagedDataError):  # a prune is the way to be rid of a damaged ancestor

@@ -49,7 +49,11 @@ def stub_like(
     record: CheckpointRecord, address: Address, metadata: Metadata, serializer: "Serializer | None"
 ) -> CheckpointRecord | None:
     """A stub in the stored form of `record`. None if only a serializer that is not at hand writes that form."""
-    stored, opened = record.checkpoint, sqlite_document.split(record.checkpoint)
+    stored = record.checkpoint
+    is_container = isinstance(stored, Serialized) and stored.tag in sqlite_document.CONTAINER_TAGS
+    # A custom serializer may put its own bytes under LangGraph's tags.
+    is_custom = serializer is not None and not serializer.has_stock_bytes and not is_container
+    opened = stored if is_custom else sqlite_document.split(stored)
     is_sealed = isinstance(opened, Serialized)
     if isinstance(opened, Serialized):
         if serializer is None:
@@ -63,7 +67,7 @@ def stub_like(
     empty: Checkpoint | Serialized = Checkpoint(fields, {})
     if is_sealed and serializer is not None:
         empty = serializer.dumps_checkpoint({**fields, "channel_values": {}}, address)
-    elif isinstance(stored, Serialized) and stored.tag in sqlite_document.CONTAINER_TAGS:
+    elif is_container:
         empty = sqlite_document.join_container(Checkpoint(fields, {}), is_compact=True)
     elif isinstance(stored, Serialized):
         empty = sqlite_document.join(empty, js=stored.tag == "json")

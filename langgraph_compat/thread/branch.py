@@ -39,13 +39,23 @@ def identities(entries: Sequence[MessageEntry]) -> list[Hashable]:
     return found
 
 
-def _ranked(entries: Iterable[MessageEntry]) -> Iterator[tuple[MessageEntry, Hashable]]:
-    """Each entry that may have come as an input with no id, with its content and the number of equal ones so far."""
-    counts = Counter[Hashable]()
+def _inputs(entries: Iterable[MessageEntry]) -> Iterator[tuple[MessageEntry, str | None]]:
+    """Each entry that may have come as an input with no id, with the id of the reply that it follows."""
+    reply = None
     for entry in entries:
-        if entry.id is None or entry.is_human:
-            counts[entry.content_key] += 1
-            yield entry, (entry.content_key, counts[entry.content_key])
+        if entry.kind == "ai":
+            reply = entry.id
+        elif entry.id is None or entry.kind == "human":
+            yield entry, reply
+
+
+def _later_ids(among: Sequence["Held"]) -> dict[Hashable, str | None]:
+    """Each input's id by its content and the reply before it, and by its content alone if no other has that."""
+    found: dict[Hashable, str | None] = {}
+    for entry, reply in _inputs(held.entry for held in among):
+        found[entry.content_key, reply] = entry.key
+        found[entry.content_key] = None if entry.content_key in found else entry.key
+    return found
 
 
 class Held(NamedTuple):
@@ -95,8 +105,7 @@ class Branch:
         """Writes are small and explain most messages. States are large, so they are read only for the rest."""
         if not wanted:
             return []
-        later_ids = cache(lambda: {rank: entry.key for entry, rank in _ranked(held.entry for held in among)})
-        held_at = partial(self._held_at, later_ids)
+        held_at = partial(self._held_at, cache(partial(_later_ids, among)))
         high, span = max(held.until for held in wanted), 4 * len(wanted) + 16
         # A page's messages are close together, so the search starts at a checkpoint that has none of them yet.
         while (low := max(0, min(held.until for held in wanted) - span)) and not held_at(low).isdisjoint(
@@ -145,8 +154,9 @@ class Branch:
             entries = self.entries(place)
         except DamagedDataError:
             return set()  # a damaged ancestor affects only the time of a message
-        ranked = () if all(entry.id for entry in entries) else _ranked(entries)
-        return {*identities(entries), *(later_ids().get(rank) for entry, rank in ranked if entry.id is None)}
+        inputs = () if all(entry.id for entry in entries) else _inputs(entries)
+        unnamed = ((entry.content_key, reply) for entry, reply in inputs if entry.id is None)
+        return {*identities(entries), *(later_ids().get(pair, later_ids().get(pair[0])) for pair in unnamed)}
 
 
 def _bisect(

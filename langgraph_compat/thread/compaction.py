@@ -23,13 +23,17 @@ def _opening(entries: list[MessageEntry]) -> list[MessageEntry]:
 
 def _shared(entries: list[MessageEntry], others: list[MessageEntry]) -> list[bool]:
     """Whether each entry is among the others. A snapshot can give an id to a message that had none."""
-    ids, own = {other.key for other in others} - {None}, {entry.key for entry in entries} - {None}
-    has_unnamed = any(entry.key is None for entry in (*entries, *others))
-    rest = Counter(other.content_key for other in others if has_unnamed and other.key not in own)
-    found = []
+    keys, own = {other.key for other in others} - {None}, {entry.key for entry in entries} - {None}
+    has_unnamed = any(entry.key is None for entry in entries)
+    unmatched = (other for other in others if other.key is None or (has_unnamed and other.key not in own))
+    rest, found = Counter((other.content_key, other.key is None) for other in unmatched), []
     for entry in reversed(entries):
-        if not (is_shared := entry.key in ids) and rest and (is_shared := rest[entry.content_key] > 0):
-            rest[entry.content_key] -= 1
+        is_shared = entry.key in keys
+        # Equal content makes two messages one only if either has no id.
+        for is_unnamed in () if is_shared or not rest else (True, False) if entry.key is None else (True,):
+            if is_shared := rest[entry.content_key, is_unnamed] > 0:
+                rest[entry.content_key, is_unnamed] -= 1
+                break
         found.append(is_shared)
     return found[::-1]
 

@@ -77,11 +77,12 @@ class MessageEntry:
 
     @property
     def is_removal(self) -> bool:
-        return self._shallow_fields.get("type") == "remove"
+        return bool(self.kind == "remove")
 
     @property
-    def is_human(self) -> bool:
-        return self._shallow_fields.get("type") == "human"
+    def kind(self) -> Any:
+        """LangChain's `type`, such as "human". An input in a short form has none."""
+        return self._shallow_fields.get("type")
 
     @cached_property
     def is_summary(self) -> bool:

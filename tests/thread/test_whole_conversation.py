@@ -19,7 +19,7 @@ from tests.js import agents, sides
 from tests.maintenance.test_erasure import occurrences
 from tests.support import cli, goldens, official_saver, run_sql
 from tests.support.echoing import EchoModel, said, summarizing, talk
-from tests.support.serializers import PickleSerializer, stored_bytes
+from tests.support.serializers import PickleSerializer, ReversingSerializer, stored_bytes
 
 T = {"configurable": {"thread_id": "t"}}
 CLEAR = RemoveMessage(REMOVE_ALL_MESSAGES)
@@ -67,6 +67,8 @@ def paged(saver, limit):
         ("sqlite", "python", None, summarizing, "sync"),
         ("sqlite", "python", encrypting, trimming, "async"),
         ("sqlite", "python", PickleSerializer, summarizing, "exit"),
+        ("sqlite", "python", ReversingSerializer, sliding, "sync"),
+        ("postgres", "python", ReversingSerializer, summarizing, "sync"),
         ("sqlite", "compact", encrypting, summarizing, "sync"),
         ("sqlite", "js", None, sliding, "sync"),
         ("sqlite", "python", None, deep, "exit"),
@@ -199,6 +201,16 @@ def test_invoking_from_fork_from_replaces_the_message_and_what_follows(database,
         saver.copy_thread("t", "u", at=start(0)["configurable"]["checkpoint_id"])
         agent.invoke({"messages": ["question 30."]}, {"configurable": {"thread_id": "u"}})
         assert whole(saver, "u") == said([30])
+
+
+def test_a_deep_agent_that_is_told_the_same_again_and_again():
+    with SQLSaver(":memory:") as saver:
+        talk(deep(saver), [0, 1, 1, 0, 0, 1])
+        assert whole(saver) == said([0, 1, 1, 0, 0, 1])
+        found = saver.get_messages("t", full=True)
+        assert paged(saver, 3) == found
+        for at, message in enumerate(found):
+            assert len(saver.get_messages("t", full=True, checkpoint_id=message["fork_from"])) == at
 
 
 def test_there_is_no_fork_point_that_would_also_replace_an_earlier_message():

@@ -66,9 +66,8 @@ def excerpt(message: dict[str, Any] | None) -> str | None:
     if message is None:
         return None
     calls = ", ".join(str(call["name"]) for call in (*message["tool_calls"], *message["invalid_tool_calls"]))
-    return shortened(message["text"] or message["refusal"] or "", _EXCERPT_LENGTH) or (
-        f"[calls {shortened(calls, _EXCERPT_LENGTH - 8)}]" if calls else ""
-    )
+    said = " ".join(block["text"] for block in message["blocks"] if block["type"] in ("text", "refusal"))
+    return shortened(said, _EXCERPT_LENGTH) or (f"[calls {shortened(calls, _EXCERPT_LENGTH - 8)}]" if calls else "")
 
 
 def _first_said(entries: Iterable[MessageEntry]) -> dict[str, Any] | None:

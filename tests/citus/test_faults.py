@@ -85,7 +85,7 @@ def test_runs_lose_nothing_while_their_shards_move(cluster, database, layout, st
 def test_a_write_whose_worker_dies_just_before_the_commit_is_repeated(cluster, database, monkeypatch):
     """Citus commits on one worker without preparing, and reports that failure with no code of its own."""
     owner = cluster.through(cluster.node_of(database, "t")[1], database)
-    end, ended = Connection._end, []
+    end, ended = Connection.end, []
 
     def end_too_late(conn, *, commit):
         if commit and not ended:
@@ -94,7 +94,7 @@ def test_a_write_whose_worker_dies_just_before_the_commit_is_repeated(cluster, d
 
     with SQLSaver(database) as saver:
         saver.setup()
-        monkeypatch.setattr(Connection, "_end", end_too_late)
+        monkeypatch.setattr(Connection, "end", end_too_late)
         put(saver, {"log": ["kept"]})
         assert ended == [(True,)]
         assert values_at(saver) == {"log": ["kept"]}

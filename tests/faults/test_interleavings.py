@@ -70,7 +70,7 @@ def test_a_run_whose_thread_is_deleted_is_refused_in_plain_words(saver, janitor,
     graph = build(saver, state)
     take_turn(graph, "t")
     once_before(saver, "put", lambda: janitor.delete_thread("t"))
-    with pytest.raises(RefusedError, match="deleted or pruned"):
+    with pytest.raises(RefusedError, match="was deleted"):
         take_turn(graph, "t")
     assert stored_length(graph, "t") == 0
     assert_no_damage(saver)

@@ -8,7 +8,7 @@ import pytest
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
-from langgraph_compat.errors import DamagedDataError, RefusedError
+from langgraph_compat.errors import DamagedDataError, RefusedError, RunStoppedError
 from tests.faults import rounds
 from tests.support.processes import Child, needs_fork, wait_until
 from tests.support.workload import (
@@ -80,6 +80,9 @@ def test_pruning_and_copying_never_disturb_a_writer(database, layout, state, rng
 def attempt(run):
     try:
         run()
+    except RunStoppedError as error:
+        assert "was deleted" in str(error)
+        return "racing runs that lost their thread"
     except RefusedError as error:
         assert "deleted or pruned" in str(error)
         return "racing runs refused"
@@ -119,7 +122,7 @@ def test_a_run_that_races_with_deletion_is_right_or_refused(database, layout, st
             # With "async", writes can overtake a new thread's very first checkpoint, and nothing that is
             # stored would then show that a delete took them. `verify` reports that gap.
             outcome = attempt(lambda: take_turn(graph, "t", durability="async" if channels == "plain" else "sync"))
-            assert channels != "plain" or outcome == "racing runs finished"
+            assert channels != "plain" or outcome != "racing runs refused"
             tally[outcome] += 1
             attempt(lambda: stored_length(graph, "t"))
             assert_no_damage(saver)

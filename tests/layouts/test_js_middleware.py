@@ -35,17 +35,18 @@ def thread(request):
     return request.node.name
 
 
-@pytest.fixture(params=["live", "copied"])
-def turn(request, shared, thread):
-    """Takes a turn in a language, on one live database or after a copy in place."""
+@pytest.fixture
+def turn(shared, thread, first):
+    """Takes a turn in a language. Each direction is live on one database, and by a copy in place on the other."""
+    is_live = shared.startswith("postgres") == (first == "python")
 
     def take(language, name, given):
-        if request.param == "copied" and taken:
+        if not is_live and taken:
             copy_threads(shared, shared, thread_ids=[thread], layout=language, replace=True)
         taken.append(language)
         if language == "js":
             return js_act(shared, name, thread, given)
-        with SQLSaver(shared, layout="js" if request.param == "live" else "python") as saver:
+        with SQLSaver(shared, layout="js" if is_live else "python") as saver:
             return python_act(saver, name, thread, given)
 
     taken = []
@@ -174,3 +175,17 @@ def test_a_default_that_js_never_wrote_over_reaches_python(tmp_path, database, l
         graph.invoke(Command(resume=1), config())
         assert graph.invoke(Command(resume=2), config()) == {"limit": 250, "paid": 500}
         assert list(saver.verify()) == []
+
+
+def test_state_that_an_earlier_release_stored_in_pythons_spelling_reaches_js(shared, thread, monkeypatch):
+    task = {"task_id": "job_7", "agent_name": "far", "thread_id": "job_7", "run_id": "r", "status": "success"}
+    with monkeypatch.context() as earlier, SQLSaver(shared, layout="js") as saver:
+        for table in differences.KEYS, differences.FIELDS:
+            earlier.delitem(table, "async_tasks")
+        state = {"async_tasks": {"job_7": task | {"created_at": "2026-01-01"}}}
+        python_act(saver, "deep_async", thread, say("one", "started", state=state))
+    with SQLSaver(shared, layout="js") as saver:
+        python_act(saver, "deep_async", thread, say("two", "running"))
+    assert (
+        "job_7" in js_act(shared, "deep_async", thread, say("list", call("list_async_tasks"), "done"))["seen"][1][-1][1]
+    )

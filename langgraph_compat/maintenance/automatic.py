@@ -14,10 +14,11 @@ from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from hashlib import sha256
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
-from sqlalchemy import Double, bindparam, cast, func, select
+from sqlalchemy import Double, bindparam, cast, delete, func, select
 
 from langgraph_compat._json import orjson
 from langgraph_compat._util import LRUCache
@@ -44,6 +45,8 @@ logger = logging.getLogger("langgraph_compat.retention")
 
 # The lease, and each policy's progress, are rows of the lock table under ids that no thread has.
 _ROW = "\x01langgraph-compat retention"
+# So is the note of each deletion that `on_delete` has yet to hear of, with the thread's id as its holder.
+_DELETING = f"{_ROW} deleting "
 _LEASE = 20.0
 # A checkpoint is stored a while after its id was made, by a clock that may be behind ours.
 _OVERLAP = 300.0
@@ -67,8 +70,8 @@ class Retention:
         every: The time between two passes, whichever worker makes them.
         spare_interrupted: Never delete a thread that waits at `interrupt()` or at a breakpoint.
         spare_pinned: Never delete a pinned thread.
-        on_delete: Called in the background thread with a list of ids, once those threads are deleted. If it raises,
-            it gets them again in this process's next pass.
+        on_delete: Called in the background thread with a list of ids, once those threads are deleted. If it raises
+            or its process dies, the next pass calls it with them again.
     """
 
     keep_last: int | None = None
@@ -114,6 +117,20 @@ def _save_progress(tables: Tables) -> Any:
     return sql.on_conflict(tables.dialect.insert(tables.locks).values(values), ("holder", "expires_at"))
 
 
+def _noted_deletions(tables: Tables) -> Any:
+    row = tables.locks.c
+    is_note = row.thread_id.startswith(sql.text_param("start"))
+    return select(row.thread_id, row.holder).where(is_note).order_by(row.expires_at)
+
+
+def _delete_row(tables: Tables) -> Any:
+    return delete(tables.locks).where(sql.in_thread(tables.locks))
+
+
+def _drop_note(row: str, conn: Connection) -> None:
+    conn.run(_delete_row, thread=row)
+
+
 def _made_between(tables: Tables) -> Any:
     """Bounded by checkpoint ids, so that the index by recency serves the query, where there is one."""
     row = tables.checkpoints.c
@@ -140,7 +157,7 @@ class _Pass:
         self._row = f"{_ROW} {policy.keep_last} {policy.idle_for} {policy.spare_interrupted} {policy.spare_pinned}"
         self._pacer = Pacer(db)
         self._postponed = worker.postponed[db.schema_name]
-        self._unreported = worker.unreported[db.schema_name]
+        self._has_callback_failed = False
         self._removed, self._visited, self._failed = Removed(), 0, 0
 
     def _read(self, statement: sql.Statement, *options: Any, **params: Any) -> list[Row]:
@@ -156,7 +173,6 @@ class _Pass:
     def run_if_due(self) -> float:
         """Returns the seconds until it is worth asking again."""
         db, every = self._db, self._policy.every.total_seconds()
-        self._report_deletions()
         db.call(partial(db.require_extra_tables, "Retention"))
         if 0 < (wait := self._stored_progress()[1]) <= every:
             return wait
@@ -176,6 +192,7 @@ class _Pass:
             db.call(lease.release)
 
     def _run(self, earlier: _Progress, lease: Lease) -> _Progress:
+        self._report_deletions()
         now, idle_for = time.time(), self._policy.idle_for
         cutoff = 0.0 if idle_for is None else max(0.0, now - idle_for.total_seconds())
         # Under row-level security, the last pass may have seen another tenant's rows.
@@ -186,9 +203,9 @@ class _Pass:
         for work, thread_ids in (policy, due), (self._remove_orphans, self._orphaned(earlier, is_sweep)):
             for thread_id in thread_ids:
                 started = time.monotonic()
-                waiting = len(self._unreported)
+                deleted = self._removed.threads
                 self._db.call(partial(self._visit, thread_id, work))
-                if not waiting:
+                if self._removed.threads > deleted:
                     self._report_deletions()
                 # Two thirds of the time are left to the application's own calls.
                 self._worker.pause(min(2 * (time.monotonic() - started), 1.0))
@@ -207,13 +224,21 @@ class _Pass:
         return _Progress(now, now if is_sweep else earlier.swept, cutoff)
 
     def _report_deletions(self) -> None:
+        """A thread is noted before its deletion and until the callback returns, so no crash loses its id."""
+        if self._policy.on_delete is None or self._has_callback_failed:
+            return
+        db, noted = self._db, self._read(_noted_deletions, start=_DELETING)
+        # A thread that exists was spared at the last moment, or its id is in use again.
+        gone = db.call(lambda: db.read(lambda conn: [one for _, one in noted if not activity.of_thread(conn, one)]))
         try:
-            if self._unreported and self._policy.on_delete is not None:
-                self._policy.on_delete(list(self._unreported))
+            if gone:
+                self._policy.on_delete(gone)
         except Exception as error:
-            logger.warning("`on_delete` failed, and will get %r again: %s", self._unreported[:10], loggable(error))
+            logger.warning("`on_delete` failed, and will get %r again: %s", gone[:10], loggable(error))
+            self._has_callback_failed = True
         else:
-            self._unreported.clear()
+            for row, _ in noted:
+                db.call(partial(db.write, partial(_drop_note, row)))
 
     def _sweep(self, cutoff: float) -> Iterator[str]:
         keep_last, after = self._policy.keep_last, None
@@ -283,10 +308,12 @@ class _Pass:
         # `is_unused` is asked again in each transaction, since planning a large thread takes a while.
         shared: dict[str, Any] = {"serializer": self._worker.serializer, "pacer": self._pacer}
         if expires:
+            if policy.on_delete is not None:
+                row = _DELETING + sha256(thread_id.encode()).hexdigest()
+                db.write(lambda conn: conn.run(_save_progress, thread=row, progress=thread_id, wait=0.0))
             removed = retention.delete_counting(
                 db, thread_id, only_if=lambda conn: has_expired(conn) and is_unused(conn), **shared
             )
-            self._unreported += removed.thread_ids
             self._removed += replace(removed, thread_ids=[])
         elif policy.keep_last is not None:
             self._removed += retention.prune_thread(db, thread_id, policy.keep_last, while_true=is_unused, **shared)
@@ -319,8 +346,6 @@ class RetentionWorker:
         self._starting = LRUCache[str, float](16384)
         # By schema, the threads that the next pass tries again.
         self.postponed = defaultdict[str | None, set[str]](set)
-        # By schema, the deleted threads that `on_delete` has not taken yet.
-        self.unreported = defaultdict[str | None, list[str]](list)
 
     def note_use(self, db: Database, serializer: Serializer) -> None:
         self._db, self.serializer = db, serializer

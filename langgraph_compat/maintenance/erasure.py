@@ -61,7 +61,7 @@ def _found(wanted: Metadata, conn: Connection) -> tuple[list[str], list[str]]:
     candidates = sorted(metadata.may_mention(conn, wanted).union(thread_id for thread_id, _ in runs))
     for start in range(0, len(candidates), _PAGE):
         for thread_id, one in metadata.of_threads(
-            conn, candidates[start : start + _PAGE], strict=True, runs=runs
+            conn, candidates[start : start + _PAGE], strict=True, runs=runs, inner=True
         ).items():
             if one.mentions(wanted):
                 (own if one.matches(wanted) else others).append(thread_id)
@@ -92,7 +92,7 @@ def erase_threads(
     metadata.check_keys(wanted)
 
     def matches(conn: Connection, thread_id: str) -> bool:
-        own = metadata.of_threads(conn, [thread_id], runs=claims.metadata_of_runs(conn))[thread_id]
+        own = metadata.of_threads(conn, [thread_id], runs=claims.metadata_of_runs(conn), inner=True)[thread_id]
         if (found := own.mentions(wanted) if others == "erase" else own.matches(wanted)) and not dry_run:
             _drop_expired_lease(conn, thread_id)
         return found
@@ -124,6 +124,12 @@ def erase_threads(
     notes = db.read(partial(langgraph_store.notes, left_undone="delete this person's items there with `store.delete`"))
     if shared and others == "keep":
         notes.append(f"what this person wrote in others' threads stays: {_named(shared)}")
+    for key in wanted:
+        if unknown := db.read(partial(metadata.count_without, key=key)):
+            notes.append(
+                f"threads that have no {key!r} were not covered ({unknown}). LangGraph.js stores no run's metadata, "
+                "and the official savers drop a UUID; give such a thread its owner with `update_thread`"
+            )
     erased.removed, erased.notes = removed, notes
     # Also when nothing matched, so that a second call finishes one that was interrupted.
     if not dry_run:

@@ -55,11 +55,17 @@ def store(conn: Connection, at: Address, wanted: ThreadMetadata) -> None:
         replace_metadata(conn, address, wanted.marked(document) if address == at else document)
 
 
+def add_run(conn: Connection, thread_id: str, given: Metadata) -> None:
+    """Count the metadata of a run that has stored no root checkpoint, with the thread's writers kept out."""
+    if at := newest_root(conn, thread_id):
+        store(conn, at, metadata.of_thread(conn, thread_id, given))
+
+
 @contextmanager
 def kept(conn: Connection, thread_id: str, gone: Collection[Address]) -> Iterator[None]:
     """Keep the thread's metadata as it is while these checkpoints are deleted."""
     roots = [address.checkpoint_id for address in gone if not address.namespace]
-    if not roots or (at := newest_root(conn, thread_id, roots)) is None:
+    if not gone or (at := newest_root(conn, thread_id, roots)) is None:
         yield
         return
     before = metadata.of_thread(conn, thread_id)

@@ -18,6 +18,7 @@ from langgraph_compat.errors import (
 )
 from langgraph_compat.runs.request import Request
 from langgraph_compat.runs.run import Run, open_runs
+from langgraph_compat.wire.thread_metadata import application_keys
 
 logger = logging.getLogger("langgraph_compat")
 
@@ -118,10 +119,23 @@ class ThreadClaim:
             self.is_ending = True
             return not (self._is_attempting or self.is_released or self.schema is None)
 
+    def _leave_metadata(self, conn: Connection) -> None:
+        """An answer that leads to the next question stores no checkpoint, and an erasure must find who gave it."""
+        from langgraph_compat.maintenance import marks
+
+        self._pinned(conn).backend.exclude_writers(self.thread_id)
+        if claims.state_of(conn, self.thread_id, self.row) in ACTIVE:
+            marks.add_run(conn, self.thread_id, self.request.metadata)
+
     def release(self) -> None:
+        given = self.request.metadata
         try:
             if self.schema is not None and not self.is_released:
-                self.db.write(lambda conn: self.release_on(self._pinned(conn)), atomic=False)
+                try:
+                    if self.has_stored_writes and not self.has_stored_checkpoint and application_keys(given):
+                        self.db.write(self._leave_metadata)
+                finally:
+                    self.db.write(lambda conn: self.release_on(self._pinned(conn)), atomic=False)
         except Exception as error:  # the run's work is stored, and the claim runs out by itself
             logger.warning("Could not release thread %r: %s", self.thread_id, driver_errors.loggable(error))
         finally:

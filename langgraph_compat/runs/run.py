@@ -71,6 +71,8 @@ class Run:
         self.context = copy_context()
         self.claim: ThreadClaim | None = None
         self.turn: Turn | None = None
+        # By thread id, the spare mark that its root checkpoints carry.
+        self.spare_marks: dict[str, dict[str, Any]] = {}
         # True until its first read has got past the claim.
         self.is_reading = True
         # For a resume that has to wait: where the thread stood when it arrived.

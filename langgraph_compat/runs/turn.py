@@ -13,6 +13,7 @@ from langgraph_compat.errors import DatabaseError, DuplicateRunError, ThreadBusy
 from langgraph_compat.runs.claim import CHECK_EVERY, ThreadClaim, local_claim, no_claims
 from langgraph_compat.runs.run import Run
 from langgraph_compat.wire.records import CheckpointRecord
+from langgraph_compat.wire.thread_metadata import ThreadMetadata
 
 logger = logging.getLogger("langgraph_compat")
 
@@ -47,6 +48,8 @@ class Turn:
         self.request, self.thread_id = claim.request, claim.thread_id
         # The thread's latest checkpoint or nothing, if the claim's statement has read it.
         self.latest: list[CheckpointRecord] | None = None
+        # The thread's own metadata before a rollback.
+        self.rolled_back: ThreadMetadata | None = None
         # What came between: a resume, a run that was stopped, or a stream of this process that gave way to us.
         self.has_waited = self.was_overtaken = self.follows_a_stop = self.has_taken_over = False
         # The unread streams of this process that have the thread and will give way.
@@ -178,7 +181,10 @@ class Turn:
             return live
         if self.request.policy == "rollback":
             from langgraph_compat.maintenance.runs import roll_back
+            from langgraph_compat.thread import metadata
 
+            # If these runs were the first, no checkpoint stays to hold the thread's owner, title and pin.
+            self.rolled_back = metadata.of_thread(conn, self.thread_id, self.request.metadata)
             roll_back(self.db, conn, self.thread_id, runs)
         return []
 

@@ -63,6 +63,7 @@ from langgraph_compat.wire.records import (
     values_in,
 )
 from langgraph_compat.wire.sqlite_document import has_field_types
+from langgraph_compat.wire.thread_metadata import application_keys
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import DeltaChannelHistory
@@ -179,11 +180,13 @@ class SaverCore:
         latest = partial(self._read_tuple, {"configurable": {"thread_id": thread_id}}, None)
         self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
         is_root = not config["configurable"].get("checkpoint_ns")
-        found = self._read_tuple(config, run.turn.latest if run.turn and is_root else None)
+        found = self._read_tuple(config, run.turn.latest if run.turn and is_root else None, run if is_root else None)
         self.guard.check_start(run, found)
         return found
 
-    def _read_tuple(self, config: RunnableConfig, fetched: list[CheckpointRecord] | None) -> CheckpointTuple | None:
+    def _read_tuple(
+        self, config: RunnableConfig, fetched: list[CheckpointRecord] | None, starting: Run | None = None
+    ) -> CheckpointTuple | None:
         """`fetched` has what the database holds for this config, if the claim's statement has read that."""
         record = self._read_record(config, fetched)
         # A stub has no state, so a graph, whose config has more keys, finds nothing there. A wrapper that walks along
@@ -193,6 +196,8 @@ class SaverCore:
         # Checked on reading, to refuse a run before its first node. A serialized value that reads proves plaintext.
         if is_root_run(config) and not (record and _has_serialized_value(record)):
             self.check_plaintext(arguments.place_of(config)[0])
+        if starting is not None:
+            self._prepare_spare_mark(starting, config, record.metadata if record else None)
         if record is None:
             lineage.check_start(self.db, config)
             return None
@@ -201,6 +206,17 @@ class SaverCore:
         found = self.to_tuple(record)
         self.writer.builder.note_read(record, found.checkpoint)
         return found
+
+    def _prepare_spare_mark(self, run: Run, config: RunnableConfig, start: Metadata | None) -> None:
+        """Another program's prune can leave this run's checkpoints alone, and must not make its user the owner."""
+        (thread_id, _, fork), given = arguments.place_of(config), self._stored_metadata(config, {}, run)
+        own = run.turn.rolled_back if run.turn and start is None else None
+        if start and (fork or THREAD in start or any(start[key] != given.get(key) for key in application_keys(start))):
+            from langgraph_compat.thread.metadata import of_threads
+
+            own = self.db.read(lambda conn: of_threads(conn, [thread_id], runs=[(thread_id, given)])[thread_id])
+        if own is not None:
+            run.spare_marks[thread_id] = own.spare(given, self.excluded)
 
     def _read_record(
         self, config: RunnableConfig, fetched: list[CheckpointRecord] | None = None
@@ -333,7 +349,9 @@ class SaverCore:
         values = checkpoint["channel_values"].items()
         # A run changes only the channels with a new version, and one that a later limit finds too large can stay.
         self.limits.check(self.serializer, address, (v for v in values if v[0] in new_versions or not running))
-        stored_metadata = self._stored_metadata(config, metadata, run_of(config))
+        stored_metadata = self._stored_metadata(config, metadata, run := run_of(config))
+        if run is not None and not namespace:
+            stored_metadata |= run.spare_marks.get(thread_id, {})
         self.languages.before_writing(self.db, thread_id, base_id, running)
         if not running:
             self.check_plaintext(thread_id)

@@ -48,43 +48,54 @@ def check_keys(given: Metadata) -> None:
             )
 
 
-def _changes(tables: Tables, of_one: bool) -> Any:
-    """The root checkpoints whose metadata differs from the one before, which in a long thread are few."""
+def _changes(tables: Tables, of_one: bool, of_root: bool) -> Any:
+    """The root's or the subgraphs' checkpoints whose metadata differs from the one before, which are few."""
     row = tables.checkpoints.c
     document = tables.dialect.without_keys(row.metadata, STEP_KEYS)
     before = func.lag(document).over(partition_by=row.thread_id, order_by=row.checkpoint_id)
     rows = select(row.thread_id, row.checkpoint_id, document.label("document"), before.label("earlier"))
-    found = rows.where(
-        row.checkpoint_ns == constant("''"), sql.in_threads(tables, tables.checkpoints, of_one)
-    ).subquery()
+    is_root = row.checkpoint_ns == constant("''")
+    found = rows.where(is_root if of_root else ~is_root, sql.in_threads(tables, tables.checkpoints, of_one)).subquery()
     changes = select(found.c.thread_id, found.c.checkpoint_id, tables.dialect.as_text(found.c.document))
     return changes.where(found.c.document.is_distinct_from(found.c.earlier))
 
 
-def of_threads(
-    conn: Connection, thread_ids: Sequence[str], *, strict: bool = False, runs: Iterable[tuple[str, Metadata]] = ()
-) -> dict[str, ThreadMetadata]:
-    """Metadata that does not parse is passed over, since the run's other checkpoints repeat it, unless `strict`.
-
-    `runs` has the metadata of runs that may have stored no checkpoint yet, each after its thread's id.
-    """
+def _documents(conn: Connection, thread_ids: Sequence[str], of_root: bool, strict: bool) -> dict[str, list[Metadata]]:
     documents: dict[str, list[Metadata]] = {thread_id: [] for thread_id in thread_ids}
     if not thread_ids:
         return {}
-    rows = conn.run(_changes, len(thread_ids) == 1, **sql.threads_params(thread_ids))
+    rows = conn.run(_changes, len(thread_ids) == 1, of_root, **sql.threads_params(thread_ids))
     for thread_id, _, text in sorted(rows, key=lambda row: row[:2]):
         try:
             documents.setdefault(thread_id, []).append(metadata_of(text))
         except DamagedDataError as error:
             if strict:
                 raise error.in_thread(thread_id) from None
+    return documents
+
+
+def of_threads(
+    conn: Connection,
+    thread_ids: Sequence[str],
+    *,
+    strict: bool = False,
+    runs: Iterable[tuple[str, Metadata]] = (),
+    inner: bool = False,
+) -> dict[str, ThreadMetadata]:
+    """Metadata that does not parse is passed over, since the run's other checkpoints repeat it, unless `strict`.
+
+    `runs` has the metadata of runs that may have stored no checkpoint yet, each after its thread's id. With `inner`,
+    the subgraphs' checkpoints count too, since a run can begin and end inside a subgraph.
+    """
+    documents = _documents(conn, thread_ids, True, strict)
+    inside = _documents(conn, thread_ids, False, strict) if inner else {}
     for thread_id, given in runs:
         documents.get(thread_id, []).append(given)
-    return {thread_id: thread_metadata.of_checkpoints(found) for thread_id, found in documents.items()}
+    return {one: thread_metadata.of_checkpoints(found, inside.get(one, ())) for one, found in documents.items()}
 
 
-def of_thread(conn: Connection, thread_id: str) -> ThreadMetadata:
-    return of_threads(conn, [thread_id])[thread_id]
+def of_thread(conn: Connection, thread_id: str, *runs: Metadata) -> ThreadMetadata:
+    return of_threads(conn, [thread_id], runs=[(thread_id, given) for given in runs], inner=True)[thread_id]
 
 
 def _spellings(choices: list[Any]) -> list[str]:
@@ -102,12 +113,15 @@ def _spellings(choices: list[Any]) -> list[str]:
     return found
 
 
-def _with_value(tables: Tables, path: _Path, in_mark: bool, spellings: int, choices: int, limited: bool) -> Any:
+def _with_value(
+    tables: Tables, path: _Path, in_mark: bool, spellings: int, choices: int, limited: bool, of_root: bool
+) -> Any:
     """`path` is empty if no index can hold the value."""
     row, dialect = tables.checkpoints.c, tables.dialect
     documents = (sql.text_param(f"json{n}") for n in range(choices))
+    is_root = row.checkpoint_ns == constant("''")
     statement = select(row.thread_id).where(
-        row.checkpoint_ns == constant("''"), or_(*(dialect.may_contain(row.metadata, one) for one in documents))
+        is_root if of_root else ~is_root, or_(*(dialect.may_contain(row.metadata, one) for one in documents))
     )
     if in_mark:
         statement = statement.where(dialect.may_have_key(row.metadata, THREAD))
@@ -117,15 +131,17 @@ def _with_value(tables: Tables, path: _Path, in_mark: bool, spellings: int, choi
     return statement.limit(sql.int_param("limit")) if limited else statement
 
 
-def _holding(conn: Connection, path: _Path, choices: list[Any], limit: int | None = None) -> list[str]:
-    """The thread of each root checkpoint that may have one of `choices` at `path`."""
+def _holding(
+    conn: Connection, path: _Path, choices: list[Any], limit: int | None = None, of_root: bool = True
+) -> list[str]:
+    """The thread of each root checkpoint, or else of each subgraph's, that may have one of `choices` at `path`."""
     spellings = _spellings(choices) if indexes.can_index(path[-1]) else []
     params = {f"text{n}": text for n, text in enumerate(spellings)}
     for n, document in enumerate(choices):
         for key in reversed(path):
             document = {key: document}
         params[f"json{n}"] = json_codec.render(document).decode()
-    options = path if spellings else (), path[0] == THREAD, len(spellings), len(choices), limit is not None
+    options = path if spellings else (), path[0] == THREAD, len(spellings), len(choices), limit is not None, of_root
     return [row[0] for row in conn.run(_with_value, *options, limit=limit, **params)] if choices else []
 
 
@@ -145,9 +161,23 @@ def may_mention(conn: Connection, wanted: Metadata) -> set[str]:
     """A superset of the threads for which `ThreadMetadata.mentions` holds."""
     found = []
     for key, value in wanted.items():
-        digests = [[thread_metadata.digest(one)] for one in thread_metadata.choices(key, value)]
-        found.append({*(candidates(conn, {key: value}) or ()), *_holding(conn, (THREAD, "others", key), digests)})
+        choices = thread_metadata.choices(key, value)
+        earlier = _holding(conn, (THREAD, "others", key), [[thread_metadata.digest(one)] for one in choices])
+        inside = _holding(conn, (key,), choices, of_root=False)
+        found.append({*(candidates(conn, {key: value}) or ()), *earlier, *inside})
     return set.intersection(*found)
+
+
+def _count_without(tables: Tables, key: str) -> Any:
+    row = tables.checkpoints.c
+    value = func.coalesce(*(tables.dialect.indexed_text(row.metadata, *at, key) for at in ((), (THREAD, "metadata"))))
+    found = select(row.thread_id).group_by(row.thread_id).having(func.count(value) == constant(0))
+    return select(func.count()).select_from(found.subquery())
+
+
+def count_without(conn: Connection, key: str) -> int:
+    """How many threads no run or update has given this key. 0 for a key that SQL cannot name."""
+    return int(conn.run(_count_without, key)[0][0]) if indexes.can_index(key) else 0
 
 
 def _marked_among(tables: Tables) -> Any:

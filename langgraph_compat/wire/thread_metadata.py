@@ -2,11 +2,12 @@
 
 Each key has the value that the first checkpoint with that key gives it. A checkpoint with the mark `THREAD` replaces
 all that came before. The mark is in a row of the thread itself, so whoever copies or deletes the thread takes it along.
+A run repeats it as a spare mark, which counts only once another program has pruned the rows that it was read from.
 """
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,8 +21,7 @@ _STEP_PREFIXES = ("checkpoint_", "compat_", "__")
 # LangChain and LangGraph add these keys by themselves. Agent Server names the user in `langgraph_auth_user_id`.
 _LIBRARY_KEY = re.compile(r"ls_|lc_|langgraph_(?!auth_)")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
-# A key that has a new value in each run must not make the mark grow without bound.
-_MOST_OTHERS = 100
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 def is_thread_key(key: str) -> bool:
@@ -44,6 +44,8 @@ def choices(key: str, value: Any) -> list[Any]:
         given.append(str(value))
     elif isinstance(value, str) and _INTEGER.fullmatch(value):
         given.append(int(value))
+    elif isinstance(value, str) and _UUID.fullmatch(value):
+        given += {value.lower(), value.upper()} - {value}
     return [form for one in given for form in secrets.stored_forms(key, one)]
 
 
@@ -87,9 +89,15 @@ class ThreadMetadata:
     def marked(self, metadata: Metadata) -> Metadata:
         """A checkpoint's metadata with this as its mark. Secrets that an official saver stored are not repeated."""
         values = secrets.masked(self.values, self.kept)
-        others = {key: digests[:_MOST_OTHERS] for key, digests in self.others.items()}
-        mark = {"metadata": values, "title": _spelled(self.title), "pinned": self.pinned, "others": others}
+        mark = {"metadata": values, "title": _spelled(self.title), "pinned": self.pinned, "others": self.others}
         return metadata | {THREAD: {name: part for name, part in mark.items() if part}}
+
+    def spare(self, given: Metadata, excluded: Collection[str]) -> Metadata:
+        """What a run with the metadata `given` adds to its checkpoints, so that each alone says whose the thread is."""
+        own = {key: value for key, value in self.values.items() if key not in excluded and not _LIBRARY_KEY.match(key)}
+        if self.title is None and not self.pinned and all(given.get(key) == value for key, value in own.items()):
+            return {}
+        return {THREAD: replace(self, values=own, others={}).marked({})[THREAD] | {"spare": True}}
 
 
 def _spelled(title: str | Serialized | None) -> str | list[str] | None:
@@ -123,24 +131,34 @@ def _others(known: Metadata, given: Iterable[tuple[str, Any]], values: Metadata)
     return {key: list(digests) for key, digests in found.items()}
 
 
-def of_checkpoints(documents: Iterable[Metadata]) -> ThreadMetadata:
-    """From the metadata of a thread's root checkpoints, oldest first."""
+def _given_by(document: Metadata) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in document.items() if value is not None and is_thread_key(key)]
+
+
+def of_checkpoints(documents: Iterable[Metadata], inner: Sequence[Metadata] = ()) -> ThreadMetadata:
+    """From the metadata of a thread's root checkpoints, oldest first.
+
+    That of its subgraphs, `inner`, only says who took part, unless a run that was killed has stored nothing else.
+    """
     own: Metadata = {}
     # Earlier releases marked only the checkpoints of a copy. Their keys count until a run of the copy gives its own.
     copied: Metadata = {}
-    marked: Metadata = {THREAD: {}}
-    given, kept = list[tuple[str, Any]](), set[str]()
-    for document in documents:
-        items = [(key, value) for key, value in document.items() if value is not None and is_thread_key(key)]
-        given += items
+    marked: Metadata = {}
+    spare: Metadata = {}
+    given, kept = [item for document in inner for item in _given_by(document)], set[str]()
+    for document in list(documents) or inner:
+        given += (items := _given_by(document))
         if isinstance(mark := document.get(THREAD), dict):
-            marked, own, copied = document, dict(_part(mark, "metadata")), {}
-            listed = own.pop(KEPT, None)
-            kept.update(map(str, listed) if isinstance(listed, list) else ())
-            continue
+            if not mark.get("spare"):
+                marked, own, copied = document, dict(_part(mark, "metadata")), {}
+                continue
+            spare = document
         for key, value in items:
             (copied if COPIED in document else own).setdefault(key, value)
         kept.update(map(str, document[KEPT]) if isinstance(document.get(KEPT), list) else ())
-    values, mark = copied | own, marked[THREAD]
+    marked = marked or spare
+    mark = marked.get(THREAD, {})
+    values = copied | own | (_part(mark, "metadata") if marked is spare else {})
+    kept.update(map(str, listed) if isinstance(listed := values.pop(KEPT, None), list) else ())
     others = _others(_part(mark, "others"), given, values)
     return ThreadMetadata(values, title_in(marked), mark.get("pinned") is True, others, frozenset(kept))

@@ -10,8 +10,8 @@ from langgraph.types import Command
 from fixtures.python.scenarios import chain, encrypting, questions, thread
 from langgraph_compat import Retention, SQLSaver
 from langgraph_compat.errors import InvalidInputError, RunStoppedError
-from langgraph_compat.maintenance import activity
-from tests.support import cli, goldens
+from langgraph_compat.maintenance import activity, automatic
+from tests.support import cli, goldens, run_sql
 from tests.support.graphs import log_graph, prose, states, talk
 from tests.support.processes import wait_until
 from tests.support.savers import config, put, put_arguments
@@ -154,6 +154,24 @@ def test_on_delete_gets_the_ids_again_if_it_fails(sqlite_path):
         saver.setup()
         wait_until(lambda: len(calls) == 2)
         assert (calls, thread_ids(saver)) == ([["ended"], ["ended", "failed"]], ["asks", "breakpoint", "pinned"])
+
+
+def test_another_worker_reports_the_deletions_of_one_that_died(database, monkeypatch):
+    calls, moment = [], timedelta(milliseconds=1)
+    policy = Retention(idle_for=moment, every=moment, on_delete=calls.extend)
+    with monkeypatch.context() as patch, SQLSaver(database, retention=policy) as saver:
+        patch.setattr(automatic._Pass, "_report_deletions", lambda _: None)
+        for name in "gone", "reused":
+            put_old(saver, name, 1)
+        wait_until(lambda: not thread_ids(saver))
+    with SQLSaver(database) as saver:
+        put_old(saver, "reused", -1)
+    with SQLSaver(database, retention=policy) as saver:
+        saver.setup()
+        wait_until(
+            lambda: not run_sql(database, "SELECT 1 FROM compat_thread_locks WHERE holder IN ('gone', 'reused')")
+        )
+    assert calls == ["gone"]
 
 
 def test_a_running_thread_is_spared_until_the_command_stops_it(database):

@@ -1,6 +1,7 @@
 """A thread's own metadata, title and pin, whoever wrote the thread and whatever is done to it."""
 
 import json
+import threading
 import uuid
 from datetime import timedelta
 from functools import partial
@@ -75,7 +76,7 @@ def test_an_erasure_is_told_what_to_do_with_others_threads(saver):
     assert saver.erase_threads(metadata=REVIEWER, others="erase") == ["t"] and saver.count_threads() == 0
 
 
-def test_a_key_with_a_new_value_in_each_run_does_not_grow_the_mark_for_ever():
+def test_a_pruned_thread_remembers_everyone_who_took_part():
     with SQLSaver(":memory:") as saver:
         place = config()
         for number in range(150):
@@ -83,7 +84,41 @@ def test_a_key_with_a_new_value_in_each_run_does_not_grow_the_mark_for_ever():
         met = partial(saver.erase_threads, others="erase", dry_run=True)
         assert met(metadata={"user_id": 140}) == ["t"]
         saver.prune(["t"])
-        assert [met(metadata={"user_id": number}) for number in (0, 100, 101, 149)] == [["t"], ["t"], [], ["t"]]
+        assert [met(metadata={"user_id": number}) for number in (0, 100, 101, 149)] == [["t"]] * 4
+
+
+def asks_twice_in_a_node(saver):
+    return chain(MessagesState, ask=lambda state: {"messages": [interrupt(1) + interrupt(2)]}).compile(saver)
+
+
+def asks_twice_in_a_subgraph(saver):
+    ask = {name: lambda state: {"messages": [interrupt("Sure?")]} for name in "ab"}
+    return chain(MessagesState, inner=chain(MessagesState, **ask).compile()).compile(saver)
+
+
+@pytest.mark.parametrize(
+    ("build", "is_ours"),
+    [(asks_twice_in_a_node, True), (asks_twice_in_a_subgraph, True), (asks_twice_in_a_subgraph, False)],
+)
+def test_an_erasure_meets_a_reviewer_who_stored_no_root_checkpoint(database, build, is_ours):
+    with SQLSaver(database) as saver, official_saver(database) as official:
+        graph = build(saver if is_ours else official)
+        graph.invoke({"messages": ["refund"]}, given("t", ADA))
+        graph.invoke(Command(resume="yes"), given("t", REVIEWER))
+        finish = partial(graph.invoke, Command(resume="yes"), given("t", ADA))
+        for step in int, finish, partial(saver.prune, ["t"]):
+            step()
+            assert (found(saver, ADA), found(saver, REVIEWER)) == (["t"], [])
+            with pytest.raises(RefusedError, match="took part"):
+                saver.erase_threads(metadata=REVIEWER)
+        assert saver.erase_threads(metadata=REVIEWER, others="erase") == ["t"]
+
+
+def test_an_erasure_finds_a_first_run_that_was_killed_inside_a_subgraph(database):
+    with SQLSaver(database) as saver, official_saver(database) as official:
+        asks_twice_in_a_subgraph(official).invoke({"messages": ["refund"]}, given("t", ADA), durability="exit")
+        run_sql(database, "DELETE FROM checkpoints WHERE checkpoint_ns = ''")
+        assert saver.erase_threads(metadata=ADA) == ["t"] and saver.count_threads() == 0
 
 
 async def test_an_update_changes_what_is_given_and_no_checkpoint(saver, database, layout):
@@ -108,6 +143,58 @@ async def test_an_update_changes_what_is_given_and_no_checkpoint(saver, database
     assert [await saver.acount_threads(metadata=one) for one in ({"plan": "free"}, {"tags": ["x"]})] == [0, 1]
     saver.update_thread("t", title="", pinned=False)
     assert own(saver)[::2] == ("hello", False) and b"swordfish" not in stored_bytes(database)
+
+
+def prune_as_another_program(database):
+    newer = "SELECT 1 FROM checkpoints c WHERE c.thread_id = checkpoints.thread_id AND c.checkpoint_id > "
+    run_sql(database, f"DELETE FROM checkpoints WHERE EXISTS ({newer} checkpoints.checkpoint_id)")
+
+
+@pytest.mark.parametrize("layout", ["python", "compact", "js"])
+def test_the_owner_title_and_pin_outlast_a_prune_by_another_program(database, layout):
+    with SQLSaver(database, layout=layout, serde=None if layout == "js" else OLD) as saver:
+        approved(saver)
+        for name in "renamed", "updated", "anonymous":
+            say(saver, name, ADA)
+        first = saver.get_messages("renamed")[-1]["fork_from"]
+        saver.copy_thread("renamed", "copy")
+        say(saver, "copy", BOB)
+        chat_graph(saver).invoke(None, config("copy", "", first) | {"metadata": REVIEWER})
+        saver.update_thread("renamed", title="swordfish", pinned=True, metadata=BOB)
+        say(saver, "renamed", ADA, durability="exit")
+        say(saver, "anonymous", {})
+        chat_graph(saver).update_state(given("updated", REVIEWER), {"messages": ["noted"]})
+        prune_as_another_program(database)
+        assert own(saver, "renamed") == ("swordfish", BOB, True)
+        assert (found(saver, ADA), found(saver, BOB)) == (["anonymous", "t", "updated"], ["copy", "renamed"])
+        assert saver.erase_threads(metadata=REVIEWER, others="keep") == []
+        say(saver, "renamed", ADA)
+        saver.update_thread("renamed", title="", pinned=False, metadata=ADA)
+        assert own(saver, "renamed") == ("hello", ADA, False) and b"swordfish" not in stored_bytes(database)
+
+
+def test_a_change_during_a_run_is_not_undone_by_the_run(saver):
+    say(saver, "t", ADA)
+    saver.update_thread("t", title="Old", pinned=True)
+    rename = partial(saver.update_thread, "t", title="New", pinned=False, metadata=BOB)
+    graph = chain(MessagesState, rename=lambda state: rename(), after=lambda state: None).compile(saver)
+    graph.invoke({"messages": ["hi"]}, given("t", ADA), durability="sync")
+    for step in int, partial(saver.prune, ["t"]):
+        step()
+        assert own(saver) == ("New", BOB, False) and found(saver, ADA) == []
+
+
+def test_a_rollback_of_the_first_run_keeps_the_owner_title_and_pin(saver):
+    def roll_back(state):
+        saver.update_thread("t", title="Tea", pinned=True)
+        second = {"configurable": {"thread_id": "t", "on_busy": "rollback"}, "metadata": REVIEWER}
+        (other := threading.Thread(target=chat_graph(saver).invoke, args=({"messages": ["two"]}, second))).start()
+        other.join()
+
+    graph = chain(MessagesState, roll_back=roll_back).compile(saver)
+    with pytest.raises(RefusedError):
+        graph.invoke({"messages": ["one"]}, given("t", ADA), durability="sync")
+    assert own(saver) == ("Tea", ADA, True) and saver.get_messages("t")[0]["text"] == "two"
 
 
 def test_an_id_that_others_sql_freed_is_a_new_thread(database):
@@ -171,13 +258,13 @@ def test_an_id_is_found_however_it_was_spelled(database):
     with SQLSaver(database) as saver:
         for name, value in (values | {"long": LONG, "longer": LONG + "!"}).items():
             put(saver, {}, config(name) | {"metadata": {"user": value}}, {"it's": [name, 0]})
-        put(saver, {}, config("subgraph", "inner"), {"user": "12"})
+        put(saver, {}, config("upper"), {"user": str(person).upper()})
         chat_graph(saver).invoke({"messages": ["hi"]}, {"configurable": {"thread_id": person, "user": person}})
         assert found(saver, {"user": "12"}) == found(saver, {"user": 12}) == ["float", "number", "text"]
         assert [found(saver, {"user": one}) for one in (True, 1, LONG, None)] == [["flag"], ["one"], ["long"], []]
         assert found(saver, {"user": 12, "it's": ["float"]}) == ["float"]
         assert saver.erase_threads(metadata={"user": 12}) == ["float", "number", "text"]
-        assert saver.erase_threads(metadata={"user": person}) == [str(person), "uuid"]
+        assert saver.erase_threads(metadata={"user": person}) == [str(person), "upper", "uuid"]
 
 
 def test_metadata_that_sqlite_cannot_parse_is_still_found(sqlite_path):
@@ -256,6 +343,16 @@ def test_reports_say_that_the_store_was_not_covered(database, kind):
             and "Store" in saver.erase_threads(metadata=BOB).notes[0]
         )
     assert "Store" in cli.run("erase", database, "--metadata", "user_id=ada").out
+
+
+def test_an_erasure_says_how_many_threads_name_nobody(database):
+    with SQLSaver(database) as saver, official_saver(database) as official:
+        say(official, "t", {"user_id": (person := uuid.uuid4())})
+        say(official, "other", BOB)
+        [note] = saver.erase_threads(metadata={"user_id": person}).notes
+        assert "no 'user_id' were not covered (1)" in note
+        saver.update_thread("t", metadata={"user_id": person})
+        assert saver.erase_threads(metadata=BOB).notes == []
 
 
 def test_the_commands_follow_the_same_rule(database, monkeypatch):

@@ -1,8 +1,13 @@
 """Runs take turns on distributed tables, whichever nodes they use."""
 
 # ruff: noqa: F401, F403, F811
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
+from langgraph_compat import SQLSaver
+from langgraph_compat.db import claims
 from langgraph_compat.errors import DuplicateRunError
 from tests.faults.test_overlapping_runs import test_no_turn_is_lost_and_no_payment_is_made_twice
 from tests.runs.conftest import no_run_is_left_open, plain
@@ -73,3 +78,21 @@ def test_a_dead_run_counts_as_stopped_at_once(plain):
     age_claims(plain.database)
     assert not plain.saver.stop_run("t")
     assert run_sql(plain.database, "SELECT state FROM compat_runs") == [("stopped",)]
+
+
+def test_no_claim_is_left_behind_by_a_shard_that_moves(cluster, database):
+    """They are made through the worker that the shard leaves, where a commit without a sync would take effect."""
+
+    def claim(slot, conn):
+        with conn.backend.unsynced_transaction():
+            claims.put(conn, "t", claims.Claim(slot, slot, "input", "running"))
+
+    made = 0
+    for _ in range(2):
+        source = cluster.through(cluster.node_of(database, "t")[1], database)
+        with SQLSaver(source) as saver, ThreadPoolExecutor(1) as pool:
+            move = pool.submit(cluster.move, database, "t")
+            while not move.done():
+                saver._compat.db.write(partial(claim, str(made := made + 1)), atomic=False)
+            move.result()
+    assert run_sql(database, "SELECT count(*) FROM compat_runs") == [(made,)]

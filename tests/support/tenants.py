@@ -41,7 +41,7 @@ def count(url, table):
 @contextmanager
 def role(url):
     name = f"role_{uuid.uuid4().hex[:12]}"
-    run_sql(url, f"CREATE ROLE {name}")
+    run_sql(url, f"CREATE ROLE {name} LOGIN")  # Citus logs in to its workers as the role
     try:
         yield name
     finally:

@@ -4,6 +4,7 @@ They also work on tables that are not distributed, so a saver need not know when
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from sqlalchemy import Double, Integer, Table, bindparam, cast, extract, func, select, update
@@ -121,13 +122,22 @@ class CitusBackend(PostgresBackend):
             by_thread.setdefault(address.thread_id, []).append(address)
         return [row for group in by_thread.values() for row in PostgresBackend._rows_at(self, group, sizes_only)]
 
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        is_ours = not (self.conn.in_transaction or self.conn.inherited)
+        with self.conn.transaction():
+            if is_ours:
+                self.limit_idle_time()
+            yield
+
+    def unsynced_transaction(self) -> AbstractContextManager[None]:
+        """It is synced after all: a shard that moves takes along only the commits that have reached the log's file."""
+        return self._transaction()
+
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         # Citus routes no INSERT that is part of another statement, so this is a transaction on the thread's node.
         conn = self.conn
-        is_ours = not (conn.in_transaction or conn.inherited)
-        with conn.transaction():
-            if is_ours:
-                conn.backend.limit_idle_time()
+        with self._transaction():
             [(outcome,)] = conn.run(_verdict, checks, lock=self._writer_key(params["thread"]), **params)
             if outcome == STORED:
                 for (name, conflict), rows in inserts.items():

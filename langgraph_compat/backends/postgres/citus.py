@@ -4,7 +4,7 @@ They also work on tables that are not distributed, so a saver need not know when
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import Double, Integer, Table, bindparam, cast, extract, func, select, update
@@ -130,9 +130,8 @@ class CitusBackend(PostgresBackend):
                 self.limit_idle_time()
             yield
 
-    def unsynced_transaction(self) -> AbstractContextManager[None]:
-        """It is synced after all: a shard that moves takes along only the commits that have reached the log's file."""
-        return self._transaction()
+    # Synced after all: a shard that moves takes along only the commits that have reached the log's file.
+    unsynced_transaction = _transaction
 
     def _insert_if(self, inserts: Inserts, checks: Checks, params: dict[str, Any]) -> int:
         # Citus routes no INSERT that is part of another statement, so this is a transaction on the thread's node.

@@ -258,7 +258,7 @@ class Backend(ABC):
     def finish_claim(self, thread_id: str, claim: Claim, outcome: State) -> State | None:
         """The state in which the claim ends, or None if it is lost."""
         with self.unsynced_transaction():
-            self.conn.run(claims.finishing, thread=thread_id, slot=claim.slot, token=claim.token, outcome=outcome)
+            self.conn.run(claims.finishing, thread=thread_id, outcome=outcome, **claim._asdict())
             return claims.state_of(self.conn, thread_id, claim)
 
     # Blobs are values in rows of their own, which checkpoints share. A database need not have any.

@@ -46,6 +46,7 @@ class Claim(NamedTuple):
     # As JSON, while it runs. A first run may store nothing until it ends, and an erasure must still find it.
     metadata: str | None = None
     # Seconds until it expires, and until a waiting run may take it over. A stream that nobody reads renews the first.
+    # Once the run has ended, a second one below zero says how long ago its caller was free to send the next call.
     expires_in: float = LEASE
     yields_in: float = LEASE
 
@@ -117,7 +118,7 @@ def _renew(tables: Tables, is_idle: bool) -> Any:
     """The update skips a row that an application's open transaction has locked, and so holds up no other renewal."""
     table, old = tables.runs, tables.runs.alias("old")
     free = select(old.c.slot).where(sql.in_thread(old), old.c.slot == sql.text_param("slot"))
-    times = dict.fromkeys(["expires_at"] if is_idle else ["expires_at", "yields_at"], _after(tables, "lease"))
+    times = {"expires_at": _after(tables, "lease")} | ({} if is_idle else {"yields_at": _after(tables, "yields_in")})
     unlocked = free.with_for_update(key_share=True, skip_locked=True).exists()
     return update(table).where(_is_own(tables), _in(tables, ACTIVE), unlocked).values(times)
 
@@ -127,6 +128,7 @@ def finishing(tables: Tables) -> Any:
     row = tables.runs.c
     outcome = case((_in(tables, ["interrupting"]), constant("'stopped'")), else_=sql.text_param("outcome"))
     values = {row.state: outcome, row.metadata: null(), row.request_key: null(), row.expires_at: tables.dialect.now()}
+    values[row.yields_at] = _after(tables, "yields_in")
     return update(tables.runs).where(_is_own(tables), _in(tables, ACTIVE)).values(values)
 
 
@@ -169,8 +171,10 @@ def remove(conn: Connection, thread_id: str, claim: Claim) -> None:
     conn.run(_delete_own, thread=thread_id, slot=claim.slot, token=claim.token)
 
 
-def renew(conn: Connection, thread_id: str, claim: Claim, *, is_idle: bool) -> State | None:
-    conn.run(_renew, is_idle, thread=thread_id, slot=claim.slot, token=claim.token, lease=LEASE)
+def renew(conn: Connection, thread_id: str, claim: Claim, yields_in: float | None) -> State | None:
+    """With None, the time at which a waiting run may take over stays as it is."""
+    own = {"thread": thread_id, "slot": claim.slot, "token": claim.token}
+    conn.run(_renew, yields_in is None, lease=LEASE, yields_in=yields_in, **own)
     return state_of(conn, thread_id, claim)
 
 

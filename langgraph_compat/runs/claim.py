@@ -85,8 +85,8 @@ class ThreadClaim:
         self.note_state(state)
         self.checked_at = started
 
-    def renew(self, conn: Connection, is_idle: bool = False) -> State | None:
-        return claims.renew(self._pinned(conn), self.thread_id, self.row, is_idle=is_idle)
+    def renew(self, conn: Connection, yields_in: float | None = LEASE) -> State | None:
+        return claims.renew(self._pinned(conn), self.thread_id, self.row, yields_in)
 
     def _pinned(self, conn: Connection) -> Connection:
         """Another request may have changed a shared connection's search path since the claim was made."""
@@ -115,6 +115,8 @@ class ThreadClaim:
         # A stream that is closed at its interrupt has done all that it would have.
         self.is_served = error is None or (self.run.paused_at is not None and not isinstance(error, Exception))
         self.outcome = "stopped" if isinstance(error, RunStoppedError) else "ended"
+        if error is not None and not isinstance(error, Exception):
+            self.run.note_dropped()
         with self._lock:
             self.is_ending = True
             return not (self._is_attempting or self.is_released or self.schema is None)
@@ -144,6 +146,8 @@ class ThreadClaim:
 
     def release_on(self, conn: Connection) -> None:
         thread_id, row, run = self.thread_id, self.row, self.run
+        if run.left_at is not None and not self.in_callers_transaction:
+            row = row._replace(yields_in=run.left_at - time.monotonic())
         records = [claims.KEY_SLOT + row.request_key] if row.request_key and self.is_served else []
         # Such a run has no checkpoint by which `delete_for_runs` could find it.
         if self.has_stored_writes and not self.has_stored_checkpoint and "run_id" in self.request.metadata:

@@ -46,6 +46,7 @@ class Guard(NamedTuple):
         turn, claim = run.turn, run.turn.claim
         # New input follows whatever came before it. Anything else was meant for the state that it found.
         needs_its_state = run.kind == "resume" or (run.kind == "update" and claim.is_fork)
+        needs_its_state |= run.is_command and claim.request.policy == "enqueue"
         if not turn.attempt():
             if needs_its_state and run.pause_before is None:
                 run.pause_before = resumes.pause_of(latest())
@@ -55,9 +56,12 @@ class Guard(NamedTuple):
             run.close()
         heartbeat.start()
         goes_on_after_a_stop = turn.follows_a_stop and run.kind == "resume" and run.answer is None
-        if run.pause_before is not None and not (turn.has_taken_over or goes_on_after_a_stop):
-            now = resumes.pause_of(latest())
-            resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, turn.was_overtaken)
+        if run.pause_before is not None and not (turn.follows_its_caller or turn.is_inside or goes_on_after_a_stop):
+            found = latest()
+            # On a thread that is not paused, a command with no answer is new input.
+            if not run.is_command or (found and resumes.due_nodes(found.checkpoint)):
+                now = resumes.pause_of(found)
+                resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, turn.was_overtaken)
 
     @staticmethod
     def check_start(run: Run, found: CheckpointTuple | None) -> None:

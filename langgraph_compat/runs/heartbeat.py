@@ -82,7 +82,10 @@ def _renew_all(group: list[ThreadClaim]) -> None:
 
 def _renew(claim: ThreadClaim, spare: Connector | None) -> None:
     started, is_idle, state = time.monotonic(), claim.run.is_idle_for(_BEAT), None
-    renew, db = partial(claim.renew, is_idle=is_idle), claim.db
+    yields_in = None if is_idle else LEASE
+    if claim.run.is_deserted():
+        is_idle, yields_in, claim.renewed_at = True, 0.0, 0.0  # if it is read again, its next check renews it
+    renew, db = partial(claim.renew, yields_in=yields_in), claim.db
     if spare is not None:
         with suppress(Exception):  # the login may have been good only once, or for another role
             state = spare.run(renew, write=True)

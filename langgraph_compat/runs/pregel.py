@@ -14,15 +14,13 @@ from contextlib import suppress
 from functools import cache, partial, wraps
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
-
 from langgraph_compat.db.claims import Kind
 from langgraph_compat.errors import CompatError, RefusedError, RunStoppedError
 from langgraph_compat.runs import resumes
 from langgraph_compat.runs.claim import ThreadClaim
 from langgraph_compat.runs.run import KEY, MustWait, Run, run_of
 from langgraph_compat.serde import upstream
-from langgraph_compat.wire.records import ERROR, INTERRUPT
+from langgraph_compat.wire.records import ERROR, INTERRUPT, UNFINISHED_WRITES
 from langgraph_compat.wire.triggers import RUN_FAILURE
 
 # The attributes that the hooks use, by the method that sets them.
@@ -30,6 +28,8 @@ _LOOP_NAMES = {
     "__init__": ("input", "config", "checkpoint_config", "checkpointer", "nodes", "is_nested", "durability"),
     "__enter__": ("submit", "checkpoint", "checkpoint_pending_writes", "_suppress_interrupt"),
 }
+# Seconds in which a subgraph's interrupt reaches the root graph, unless a node catches it or a sibling is at work.
+_RISES_IN = 1.0
 _installing = threading.Lock()
 # Releases that go on after their caller was cancelled. An event loop refers to its tasks only weakly.
 _releases: set["asyncio.Task[None]"] = set()
@@ -51,18 +51,19 @@ class _Loop:
     def node_names(self) -> Mapping[str, Any]:
         return self._loop.nodes  # type: ignore[no-any-return]
 
-
-def _outer_run(config: Any) -> Run | None:
-    return run_of(config) or run_of(var_child_runnable_config.get())
+    def step(self) -> str:
+        return self._loop.checkpoint["id"]  # type: ignore[no-any-return]
 
 
 def _begin(loop: Any) -> Run | None:
     """A subgraph's loop belongs to the run of its root."""
     if loop.is_nested or not loop.checkpointer:
         return None
-    answer = getattr(loop.input, "resume", None) if type(loop.input).__name__ == "Command" else None
+    is_command = type(loop.input).__name__ == "Command"
+    answer = getattr(loop.input, "resume", None) if is_command else None
     kind: Kind = "resume" if loop.input is None or answer is not None else "input"
-    run = loop._compat_run = Run(kind, _Loop(loop), answer, _outer_run(loop.config), loop.config.get("run_id"))
+    run = loop._compat_run = Run(kind, _Loop(loop), answer, loop.config)
+    run.is_command = is_command and answer is None
     loop.config["configurable"][KEY] = loop.checkpoint_config["configurable"][KEY] = run.token
     return run
 
@@ -83,6 +84,7 @@ def _retried(run: Run, call: Callable[[], Any]) -> Any:
 
 
 async def _aretried(run: Run, call: Callable[[], Awaitable[Any]]) -> Any:
+    run.event_loop = asyncio.get_running_loop()
     while True:
         try:
             return await call()
@@ -211,9 +213,9 @@ async def _aexit(original: Any, loop: Any, kind: Any, error: BaseException | Non
 
 def _begin_update(config: Any) -> tuple[Run | None, Any]:
     """An update of a subgraph calls the method again, under the same run."""
-    if not isinstance(config, Mapping) or ((outer := _outer_run(config)) and outer.kind == "update"):
+    if not isinstance(config, Mapping) or ((outer := run_of(config)) and outer.kind == "update"):
         return None, config
-    run = Run("update", None, None, outer, None)
+    run = Run("update", None, None, config)
     return run, {**config, "configurable": {**config.get("configurable", {}), KEY: run.token}}
 
 
@@ -261,7 +263,7 @@ class _Step:
         self._claim, self._loop, self._tasks = claim, loop, tasks
         self._yields = 0
         self._loaded = list(loop.checkpoint_pending_writes)
-        self._last_write = self._loaded[-1:]
+        self._last_write, self._results = self._loaded[-1:], 0
         self._is_paused = False
         # A subgraph that saves nothing would repeat its steps on a resume, so its parent stops after it instead.
         self._can_stop = not loop.is_nested or (loop.checkpointer is not None and loop.durability != "exit")
@@ -294,13 +296,22 @@ class _Step:
         if writes and not (self._last_write and writes[-1] is self._last_write[0]):
             self._last_write, loaded = writes[-1:], set(map(id, self._loaded))
             new = [write for write in list(writes) if id(write) not in loaded]
+            if (results := sum(channel not in UNFINISHED_WRITES for _, channel, _ in new)) > self._results:
+                self._results = results
+                run.note_result()
             if INTERRUPT in (channels := {channel for _, channel, _ in new}):
-                run.paused_at = run.paused_at or time.monotonic()
+                run.note_interrupt()
                 have_ended = {task_id for task_id, *_ in new}
                 self._is_paused = ERROR not in channels and all(task.id in have_ended for task in self._tasks)
-        if not (loop.is_nested or self._is_paused):
-            run.park()
-        return loop.is_nested or not self._is_paused
+                # A consumer that leaves at a subgraph's interrupt would cancel the saves of the pause.
+                if self._is_paused or not loop.is_nested:
+                    run.held_until = time.monotonic() + _RISES_IN if loop.is_nested else 0.0
+        if loop.is_nested:
+            return True
+        if self._is_paused or time.monotonic() < run.held_until:
+            return False
+        run.park()
+        return True
 
     def __iter__(self) -> "_Step":
         return self
@@ -310,6 +321,7 @@ class _Step:
             self.before_node()
         next(self.points)
         while not self._yields_now():
+            time.sleep(0 if self._is_paused else 0.002)  # with output waiting, the runner yields again at once
             next(self.points)
 
     def __aiter__(self) -> "_Step":
@@ -320,6 +332,7 @@ class _Step:
             await self.abefore_node()
         await anext(self.points)
         while not self._yields_now():
+            await asyncio.sleep(0 if self._is_paused else 0.002)
             await anext(self.points)
 
 

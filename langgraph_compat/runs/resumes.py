@@ -10,7 +10,7 @@ from langgraph_compat.errors import RefusedError, ThreadBusyError
 from langgraph_compat.wire.records import INTERRUPT, TASKS, UNFINISHED_WRITES
 
 _INTERRUPT_ID = re.compile("[0-9a-f]{32}")
-_TRIGGER = "branch:to:"
+_TRIGGER, _JOIN = "branch:to:", "join:"
 
 
 class Pause(NamedTuple):
@@ -64,12 +64,23 @@ def check_ids(thread_id: str, answer: Any, found: CheckpointTuple | None, is_rep
         )
 
 
-def check_nodes(thread_id: str, checkpoint: Mapping[str, Any], nodes: Container[str]) -> None:
-    """LangGraph ends a run whose next node it does not know, as if the work were done."""
+def due_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
     values = checkpoint["channel_values"]
     due = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
     due += [send.node for send in values.get(TASKS) or () if hasattr(send, "node")]
-    for name in due:
+    for name, seen in values.items():
+        # The channel "join:a+b:c" has the sources that have finished. For a deferred node, they are paired with a flag.
+        if name.startswith(_JOIN) and seen and isinstance(seen, set | list | tuple):
+            sources, _, node = name.removeprefix(_JOIN).rpartition(":")
+            first, *others = seen
+            finished = first if others in ([True], [False]) else seen
+            due += [node] if set(finished) == set(sources.split("+")) else []
+    return due
+
+
+def check_nodes(thread_id: str, checkpoint: Mapping[str, Any], nodes: Container[str]) -> None:
+    """LangGraph ends a run whose next node it does not know, as if the work were done."""
+    for name in due_nodes(checkpoint):
         if name not in nodes:
             raise RefusedError(
                 f"Thread {thread_id!r} is paused at the node {name!r}, which this graph does not have, so nothing was "

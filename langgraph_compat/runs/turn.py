@@ -20,7 +20,12 @@ logger = logging.getLogger("langgraph_compat")
 # Seconds that on_busy="interrupt" leaves a run to end by itself and save, before it takes the thread anyway.
 _GRACE = 2 * CHECK_EVERY
 # A waiting run renews its place in the queue at each try, which is at least this often.
-_LONGEST_PAUSE, _PLACE_LASTS = 0.2, 3.0
+_LONGEST_PAUSE, _PLACE_LASTS = 1.0, 3.0
+# Seconds between the tries of the first run in the queue. Each run that is ahead adds as much.
+_PAUSE = 0.1
+# Seconds for which a node's call on its own thread waits for the node's step to end. If that does, the call was started
+# in the background, and takes its turn. If not, the node is taken to be waiting for the call.
+_STEP_ENDS_IN = {"input": 0.05, "resume": 0.05, "update": 1.0}
 
 
 @cache
@@ -50,13 +55,17 @@ class Turn:
         self.latest: list[CheckpointRecord] | None = None
         # The thread's own metadata before a rollback.
         self.rolled_back: ThreadMetadata | None = None
-        # What came between: a resume, a run that was stopped, or a stream of this process that gave way to us.
-        self.has_waited = self.was_overtaken = self.follows_a_stop = self.has_taken_over = False
+        # What came between: a resume, a run that was stopped, or one that its caller had left before we arrived.
+        self.has_waited = self.was_overtaken = self.follows_a_stop = self.follows_its_caller = False
+        # A node's call is part of the work that its run has the thread for.
+        self.is_inside = False
         # The unread streams of this process that have the thread and will give way.
         self._holders: list[Run] = []
+        # The runs of this process that we have waited for, by token.
+        self._awaited: dict[str, Run] = {}
         # The token of a run that had ended before our first look.
         self._earlier_token: str | None = None
-        self._pause = 0.002
+        self._pause, self._ahead = 0.002, 0
 
     def attempt(self) -> bool:
         """Try once. False if the run must wait."""
@@ -70,7 +79,7 @@ class Turn:
                 raise
             is_taken = True  # it may still read, and each write fails with an error of its own
             self._go_unclaimed()
-        if not is_taken and time.monotonic() - self.run.arrived > self.request.max_wait:
+        if not (is_taken or self.is_inside) and time.monotonic() - self.run.arrived > self.request.max_wait:
             raise ThreadBusyError(
                 f"Another run has had thread {self.thread_id!r} for {self.request.max_wait:g} s, so this one was not "
                 "started. Send it again later, stop the other with `stop_run`, or give the saver a longer `max_wait`."
@@ -86,9 +95,13 @@ class Turn:
 
     def pause(self) -> float:
         """The seconds to wait before the next attempt."""
-        self._pause = min(self._pause * 1.5, _LONGEST_PAUSE)
+        self._pause = min(self._pause * 1.5, _PAUSE)
         is_handed_over = [holder.try_hand_over(self.run) for holder in self._holders]
-        return 0 if any(is_handed_over) else self._pause * random.uniform(0.5, 1)
+        return (
+            0
+            if any(is_handed_over)
+            else min(self._pause + _PAUSE * self._ahead, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        )
 
     def _take(self, conn: Connection) -> bool:
         if not conn.can_use("runs") or conn.schema is None:
@@ -121,7 +134,9 @@ class Turn:
         is_alone = conn.backend.try_lock_claims(thread_id, alone=not self.claim.is_fork or request.key is not None)
         for holder in self._holders:
             if holder.claim is not None and holder.claim.is_lost and not holder.claim.is_released:
-                holder.claim.is_served, self.has_taken_over = holder.paused_at is not None, True
+                holder.note_dropped()
+                holder.claim.is_served = holder.paused_at is not None
+                self.follows_its_caller |= holder.was_left_before(run)
                 holder.claim.release_on(conn)
         rows = claims.of_thread(conn, thread_id)
         [(head,)] = conn.run(claims.head, thread=thread_id)
@@ -131,16 +146,19 @@ class Turn:
         live = [row for row in rows if _is_live(row)]
         queue = [row for row in rows if row.state == "waiting" and row.expires_in > 0 and row.token != run.token]
         self._check_key(conn, [*live, *queue], head)
-        # A node's call is part of the work that its run has the thread for.
-        is_inside = any(outer.token == row.token for outer in run.outer_runs() for row in live)
+        self._note_last_run(next((row for row in rows if row.slot == EXCLUSIVE), None))
+        is_inside = self.is_inside = any(outer.token == row.token for outer in run.outer_runs() for row in live)
+        if is_inside and request.policy != "allow" and time.monotonic() - run.arrived < _STEP_ENDS_IN[run.kind]:
+            return False
         if self.claim.is_fork or is_inside:
             live = [row for row in live if self._would_be_hidden_by(row, is_inside)]
         elif request.policy in ("enqueue", "reject") or run.kind != "input":
-            live += [row for row in queue if row.token < run.token]
+            live += (ahead := [row for row in queue if row.token < run.token])
+            if len(ahead) != self._ahead:
+                self._pause, self._ahead = 0.002, len(ahead)
         if is_alone and live and run.kind == "input" and request.policy in ("interrupt", "rollback"):
             live = self._displace(conn, live)
             [(head,)] = conn.run(claims.head, thread=thread_id)
-        self._note_last_run(next((row for row in rows if row.slot == EXCLUSIVE), None))
         if live or not is_alone:
             self._wait_for(conn, live, is_inside)
             return False
@@ -192,17 +210,26 @@ class Turn:
         """`row` is the thread's exclusive claim. Unless it had ended before our first look, we have waited for it."""
         if row is not None and row.state not in ACTIVE and self.has_waited and row.token != self._earlier_token:
             self.follows_a_stop, self.was_overtaken = row.state == "stopped", self.was_overtaken or row.kind == "resume"
+            if local := self._awaited.get(row.token):  # exact, whereas the row's time is late by two statements
+                self.follows_its_caller |= local.was_left_before(self.run)
+            self.follows_its_caller |= -row.yields_in > time.monotonic() - self.run.arrived
         elif not self.has_waited:
             self._earlier_token = row.token if row is not None and row.state not in ACTIVE else None
 
     def _wait_for(self, conn: Connection, rows: list[Claim], is_inside: bool) -> None:
         local = [claim for row in rows if row.state in ACTIVE and (claim := local_claim(row))]
         self._holders = [claim.run for claim in local if claim.run.gives_way_to(self.run)]
+        self._awaited |= {claim.run.token: claim.run for claim in local}
         is_brief = bool(rows) and len(rows) == len(self._holders) + sum(claim.is_ending for claim in local)
         if is_inside and rows:
             raise ThreadBusyError(
                 f"A node calls `update_state` on its own thread {self.thread_id!r}, and its run's next checkpoint "
                 "would hide the update. Nothing was stored. Return the update from the node instead."
+            )
+        if any(claim.run.is_held_up_by(self.run) for claim in local):
+            raise ThreadBusyError(
+                f"An async run has thread {self.thread_id!r}, and this sync call would block that run's event loop "
+                "while it waited. Nothing was run or stored. Use `ainvoke`, `astream` or `aupdate_state`."
             )
         if self.request.policy == "reject" and not (is_brief or (self.claim.is_fork and not rows)):
             raise ThreadBusyError(

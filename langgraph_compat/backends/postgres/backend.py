@@ -459,7 +459,7 @@ class PostgresBackend(Backend):
     def finish_claim(self, thread_id: str, claim: Claim, outcome: State) -> State | None:
         if self.conn.inherited or self.conn.in_transaction:
             return super().finish_claim(thread_id, claim, outcome)
-        rows = self.conn.run(claiming.finish, thread=thread_id, slot=claim.slot, token=claim.token, outcome=outcome)
+        rows = self.conn.run(claiming.finish, thread=thread_id, outcome=outcome, **claim._asdict())
         return rows[0][0] if rows else None
 
     def history(self, address: Address, channels: Sequence[str], opener: Opener) -> dict[str, ChannelHistory]:

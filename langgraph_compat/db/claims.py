@@ -26,6 +26,8 @@ Kind: TypeAlias = Literal["input", "resume", "update"]
 State: TypeAlias = Literal["waiting", "running", "stopping", "interrupting", "stopped", "ended"]
 
 EXCLUSIVE, KEY_SLOT, RUN_SLOT = "", "key:", "run:"
+# The record of when `copy_thread` made the thread, whose checkpoints have their source's age.
+_COPY_SLOT = "made"
 ACTIVE: tuple[State, ...] = ("running", "stopping", "interrupting")
 # Seconds after its last renewal at which a claim's process is taken for dead.
 LEASE = 10.0
@@ -165,6 +167,17 @@ def put(conn: Connection, thread_id: str, claim: Claim, replaced: Iterable[str] 
     if slots := list(replaced):
         conn.run(_delete, True, thread=thread_id, slots=sql.json_text(slots))
     conn.run(_insert, thread=thread_id, **claim._asdict())
+
+
+def note_copy(conn: Connection, thread_id: str) -> None:
+    if conn.can_use("runs"):
+        record = Claim(_COPY_SLOT, ids.mint(time.time_ns()), "update", "ended", expires_in=0)
+        put(conn, thread_id, record, [_COPY_SLOT])
+
+
+def was_copied_after(conn: Connection, thread_id: str, seconds: float) -> bool:
+    record = at_slot(conn, thread_id, _COPY_SLOT) if conn.can_use("runs") else None
+    return record is not None and (ids.time_of(record.token) or 0) > seconds
 
 
 def remove(conn: Connection, thread_id: str, claim: Claim) -> None:

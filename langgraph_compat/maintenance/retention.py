@@ -40,6 +40,8 @@ def has_expired(
     """Whether the policy deletes the thread: it has been idle `since` then, and nobody is known to want it still."""
     if not ((info := activity.of_thread(conn, thread_id)) and info.is_idle(since)):
         return False
+    if since is not None and claims.was_copied_after(conn, thread_id, since.timestamp()):
+        return False
     own, run = metadata.of_thread(conn, thread_id), claims.run_states(conn, [thread_id]).get(thread_id)
     if not own.matches(policy.metadata or {}) or (own.pinned and policy.spare_pinned) or run == "running":
         return False

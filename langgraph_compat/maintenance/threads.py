@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from sqlalchemy import Table, TableClause, column, delete, func, select
 
-from langgraph_compat.db import locks, sql
+from langgraph_compat.db import claims, locks, sql
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.sql import Row
@@ -176,6 +176,7 @@ def copy_thread(
                     pinned=earlier.pinned,
                 )
             marks.store(conn, newest, own if change is None else change.applied_to(own))
+            claims.note_copy(conn, target)
 
     db.recheck_schema()
     db.write(run)

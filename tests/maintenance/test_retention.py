@@ -156,6 +156,16 @@ def test_on_delete_gets_the_ids_again_if_it_fails(sqlite_path):
         assert (calls, thread_ids(saver)) == ([["ended"], ["ended", "failed"]], ["asks", "breakpoint", "pinned"])
 
 
+def test_a_new_copy_of_an_old_thread_is_not_idle(database):
+    with SQLSaver(database) as saver:
+        put_old(saver, "old", 100)
+        saver.copy_thread("old", "branch", at="old")
+        assert saver.apply_retention(idle_for=timedelta(days=90)).thread_ids == ["old"]
+        assert saver.get_thread("branch").run is None
+        assert saver.apply_retention(idle_for=timedelta()).thread_ids == ["branch"]
+        assert run_sql(database, "SELECT count(*) FROM compat_runs") == [(0,)]
+
+
 def test_another_worker_reports_the_deletions_of_one_that_died(database, monkeypatch):
     calls, moment = [], timedelta(milliseconds=1)
     policy = Retention(idle_for=moment, every=moment, on_delete=calls.extend)

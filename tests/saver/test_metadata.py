@@ -100,6 +100,7 @@ def test_the_config_adds_to_metadata_as_with_the_official_saver(database):
     where["metadata"] = {"team": "a\0b", "step": 9, "tags": ["dropped"]}
     with SQLSaver(database) as saver, official_saver(database) as official:
         ours, theirs = (one.get_tuple(put(one, {}, where, {"step": 1})).metadata for one in (saver, official))
+    assert ours.pop("run") == str(UUID(int=1))  # the official savers drop it
     assert ours == theirs == {"step": 1, "user": "ann", "team": "ab"}
 
 

@@ -16,7 +16,7 @@ from langgraph_compat.maintenance.stubs import Addition, stub_like
 from langgraph_compat.maintenance.survivors import Survivors
 from langgraph_compat.reader.thread_index import AncestorDependencies, ThreadIndex
 from langgraph_compat.reader.thread_reader import ThreadReader
-from langgraph_compat.thread.deltas import is_deep_agent, whole_value
+from langgraph_compat.thread.deltas import is_deep_agent, merge, whole_value
 from langgraph_compat.wire import codec, compact, ids, sqlite_document
 from langgraph_compat.wire.messages import fields_of
 from langgraph_compat.wire.records import (
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from langgraph_compat.serde.serializer import Serializer
 
 _MESSAGES, _FILES = _KNOWN = "messages", "files"
-_REMOVE_ALL = "__remove_all__"
 
 
 class _UnknownError(Exception):
@@ -74,14 +73,8 @@ def _reduced(channel: str, seed: Sequence[Any], writes: Iterable[Any]) -> dict[o
             items = [] if whole[0] is None else list(_items(channel, whole[0]))
             if len(state := dict(items)) < len(items) or None in state.values():
                 raise _UnknownError
-            continue
-        for key, item in _items(channel, raw):
-            if item is not None:
-                state[key] = item
-            elif key == _REMOVE_ALL and channel == _MESSAGES:
-                state = {}
-            else:
-                state.pop(key, None)
+        else:
+            merge(state, _items(channel, raw), are_files=channel == _FILES)
     return state
 
 

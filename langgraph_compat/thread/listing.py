@@ -12,7 +12,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from langgraph_compat.db import claims, paging
-from langgraph_compat.db.claims import RunStatus as Run
+from langgraph_compat.db.claims import RunStatus
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError
@@ -24,7 +24,7 @@ from langgraph_compat.thread.thread import UNREADABLE, Key, NotFoundError, Threa
 from langgraph_compat.wire.records import ERROR, INTERRUPT, Address, CheckpointRecord, Metadata
 
 STATUSES: tuple[Status, ...] = get_args(Status)
-RUN_STATES: tuple[Run, ...] = get_args(Run)
+RUN_STATES: tuple[RunStatus, ...] = get_args(RunStatus)
 # A thread with one of these statuses has a write to this channel, so SQL can rule out the others.
 _REQUIRED_WRITE = {"interrupted": INTERRUPT, "failed": ERROR}
 
@@ -59,7 +59,7 @@ class ThreadInfo:
     cursor: str = ""
     pinned: bool = False
     # None if its last run has simply ended.
-    run: Run | None = None
+    run: RunStatus | None = None
     # Why some of the fields could not be read, and what to do.
     unreadable: str | None = None
 
@@ -71,7 +71,7 @@ class ThreadQuery(NamedTuple):
     search: str | None = None
     # The keys that are shown although they look like secrets.
     keep_metadata: frozenset[str] = frozenset()
-    run: Run | None = None
+    run: RunStatus | None = None
     id_start: str | None = None
     # Only the pinned threads. It needs the order "recent", which has them first.
     pinned: bool = False
@@ -274,7 +274,7 @@ def count(
     at_most: int = sys.maxsize,
     *,
     wanted: Metadata | None = None,
-    run: Run | None = None,
+    run: RunStatus | None = None,
     strict: bool = False,
 ) -> int:
     """How many threads match. It reads no messages. One whose status cannot be read counts, or raises if `strict`."""

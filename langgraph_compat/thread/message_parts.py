@@ -97,23 +97,26 @@ def outcome_of(result: dict[str, Any]) -> str:
     return "failed" if result["status"] == "error" or is_invalid else "succeeded"
 
 
-def _decision(extra: dict[str, Any], text: str) -> str | None:
+def _decision(extra: dict[str, Any], text: str, failed: bool | None) -> str | None:
     """The reviewer's decision, where the result itself shows it. Earlier releases show it only in the text."""
     if marked := _first_text(_mapping(extra.get("lc_data")), "decision"):
         return marked
-    return "reject" if text.startswith(REJECTION) else "edit" if EDIT_NOTICE.match(text[:100_000]) else None
+    if text.startswith(REJECTION) and failed is not False:
+        return "reject"
+    return "edit" if EDIT_NOTICE.match(text[:100_000]) else None
 
 
 def described(message: Message, fields: dict[str, Any], content: Any) -> dict[str, Any]:
     """The message as plain JSON. `fields` are its stored fields, and `content` is its content with any calls."""
     extra, response, is_result = _mapping(fields.get("additional_kwargs")), message.metadata, message.role == "tool"
-    text, message_id = "".join(message.texts), _first_text(fields, "id")
     parts = content if isinstance(content, list) else [content]
     parts = [part if isinstance(part, dict) else {"type": "text", "text": str(part)} for part in parts]
-    blocks, decision = _blocks(parts, extra), _decision(extra, text) if is_result else None
-    is_summary = not is_result and (
-        extra.get("lc_source") == "summarization" or message.name == "summary" or text.startswith(_SUMMARY)
-    )
+    blocks, message_id = _blocks(parts, extra), _first_text(fields, "id")
+    text = "\n".join(block["text"] for block in blocks if block["type"] == "text")
+    decision = _decision(extra, text, message.failed) if is_result else None
+    # A reply has its agent's name and whatever words the model chose, so only the mark makes it a summary.
+    looks_like_summary = message.role != "assistant" and (message.name == "summary" or text.startswith(_SUMMARY))
+    is_summary = not is_result and (extra.get("lc_source") == "summarization" or looks_like_summary)
     is_injected = message.role == "system" or (message.role == "user" and extra.get("lc_source"))
     is_marked = extra.get("hide_from_ui") or (message_id or "").startswith("do-not-render-")
 

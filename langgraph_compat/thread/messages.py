@@ -9,7 +9,7 @@ import msgpack
 from xxhash import xxh3_64_hexdigest
 
 from langgraph_compat.backends.delta_history import ChannelHistory
-from langgraph_compat.thread.deltas import whole_value
+from langgraph_compat.thread.deltas import merge, whole_value
 from langgraph_compat.thread.message_parts import described
 from langgraph_compat.thread.thread import Thread, as_plain
 from langgraph_compat.wire import codec, msgpack_codec
@@ -25,7 +25,6 @@ from langgraph_compat.wire.values import Ext, RawExt, ignore
 MESSAGES = "messages"
 # The one channel of a graph whose whole state is a list of messages.
 ROOT = "__root__"
-_REMOVE_ALL = "__remove_all__"
 _ROLES = ("user", "human", "assistant", "ai", "system", "developer")
 
 
@@ -156,13 +155,7 @@ def add_messages(entries: list[MessageEntry], updates: Sequence[Update]) -> list
     for update in updates:
         if update.overwrites:
             by_id = {}
-        for entry in update.entries:
-            if not entry.is_removal:
-                by_id[entry.id or entry] = entry
-            elif entry.id == _REMOVE_ALL:
-                by_id = {}
-            else:
-                by_id.pop(entry.id, None)
+        merge(by_id, ((entry.id or entry, None if entry.is_removal else entry) for entry in update.entries))
     return list(by_id.values())
 
 

@@ -15,6 +15,7 @@ from langgraph_compat.wire.records import CheckpointRecord
 
 _EXCERPT_LENGTH = 120
 _NUMBER = re.compile(r"[-+.e0-9]+")
+_SPACE = re.compile(r"\s+")
 _TITLE = "title"
 
 
@@ -31,17 +32,23 @@ def _strings(value: Any) -> Iterator[str]:
         yield str(value)
 
 
+def _comparable(text: str) -> str:
+    """Any white space counts as one space, since that is how a title or a page shows a line break."""
+    return _SPACE.sub(" ", casefolded(text))
+
+
 def _any_has(entries: Iterable[MessageEntry], wanted: str) -> bool:
-    is_number = _NUMBER.fullmatch(wanted)
+    is_number, words = _NUMBER.fullmatch(wanted), wanted.split()
     for entry in entries:
         # msgpack holds text verbatim, so the bytes rule out most messages. They do not show a number in a call's
         # arguments, or text that runs across two blocks. A text block has the word "text" twice.
         needs_decoding = entry.data.count(b"\xa4text") > 2 or (is_number and b"args" in entry.data)
-        if not needs_decoding and wanted not in casefolded(entry.data.decode(errors="replace")):
+        stored = casefolded(entry.data.decode(errors="replace"))
+        if not needs_decoding and not all(word in stored for word in words):
             continue
         for message in entry.messages:
             calls = [[call["name"], call["args"]] for call in (*message["tool_calls"], *message["invalid_tool_calls"])]
-            if any(wanted in casefolded(text) for text in _strings([message["text"], message["refusal"], calls])):
+            if any(wanted in _comparable(text) for text in _strings([message["text"], message["refusal"], calls])):
                 return True
     return False
 
@@ -54,8 +61,8 @@ def has_text(
     thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], search: str, others: Iterable[str]
 ) -> bool:
     """Whether the whole conversation or one of `others` has this text. `entries` are the record's current messages."""
-    wanted, current = casefolded(search), set(entries)
-    if any(wanted in casefolded(text) for text in others):
+    wanted, current = _comparable(search), set(entries)
+    if any(wanted in _comparable(text) for text in others):
         return True
     return _any_has(entries, wanted) or _any_has(
         (entry for entry in _whole(thread, record, entries) if entry not in current), wanted

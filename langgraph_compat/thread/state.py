@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from langgraph_compat.backends.delta_history import ChannelHistory
 from langgraph_compat.thread import brief, messages
-from langgraph_compat.thread.deltas import FILES, is_deep_agent, whole_value
+from langgraph_compat.thread.deltas import FILES, is_deep_agent, merge, whole_value
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, SealedError, Thread
 from langgraph_compat.wire.records import DELTA_COUNTERS, TASKS, CheckpointRecord, Value
@@ -79,12 +79,11 @@ def _folded(thread: Thread, namespace: str, channel: str, history: ChannelHistor
     """A deep agent's messages or files, by the rules of its reducers."""
     if channel == MESSAGES:
         return [to_json(entry.as_object) for entry in messages.replayed(thread, namespace, channel, history)]
-    files: dict[str, Any] = {}
+    files: dict[object, Any] = {}
     for value in (*history.seed, *(write.value for write in history.writes)):
         if whole := whole_value(raw := thread.raw(channel, value)):
             files, raw = {}, whole[0]
-        files |= raw if isinstance(raw, dict) else {}
-        files = {path: file for path, file in files.items() if file is not None}
+        merge(files, raw.items() if isinstance(raw, dict) else (), are_files=True)
     return to_json(files)
 
 

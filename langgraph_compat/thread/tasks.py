@@ -380,6 +380,9 @@ def run_state(thread: Thread, record: CheckpointRecord, _outer: tuple[str, ...] 
         found.errors.append(_error(thread, task_of(thread, None, None, failure)))
     # When one task raises, the runtime cancels the others.
     found.errors = [error for error in found.errors if not is_cancelled(error)] or found.errors
+    # In the functional API, a function and its caller both store the function's error.
+    named = {error["message"] for error in found.errors if error["node"]}
+    found.errors = [error for error in found.errors if error["node"] or error["calls"] or error["message"] not in named]
     found.next = tuple(task.node for task in found.tasks if task.node and not task.finished)
     is_open = any(not task.finished for task in found.tasks)
     if not is_open and not found.errors:

@@ -17,7 +17,9 @@ class Source:
         self._open, self.key = open_database, key
         with open_database() as db:
             db.read(lambda conn: None)  # a wrong address fails now, in the terminal
-            self.description, self.has_password = db.connector.description, bool(db.connector.secrets)
+            self.description = db.connector.description
+            # What follows each suggested command.
+            self.command_note = " The password is left out, so give it in PGPASSWORD." if db.connector.secrets else ""
             self._address, self._options = (
                 db.connector.argument,
                 [f"--schema={name}"] if (name := db.schema_name) else [],
@@ -44,4 +46,5 @@ class Source:
             is_of_thread = found[1] in ("history", "show") and thread_id is not None
             return f"`{self.command(found[1], *(['--', str(thread_id)] if is_of_thread else []))}`"
 
-        return _SUGGESTION.sub(complete, message)
+        completed, count = _SUGGESTION.subn(complete, message)
+        return completed + self.command_note if count else message

@@ -14,6 +14,7 @@ from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.errors import InvalidUpdateError
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Overwrite, interrupt
 from pydantic import BaseModel, ValidationError
@@ -151,13 +152,50 @@ def test_reasoning_citations_refusals_images_and_artifacts(saver, sqlite_path):
     assert [message["hidden"] for message in found] == [True, True] + [False] * 6
     assert [(m["reasoning"], m["citations"]) for m in found[3:6]] == [("hm", [source | {"cited_text": None}])] * 3
     assert [block["type"] for block in found[3]["blocks"]] == ["reasoning", "text", "image", "other", "text"]
-    assert (found[3]["text"], found[2]["blocks"][0]["base64"]) == (chat[3].text, PICTURE)
+    assert (found[3]["text"], found[2]["blocks"][0]["base64"]) == ("The sky is blue.\nSee?", PICTURE)
     assert (found[6]["refusal"], found[7]["artifact"]) == ("I cannot.", {"rows": [1, 2]})
     assert [info.title for info in saver.list_threads(search="sky is blue")] == ["Why?"]
     assert "  The sky is blue.\n  [image]\n" in run("messages", sqlite_path, "t").out
     assert len(run("show", sqlite_path, "t").out) < 3000 and PICTURE in run("show", sqlite_path, "t", "--whole").out
     put(saver, {"messages": chat, "title": "About the sky"}, config("named"))
     assert saver.get_thread("named").title == "About the sky"
+
+
+def test_a_title_is_found_as_the_list_shows_it(saver):
+    image = {"type": "image", "mime_type": "image/png", "base64": "AAAA"}
+    for name, content in {"image": ["Compare", image, "with this"], "lines": "Compare\n\n  with this"}.items():
+        agent(saver).invoke({"messages": [HumanMessage(content)]}, config(name))
+    assert [info.title for info in saver.list_threads(search="Compare with this")] == ["Compare with this"] * 2
+    assert saver.list_threads(search="Comparewith") == saver.list_threads(search="this with") == []
+    assert summarize(saver, "image")["original_objective"] == "Compare\nwith this"
+
+
+def test_a_reply_or_a_result_is_not_taken_for_what_middleware_wrote(saver):
+    @tool
+    def log() -> str:
+        """Reads the log."""
+        return "User rejected the tool call at noon."
+
+    call = AIMessage("", tool_calls=[{"name": "log", "args": {}, "id": "1"}])
+    model = Replies(messages=iter([call, "Here is a summary of the conversation to date: one rejection."]))
+    create_agent(model, [log], name="summary", checkpointer=saver).invoke({"messages": ["Sum up."]}, T)
+    found = saver.get_messages("t")
+    assert [message["hidden"] for message in found] == [False] * 4
+    assert (found[1]["reviews"], found[2]["outcome"]) == ({}, "succeeded")
+
+
+def test_a_functions_error_is_listed_once(saver):
+    @task
+    def fetch(key):
+        raise KeyError(key)
+
+    @entrypoint(checkpointer=saver)
+    def flow(key):
+        return fetch(key).result()
+
+    with pytest.raises(KeyError):
+        flow.invoke("k", T)
+    assert saver.get_thread("t").errors == [{"error": "KeyError('k')", "node": "flow"}]
 
 
 def test_a_call_with_invalid_arguments_is_shown_and_found(saver, sqlite_path):

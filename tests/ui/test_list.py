@@ -160,9 +160,9 @@ def test_a_suggested_command_runs_as_copied(kind, make_database, tmp_path):
     client = client_for(database, schema)
     while "Measuring" in (storage := visit(client, "/storage").text):
         pass
-    errors = (visit(client, url, 404).text for url in ("/thread?id=absent", "/thread?id=-t+1&checkpoint=absent"))
+    errors = [visit(client, url, 404).text for url in ("/thread?id=absent", "/thread?id=-t+1&checkpoint=absent")]
     commands = [*re.findall("langgraph-compat prune .*--dry-run", storage), *(text.split("`")[1] for text in errors)]
     results = [run(*shlex.split(command)[1:]) for command in commands]
     assert [result.status for result in results] == [0, 0, 0]
     assert "-t 1" in results[1].out
-    assert ("hunter2" in storage, "PGPASSWORD" in storage) == (False, is_postgres)
+    assert {("hunter2" in text, "PGPASSWORD" in text) for text in (storage, *errors)} == {(False, is_postgres)}

@@ -197,7 +197,7 @@ class SaverCore:
         if is_root_run(config) and not (record and _has_serialized_value(record)):
             self.check_plaintext(arguments.place_of(config)[0])
         if starting is not None:
-            self._prepare_spare_mark(starting, config, record.metadata if record else None)
+            self._prepare_spare_mark(starting, config, record)
         if record is None:
             lineage.check_start(self.db, config)
             return None
@@ -207,16 +207,17 @@ class SaverCore:
         self.writer.builder.note_read(record, found.checkpoint)
         return found
 
-    def _prepare_spare_mark(self, run: Run, config: RunnableConfig, start: Metadata | None) -> None:
+    def _prepare_spare_mark(self, run: Run, config: RunnableConfig, record: CheckpointRecord | None) -> None:
         """Another program's prune can leave this run's checkpoints alone, and must not make its user the owner."""
         (thread_id, _, fork), given = arguments.place_of(config), self._stored_metadata(config, {}, run)
-        own = run.turn.rolled_back if run.turn and start is None else None
-        if start and (fork or THREAD in start or any(start[key] != given.get(key) for key in application_keys(start))):
-            from langgraph_compat.thread.metadata import of_threads
+        start, start_id = (record.metadata, record.address.checkpoint_id) if record else ({}, "")
+        own = run.turn.rolled_back if run.turn and record is None else None
+        if record and (fork or THREAD in start or any(start[key] != given.get(key) for key in application_keys(start))):
+            from langgraph_compat.thread.metadata import for_run
 
-            own = self.db.read(lambda conn: of_threads(conn, [thread_id], runs=[(thread_id, given)])[thread_id])
+            own = self.db.read(lambda conn: for_run(conn, thread_id, given, {} if fork else start))
         if own is not None:
-            run.spare_marks[thread_id] = own.spare(given, self.excluded)
+            run.spare_marks[thread_id] = own.spare(given, self.excluded, start_id)
 
     def _read_record(
         self, config: RunnableConfig, fetched: list[CheckpointRecord] | None = None

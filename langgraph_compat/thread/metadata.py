@@ -48,23 +48,26 @@ def check_keys(given: Metadata) -> None:
             )
 
 
-def _changes(tables: Tables, of_one: bool, of_root: bool) -> Any:
+def _changes(tables: Tables, of_one: bool, of_root: bool, has_since: bool) -> Any:
     """The root's or the subgraphs' checkpoints whose metadata differs from the one before, which are few."""
     row = tables.checkpoints.c
     document = tables.dialect.without_keys(row.metadata, STEP_KEYS)
     before = func.lag(document).over(partition_by=row.thread_id, order_by=row.checkpoint_id)
     rows = select(row.thread_id, row.checkpoint_id, document.label("document"), before.label("earlier"))
+    rows = rows.where(row.checkpoint_id >= sql.text_param("since")) if has_since else rows
     is_root = row.checkpoint_ns == constant("''")
     found = rows.where(is_root if of_root else ~is_root, sql.in_threads(tables, tables.checkpoints, of_one)).subquery()
     changes = select(found.c.thread_id, found.c.checkpoint_id, tables.dialect.as_text(found.c.document))
     return changes.where(found.c.document.is_distinct_from(found.c.earlier))
 
 
-def _documents(conn: Connection, thread_ids: Sequence[str], of_root: bool, strict: bool) -> dict[str, list[Metadata]]:
+def _documents(
+    conn: Connection, thread_ids: Sequence[str], of_root: bool, strict: bool, since: str = ""
+) -> dict[str, list[Metadata]]:
     documents: dict[str, list[Metadata]] = {thread_id: [] for thread_id in thread_ids}
     if not thread_ids:
         return {}
-    rows = conn.run(_changes, len(thread_ids) == 1, of_root, **sql.threads_params(thread_ids))
+    rows = conn.run(_changes, len(thread_ids) == 1, of_root, bool(since), since=since, **sql.threads_params(thread_ids))
     for thread_id, _, text in sorted(rows, key=lambda row: row[:2]):
         try:
             documents.setdefault(thread_id, []).append(metadata_of(text))
@@ -96,6 +99,12 @@ def of_threads(
 
 def of_thread(conn: Connection, thread_id: str, *runs: Metadata) -> ThreadMetadata:
     return of_threads(conn, [thread_id], runs=[(thread_id, given) for given in runs], inner=True)[thread_id]
+
+
+def for_run(conn: Connection, thread_id: str, given: Metadata, latest: Metadata) -> ThreadMetadata:
+    """Without `others`. A spare mark in the `latest` root checkpoint stands for all that came before its run."""
+    since = thread_metadata.spare_since(latest)
+    return thread_metadata.of_checkpoints([*_documents(conn, [thread_id], True, False, since)[thread_id], given])
 
 
 def _spellings(choices: list[Any]) -> list[str]:

@@ -92,12 +92,12 @@ class ThreadMetadata:
         mark = {"metadata": values, "title": _spelled(self.title), "pinned": self.pinned, "others": self.others}
         return metadata | {THREAD: {name: part for name, part in mark.items() if part}}
 
-    def spare(self, given: Metadata, excluded: Collection[str]) -> Metadata:
+    def spare(self, given: Metadata, excluded: Collection[str], start_id: str) -> Metadata:
         """What a run with the metadata `given` adds to its checkpoints, so that each alone says whose the thread is."""
         own = {key: value for key, value in self.values.items() if key not in excluded and not _LIBRARY_KEY.match(key)}
         if self.title is None and not self.pinned and all(given.get(key) == value for key, value in own.items()):
             return {}
-        return {THREAD: replace(self, values=own, others={}).marked({})[THREAD] | {"spare": True}}
+        return {THREAD: replace(self, values=own, others={}).marked({})[THREAD] | {"spare": start_id}}
 
 
 def _spelled(title: str | Serialized | None) -> str | list[str] | None:
@@ -116,6 +116,11 @@ def title_in(metadata: Metadata) -> str | Serialized | None:
             with suppress(ValueError):
                 return Serialized(tag, bytes.fromhex(data))
     return None
+
+
+def spare_since(metadata: Metadata) -> str:
+    """The id of the checkpoint from which the run started that left this spare mark, if it is one."""
+    return str(mark.get("spare", "")) if isinstance(mark := metadata.get(THREAD), dict) else ""
 
 
 def with_title(metadata: Metadata, title: str | Serialized) -> Metadata:
@@ -149,7 +154,7 @@ def of_checkpoints(documents: Iterable[Metadata], inner: Sequence[Metadata] = ()
     for document in list(documents) or inner:
         given += (items := _given_by(document))
         if isinstance(mark := document.get(THREAD), dict):
-            if not mark.get("spare"):
+            if "spare" not in mark:
                 marked, own, copied = document, dict(_part(mark, "metadata")), {}
                 continue
             spare = document

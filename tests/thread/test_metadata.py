@@ -173,13 +173,16 @@ def test_the_owner_title_and_pin_outlast_a_prune_by_another_program(database, la
         assert own(saver, "renamed") == ("hello", ADA, False) and b"swordfish" not in stored_bytes(database)
 
 
-def test_a_change_during_a_run_is_not_undone_by_the_run(saver):
+@pytest.mark.parametrize("is_our_prune", [True, False])
+def test_a_change_during_a_run_is_not_undone_by_the_run(saver, database, is_our_prune):
     say(saver, "t", ADA)
     saver.update_thread("t", title="Old", pinned=True)
     rename = partial(saver.update_thread, "t", title="New", pinned=False, metadata=BOB)
     graph = chain(MessagesState, rename=lambda state: rename(), after=lambda state: None).compile(saver)
     graph.invoke({"messages": ["hi"]}, given("t", ADA), durability="sync")
-    for step in int, partial(saver.prune, ["t"]):
+    again = partial(say, saver, "t", ADA)
+    by_others = again, again, partial(prune_as_another_program, database)
+    for step in int, *([partial(saver.prune, ["t"])] if is_our_prune else by_others):
         step()
         assert own(saver) == ("New", BOB, False) and found(saver, ADA) == []
 

@@ -203,6 +203,15 @@ def drop(conn: Connection, thread_id: str) -> None:
         conn.run(_delete, False, thread=thread_id)
 
 
+def _delete_records(tables: Tables) -> Any:
+    return delete(tables.runs).where(sql.in_thread(tables.runs), ~is_of_a_run(tables))
+
+
+def drop_records(conn: Connection, thread_id: str) -> None:
+    """Of finished runs only, since a run may be joining the queue at this moment."""
+    conn.run(_delete_records, thread=thread_id)
+
+
 def _unended(tables: Tables, among: bool, of_one: bool = False) -> Any:
     row = tables.runs.c
     found = select(row.thread_id, row.state, row.expires_at, tables.dialect.now(), row.metadata)

@@ -9,7 +9,7 @@ from langgraph_compat.backends.changes import Fence
 from langgraph_compat.db import claims, driver_errors, sql
 from langgraph_compat.db.claims import ACTIVE, EXCLUSIVE, LEASE, Claim
 from langgraph_compat.db.connection import Connection
-from langgraph_compat.errors import DatabaseError, DuplicateRunError, ThreadBusyError
+from langgraph_compat.errors import DatabaseError, DuplicateRunError, RunStoppedError, ThreadBusyError
 from langgraph_compat.runs.claim import CHECK_EVERY, ThreadClaim, local_claim, no_claims
 from langgraph_compat.runs.run import Run
 from langgraph_compat.wire.records import CheckpointRecord
@@ -65,6 +65,8 @@ class Turn:
         self._awaited: dict[str, Run] = {}
         # The token of a run that had ended before our first look.
         self._earlier_token: str | None = None
+        # Until when our row in the queue stays, unless the thread is deleted.
+        self._queued_until = 0.0
         self._pause, self._ahead = 0.002, 0
 
     def attempt(self) -> bool:
@@ -85,6 +87,7 @@ class Turn:
                 "started. Send it again later, stop the other with `stop_run`, or give the saver a longer `max_wait`."
             )
         self.has_waited |= not is_taken
+        self._queued_until = 0.0 if self.is_inside else started + _PLACE_LASTS
         return is_taken
 
     def _go_unclaimed(self) -> None:
@@ -143,6 +146,10 @@ class Turn:
         if own := next((row for row in rows if row.token == run.token and row.state in ACTIVE), None):
             self.claim.row = own  # an earlier attempt was committed, although its connection broke
             return True
+        if head is None and time.monotonic() < self._queued_until and all(row.token != run.token for row in rows):
+            raise RunStoppedError(
+                f"Thread {thread_id!r} was deleted while this call waited for its turn, so nothing was run or stored."
+            )
         live = [row for row in rows if _is_live(row)]
         queue = [row for row in rows if row.state == "waiting" and row.expires_in > 0 and row.token != run.token]
         self._check_key(conn, [*live, *queue], head)
@@ -164,8 +171,8 @@ class Turn:
             return False
         is_shared = self.claim.is_fork or is_inside
         self.claim.row = self._running(run.token if is_shared else EXCLUSIVE, head or "")
-        if head is None and not (is_shared or queue):
-            claims.drop(conn, thread_id)  # another program may have deleted an earlier thread of this id
+        if head is None and not is_shared:
+            claims.drop_records(conn, thread_id)  # another program may have deleted an earlier thread of this id
         replaced = (row.slot for row in rows if row.token == run.token or not (is_shared or row in queue))
         claims.put(conn, thread_id, self.claim.row, replaced)
         return True

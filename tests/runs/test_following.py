@@ -8,7 +8,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, interrupt
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.errors import RefusedError, ThreadBusyError
+from langgraph_compat.errors import RefusedError, RunStoppedError, ThreadBusyError
 from langgraph_compat.runs import heartbeat, run, turn
 from tests.runs.desk import PATIENCE, Desk, answer, on, payments, say
 from tests.runs.test_defaults import SlowSaver
@@ -176,3 +176,13 @@ async def test_a_sync_call_does_not_block_the_event_loop_of_the_run_that_it_wait
             graph.update_state(on(), say("b"))
         may_end.set()
         assert (await first)["log"] == ["a"]
+
+
+@pytest.mark.parametrize("how", ["delete", "erase"])
+def test_a_waiting_run_does_not_store_a_deleted_thread_again(plain, how):
+    first, gate = plain.hold(say("a"), at="think a", user_id="ann")
+    second = plain.queued(plain.start(say("b"), user_id="ann"))
+    plain.saver.delete_thread("t") if how == "delete" else plain.saver.erase_threads(metadata={"user_id": "ann"})
+    gate.open()
+    assert [type(call.exception(PATIENCE)) for call in (first, second)] == [RunStoppedError] * 2
+    assert plain.rows() == 0

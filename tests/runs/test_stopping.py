@@ -10,6 +10,7 @@ from langgraph.graph import START, StateGraph
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RunStoppedError, ThreadBusyError
 from langgraph_compat.runs import heartbeat
+from langgraph_compat.runs.run import run_of
 from tests.runs.desk import PATIENCE, on, payments, say, turn
 from tests.support import run_sql
 from tests.support.processes import Child, in_processes, needs_fork, wait_until
@@ -139,8 +140,9 @@ def test_a_run_that_has_lost_its_claim_cannot_write(database):
 async def test_a_claim_is_renewed_while_the_event_loop_is_blocked(kind, form, database, monkeypatch):
     monkeypatch.setattr(heartbeat, "_BEAT", 0.1)
 
-    async def block(state):
-        await asyncio.sleep(0.05)
+    async def block(state, config):
+        # An async engine's write that is under way would keep SQLite locked.
+        await asyncio.gather(*run_of(config).loop.unfinished())
         [(before,)] = run_sql(database, "SELECT expires_at FROM compat_runs")
         wait_until(lambda: run_sql(database, "SELECT expires_at FROM compat_runs")[0][0] > before, 5)
         return say("renewed")

@@ -28,7 +28,7 @@ from langgraph_compat.cli.options import (
 from langgraph_compat.errors import InvalidInputError, RefusedError
 from langgraph_compat.thread import catalog, checkpoints, conversation, listing, state
 from langgraph_compat.thread import metadata as thread_metadata
-from langgraph_compat.thread.brief import abbreviated, call_text, in_brief, parts_of, place_of, shortened
+from langgraph_compat.thread.brief import abbreviated, call_text, in_brief, is_encrypted, parts_of, place_of, shortened
 from langgraph_compat.thread.brief import as_json as json_text
 from langgraph_compat.thread.checkpoints import stops_json, task_json
 from langgraph_compat.thread.history import Node, Step, lineage, steps_to, walk
@@ -424,6 +424,8 @@ def show(
         )
     for channel, value in (shown["values"] or {}).items():
         _print_value(channel, value, "")
+    if is_encrypted([shown["values"], shown["writes"]]):
+        output.note(f"Some of the values are encrypted. Set {KEY_VARIABLE} to their key.")
     if shown["writes"]:
         output.say()
         output.say("Pending writes", "bold")
@@ -476,7 +478,12 @@ def diff(
             before = state.shown_values(view, checkpoints.find(view, namespace, named[0]))
         else:
             before = state.parent_values(view, last)
-        return state.changes(before, state.shown_values(view, last))
+        # One value is encrypted differently each time, so comparing without the key would invent changes.
+        if is_encrypted(found := state.changes(before, state.shown_values(view, last))):
+            raise RefusedError(
+                f"Thread {thread_id!r} has encrypted values. Set {KEY_VARIABLE} to their key to compare them."
+            )
+        return found
 
     changes = _read(database, schema, thread_id, read)
     if as_json:

@@ -1,7 +1,7 @@
 """What a run has done and what it waits for, with a prompt that tells the next agent."""
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from langgraph_compat.formats.codetether import Action, Codetether, Digest, digest_of, first_line
@@ -100,20 +100,9 @@ def _as_run(chat: list[Message]) -> list[Message]:
 def _final_answer(chat: list[dict[str, Any]], structured: Any) -> str | None:
     """The last message if it is the model's answer, or the structured response that a last call gave."""
     if chat and chat[-1]["role"] == "assistant" and not (chat[-1]["tool_calls"] or chat[-1]["invalid_tool_calls"]):
-        return str(chat[-1]["text"] or chat[-1]["refusal"] or "")
+        # LangGraph.js ends a run with a message of its own, which quotes the structured response.
+        return str(chat[-1]["text"] or chat[-1]["refusal"] or "").removeprefix("Returning structured response: ")
     return as_json(structured) if structured is not None and chat and chat[-1]["role"] == "tool" else None
-
-
-def _mark_retries(chat: list[dict[str, Any]], structured: Any) -> None:
-    """A valid structured response ends the run, so one to which the model replied had failed, whatever its text."""
-    calls = reviews.paired(chat)
-    final = (call for message, call, _ in calls if message is calls[-1][0] and isinstance(call["args"], dict))
-    names = {
-        call["name"] for call in final if isinstance(structured, dict) and call["args"].keys() <= structured.keys()
-    }
-    for message, following in pairwise(chat) if chat and chat[-1]["role"] == "tool" else ():
-        if message["role"] == "tool" and message["name"] in names and following["role"] == "assistant":
-            message["outcome"] = "failed"
 
 
 def summary_of(thread: Thread) -> dict[str, Any]:
@@ -124,8 +113,7 @@ def summary_of(thread: Thread) -> dict[str, Any]:
     record = thread.at(thread.roots[-1])
     run, described = tasks.run_state(thread, record), conversation.read(thread, record)
     chat, status = _as_run(messages.read_all(snapshot.messages, ignore)), run.status
-    _mark_retries(described, structured := as_plain(snapshot.state.get("structured_response")))
-    answer = _final_answer(described, structured)
+    answer = _final_answer(described, as_plain(snapshot.state.get("structured_response")))
     if status == "finished" and answer is None and not thread.checkpoint(record.checkpoint).versions_seen:
         status = "unfinished"  # a session or an imported file has no nodes, so only its messages can tell
     if chat:

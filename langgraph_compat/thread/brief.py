@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from langgraph_compat.wire.compact import BUNDLE_TAGS
 from langgraph_compat.wire.values import MESSAGES, MESSAGES_PATH
 
 # A run of base64 that is too long to be a word, an id or a hash.
@@ -19,6 +20,16 @@ def abbreviated(value: Any) -> Any:
     if isinstance(value, str):
         return _BASE64.sub(lambda found: f"{found[1]}… ({len(found[0]):,} characters)", value)
     return value
+
+
+def is_encrypted(value: Any) -> bool:
+    """Whether a value in tagged JSON has a part that the key did not open."""
+    match value:
+        case {"$opaque": {"encoding": str(tag)}}:
+            return "+" in tag or tag in BUNDLE_TAGS
+        case dict() | list():
+            return any(map(is_encrypted, value.values() if isinstance(value, dict) else value))
+    return False
 
 
 def as_json(value: Any) -> str:

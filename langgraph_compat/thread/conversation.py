@@ -1,20 +1,39 @@
 """A page of a checkpoint's conversation in plain JSON, with when each message was made and where to fork it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from langgraph_compat.thread import reviews
 from langgraph_compat.thread.branch import Branch, Held
 from langgraph_compat.thread.compaction import Whole
-from langgraph_compat.thread.messages import MESSAGES, MessageEntry, channel_in, entries_at
-from langgraph_compat.thread.thread import NotFoundError, Thread, as_plain
+from langgraph_compat.thread.messages import MESSAGES, MessageEntry, channel_in, entries_at, flattened
+from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread, as_plain
 from langgraph_compat.wire.records import CheckpointRecord
 from langgraph_compat.wire.triggers import NULL_TASK
+
+_STRUCTURED = "structured_response"
 
 
 def branch_to(thread: Thread, record: CheckpointRecord, current: list[MessageEntry], channel: str = MESSAGES) -> Branch:
     return Branch(thread, record.address, channel_in(thread, record, channel), current)
+
+
+def _output_tools(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry]) -> set[str]:
+    """The name of the tool by which the model gave the state's structured response, if that ended the run."""
+    stored = thread.checkpoint(record.checkpoint).channel_values
+    if _STRUCTURED not in stored or not entries or all(m["role"] != "tool" for m in entries[-1].messages):
+        return set()
+    structured = None
+    with suppress(*UNREADABLE):  # a pickled response does not keep the messages from being read
+        structured = as_plain(thread.raw(_STRUCTURED, stored[_STRUCTURED]))
+    if not isinstance(structured, dict):
+        return set()
+    calls: Any = next((m["tool_calls"] for m in flattened(reversed(entries)) if m["role"] == "assistant"), [])
+    fitting = [call for call in calls if isinstance(call["args"], dict) and call["args"].keys() <= structured.keys()]
+    # An ordinary call beside it can have some of the same arguments, or none.
+    return {call["name"] for call in sorted(fitting, key=lambda call: len(call["args"]))[-1:]}
 
 
 def _is_aside(held: Held, result: bool = True) -> bool:
@@ -71,7 +90,7 @@ def read(
     """The last `limit` messages before the cursor `before`, oldest first. `pending` is as for `entries_at`."""
     # `get_state` applies a `Command`'s update even at a checkpoint that is named.
     applied = record if pending else replace(record, writes=tuple(w for w in record.writes if w.task_id == NULL_TASK))
-    branch = branch_to(thread, record, entries_at(thread, applied, channel), channel)
+    branch = branch_to(thread, record, current := entries_at(thread, applied, channel), channel)
     found, start, end = _window(whole := Whole(branch), full, before, limit)
     # A result needs its call, and a call its results, even if those are on other pages.
     first, last = max(0, start - 1), end
@@ -97,6 +116,14 @@ def read(
     ]
     chat = [message for messages in described for message in messages]
     reviews.add(thread, record, branch.ids[max(0, min(places, default=0)) : None if pending else -1], chat)
+    # A valid structured response ends the run, so one to which the model replied had failed, whatever its text.
+    if names := _output_tools(thread, record, current):
+        following = None
+        for message in reversed([*chat, *flattened(held.entry for held in found[last : last + 1])]):
+            if message["role"] != "tool":
+                following = following if message["hidden"] else message["role"]
+            elif message["name"] in names and following == "assistant":
+                message["outcome"] = "failed"
     return [message for messages in described[start - first : end - first] for message in messages]
 
 

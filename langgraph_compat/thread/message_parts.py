@@ -10,7 +10,12 @@ from langgraph_compat.wire.messages import Message, is_text
 EDIT_NOTICE = re.compile(r".*? Executed instead: (\S+) with arguments ([^\n]*)\.(?:\n\nTool response:\s*|$)")
 REJECTION = "User rejected the tool call"
 NO_RESULT = re.compile(r"Tool call .* with id .* (did not complete|was cancelled) - ")
-_INVALID_OUTPUT = "\n Please fix your mistakes."
+# A structured response that did not validate, in Python's words and in the two of LangGraph.js.
+_INVALID_OUTPUT = re.compile(
+    r"Error: .*\n Please fix your mistakes\.\Z|Failed to parse structured output for tool '"
+    r"|The model has called multiple tools: ",
+    re.DOTALL,
+)
 _SUMMARY = "Here is a summary of the conversation to date:"
 
 _OUTCOMES = {"reject": "rejected", "respond": "answered by a person"}
@@ -93,8 +98,7 @@ def outcome_of(result: dict[str, Any]) -> str:
         return _OUTCOMES[result["decision"]]
     if NO_RESULT.match(text):
         return "unanswered"
-    is_invalid = text.startswith("Error: ") and text.endswith(_INVALID_OUTPUT)
-    return "failed" if result["status"] == "error" or is_invalid else "succeeded"
+    return "failed" if result["status"] == "error" or _INVALID_OUTPUT.match(text) else "succeeded"
 
 
 def _decision(extra: dict[str, Any], text: str, failed: bool | None) -> str | None:

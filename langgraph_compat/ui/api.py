@@ -11,10 +11,10 @@ from flask import Response, request
 
 from langgraph_compat.errors import InvalidInputError
 from langgraph_compat.thread import catalog, checkpoints, conversation, listing
+from langgraph_compat.thread.brief import is_encrypted
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import NotFoundError, Thread
 from langgraph_compat.ui import finding
-from langgraph_compat.ui.captions import is_encrypted
 from langgraph_compat.ui.openapi import DESCRIPTION
 from langgraph_compat.ui.overview import THREADS_PER_PAGE
 from langgraph_compat.ui.source import Source

@@ -12,10 +12,10 @@ from werkzeug.wrappers import Response as AnyResponse
 
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DatabaseError, InvalidInputError, SchemaError
-from langgraph_compat.thread.brief import abbreviated, parts_of
+from langgraph_compat.thread.brief import abbreviated, is_encrypted, parts_of
 from langgraph_compat.thread.checkpoints import interrupt_json
 from langgraph_compat.thread.thread import KEY_VARIABLE, UNREADABLE, Key, NotFoundError
-from langgraph_compat.ui import api, captions, conversation, picture, text
+from langgraph_compat.ui import api, captions, conversation, images, picture, text
 from langgraph_compat.ui.guards import HEADERS, Access
 from langgraph_compat.ui.overview import Overview
 from langgraph_compat.ui.source import Source
@@ -34,7 +34,6 @@ _ERRORS: list[tuple[type[CompatError] | tuple[type[CompatError], ...], int, str]
 _HELPERS: list[Callable[..., Any]] = [
     abbreviated,
     captions.as_message,
-    captions.is_encrypted,
     captions.is_quiet,
     captions.is_scheduling,
     captions.labels,
@@ -44,6 +43,7 @@ _HELPERS: list[Callable[..., Any]] = [
     conversation.approvals,
     conversation.details,
     interrupt_json,
+    is_encrypted,
     parts_of,
     picture.tip,
     text.link,
@@ -72,6 +72,7 @@ def create_app(
     app.add_url_rule("/storage", "storage", overview.storage)
     for view, path in VIEWS.items():
         app.add_url_rule(path, view, partial(thread_page, source, view))
+    app.add_url_rule(images.PATH, "image", partial(images.image, source))
     for path in api.ROUTES:
         app.add_url_rule(path, path, partial(api.answer, source, path))
 

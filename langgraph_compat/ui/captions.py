@@ -10,7 +10,6 @@ from langgraph_compat.thread.history import Node, Step
 from langgraph_compat.thread.listing import ThreadInfo
 from langgraph_compat.ui.conversation import approvals
 from langgraph_compat.ui.text import brief
-from langgraph_compat.wire.compact import BUNDLE_TAGS
 from langgraph_compat.wire.records import ERROR, INTERRUPT, RESUME
 from langgraph_compat.wire.triggers import START
 
@@ -46,16 +45,6 @@ def thread_lines(thread: ThreadInfo) -> list[str]:
     if thread.status == "unfinished" and thread.next:
         return [f"Next to run: {', '.join(dict.fromkeys(thread.next))}"]
     return lines or ([thread.preview] if thread.preview else [])
-
-
-def is_encrypted(value: Any) -> bool:
-    """Whether a value in tagged JSON has a part that the key did not open."""
-    match value:
-        case {"$opaque": {"encoding": str(tag)}}:
-            return "+" in tag or tag in BUNDLE_TAGS
-        case dict() | list():
-            return any(map(is_encrypted, value.values() if isinstance(value, dict) else value))
-    return False
 
 
 def step_caption(node: Node, step: Step) -> tuple[str, str]:

@@ -35,7 +35,9 @@ def query_of(given: dict[str, str], pairs: list[str]) -> ThreadQuery:
     """`given` has the parameters, and `pairs` each value of `meta`."""
     for name, choices in CHOICES.items():
         if given.get(name, choices[0]) not in choices:
-            raise FilterError(name, f"There is no {name} {given[name]!r}. Choose {', '.join(choices)} or none.")
+            raise FilterError(
+                name, f"There is no {name} {given[name]!r}. Choose {', '.join(choices)}, or leave it out."
+            )
     status, run = (cast(Any, given.get(name)) for name in ("status", "run"))
     search = given.get("q", "").strip() or None
     query = ThreadQuery("recent", _metadata(pairs) or None, status, search, run=run)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from base64 import b64decode
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -88,25 +87,16 @@ class Folded(NamedTuple):
 
 
 class Folds:
-    """The long values and the pictures of one page. The page's URL with `text=KEY` gives one of them whole."""
+    """The long values of one page. The page's URL with `text=KEY` gives one of them whole."""
 
     def __init__(self) -> None:
-        # Each one's bytes and media type.
-        self.whole: dict[str, tuple[bytes, str]] = {}
-
-    def _add(self, data: bytes, media_type: str) -> str:
-        # The key is a hash of the content, so an old link never leads to a different value.
-        self.whole[key := xxhash.xxh3_128_hexdigest(data + media_type.encode())] = data, media_type
-        return key
+        self.whole: dict[str, bytes] = {}
 
     def key(self, value: Any) -> str:
-        return self._add(as_text(value).encode(errors="backslashreplace"), "text/plain")
-
-    def picture(self, block: dict[str, str]) -> str:
-        """`block` is an image of a message's `blocks`, which is never of a type that can hold a script."""
-        encoded = block["base64"].rstrip("=")
-        # A lone character at the end holds no whole byte.
-        return self._add(b64decode(encoded[: len(encoded) - (len(encoded) % 4 == 1)] + "=="), block["mime_type"])
+        data = as_text(value).encode(errors="backslashreplace")
+        # The key is a hash of the content, so an old link never leads to a different value.
+        self.whole[key := xxhash.xxh3_128_hexdigest(data)] = data
+        return key
 
     def fold(self, text: str, lines: int) -> Folded:
         shown = abbreviated(text)[:_LONGEST]

@@ -12,7 +12,7 @@ from langgraph_compat.thread.conversation import read, summary_beside
 from langgraph_compat.thread.history import Node
 from langgraph_compat.thread.messages import MESSAGES
 from langgraph_compat.thread.thread import UNREADABLE, NotFoundError, Thread
-from langgraph_compat.ui import conversation, picture, text
+from langgraph_compat.ui import conversation, images, picture, text
 from langgraph_compat.ui.source import Source
 from langgraph_compat.wire import secrets
 from langgraph_compat.wire.records import CheckpointRecord
@@ -42,8 +42,7 @@ def thread_page(source: Source, view: str) -> Response | str:
         return html
     if wanted not in folds.whole:
         raise NotFoundError("This checkpoint has no such value any more. Open the thread again.")
-    data, media_type = folds.whole[wanted]
-    return Response(data, mimetype=media_type)
+    return Response(folds.whole[wanted], mimetype="text/plain")
 
 
 class ThreadPage:
@@ -86,6 +85,12 @@ class ThreadPage:
         node = node or (self.node if self.is_pinned else None)
         place = {"ns": node.address.namespace, "checkpoint": node.address.checkpoint_id} if node else {}
         return text.link(VIEWS[view], id=self.thread_id, **place, **query)
+
+    def image_url(self, block: dict[str, str]) -> str:
+        _, namespace, checkpoint_id = self.node.address
+        return text.link(
+            images.PATH, id=self.thread_id, ns=namespace, checkpoint=checkpoint_id, key=images.key_of(block)
+        )
 
     @property
     def pending(self) -> tasks.RunState:

@@ -1,6 +1,7 @@
 """What the commands say of stock agents' threads."""
 
 import re
+import subprocess
 from contextlib import ExitStack, suppress
 from decimal import Decimal
 
@@ -8,7 +9,7 @@ import pytest
 from langgraph.types import interrupt
 
 from fixtures.python.scenarios import AES_KEY, Log, chain, encrypting
-from langgraph_compat import SQLSaver
+from langgraph_compat import SQLSaver, summarize
 from tests.js import agent_scenarios, agents, scenarios, sides
 from tests.support import official_saver
 from tests.support.cli import run
@@ -179,3 +180,44 @@ def test_a_missing_or_wrong_key_is_named(sqlite_path, monkeypatch):
         assert (status, out) == (1, "") and advice in err and not (key and key in err)
     monkeypatch.delenv("LANGGRAPH_AES_KEY")
     assert "left out 1 thread that could not be read" in run("threads", sqlite_path, "--search", "secret").err
+
+
+def test_diff_does_not_compare_ciphertexts(database, monkeypatch):
+    with SQLSaver(database, serde=encrypting()) as saver:
+        chain(Log, same=lambda _: {"log": []}).compile(saver).invoke({"log": ["kept"]}, config())
+    monkeypatch.delenv("LANGGRAPH_AES_KEY", raising=False)
+    status, out, err = run("diff", database, "t")
+    assert (status, out) == (1, "") and "LANGGRAPH_AES_KEY" in err
+    assert "LANGGRAPH_AES_KEY" in "".join(run("show", database, "t")[1:])
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", AES_KEY.decode())
+    assert "log" not in [change["channel"] for change in run("diff", database, "t", "--json").json]
+
+
+STRUCTURED_IN_JS = """
+import { BaseChatModel } from "@langchain/core/language_models/chat_models";
+import { SqliteSaver } from "@langchain/langgraph-checkpoint-sqlite";
+import { AIMessage, createAgent, toolStrategy } from "langchain";
+
+const replies = [["many"], [1, 2], [5]];
+class Model extends BaseChatModel {
+  _llmType() { return "scripted"; }
+  bindTools() { return this; }
+  async _generate() {
+    const tool_calls = replies.shift().map((amount) => ({ name: "Total", args: { amount }, id: `${amount}` }));
+    return { generations: [{ text: "", message: new AIMessage({ content: "", tool_calls }) }] };
+  }
+}
+const responseFormat = toolStrategy({ title: "Total", type: "object", properties: { amount: { type: "number" } } });
+const checkpointer = SqliteSaver.fromConnString(process.argv[1]);
+const agent = createAgent({ model: new Model({}), tools: [], responseFormat, checkpointer });
+await agent.invoke({ messages: ["How much?"] }, { configurable: { thread_id: "t" } });
+"""
+
+
+@sides.needs_node
+def test_structured_output_in_langgraph_js(sqlite_path):
+    subprocess.run(["node", "--input-type=module", "-e", STRUCTURED_IN_JS, sqlite_path], cwd=sides.FOLDER, check=True)
+    with SQLSaver(sqlite_path) as saver:
+        summary = summarize(saver, "t")
+    first, second, *_, last = (action["outcome"] for action in summary["actions"])
+    assert (first, second, last, summary["final_answer"]) == ("failed", "failed", "succeeded", '{"amount":5}')

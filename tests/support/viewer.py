@@ -118,6 +118,6 @@ def crawl(client, start="/", follow=lambda url: True):
     pages, waiting = {}, [start]
     while waiting:
         if (url := waiting.pop().partition("#")[0]) and url not in pages and follow(url):
-            pages[url] = visit(client, url) if "text=" not in url else client.get(url)
+            pages[url] = client.get(url) if "text=" in url or "/image?" in url else visit(client, url)
             waiting += [url for _, url in getattr(pages[url], "links", ())]
     return pages

@@ -260,6 +260,21 @@ def test_structured_output_is_the_final_answer(saver, handle_errors):
     summary = summarize(saver, "t")
     assert [action["outcome"] for action in summary["actions"]] == ["failed", "succeeded"]
     assert (summary["status"], summary["final_answer"], len(summary["blockers"])) == ("finished", '{"amount": 5}', 1)
+    found = saver.get_messages("t")
+    assert [message["outcome"] for message in found] == [None, None, "failed", None, "succeeded"]
+    assert saver.get_messages("t", before=found[3]["id"], limit=1) == [found[2]]
+
+
+def test_a_call_beside_the_structured_response_is_no_failed_validation(saver):
+    class Total(BaseModel):
+        amount: int
+        currency: str
+
+    looks = [{"name": "look", "args": {"amount": 5}, "id": name} for name in "ab"]
+    total = {"name": "Total", "args": {"amount": 5, "currency": "EUR"}, "id": "c"}
+    model = Replies(messages=iter([AIMessage("", tool_calls=looks[:1]), AIMessage("", tool_calls=[total, looks[1]])]))
+    create_agent(model, [look], response_format=ToolStrategy(Total), checkpointer=saver).invoke({"messages": ["?"]}, T)
+    assert [action["outcome"] for action in summarize(saver, "t")["actions"]] == ["succeeded"] * 3
 
 
 @pytest.mark.parametrize("durability", ["sync", "exit"])

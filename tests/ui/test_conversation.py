@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import pytest
 from langchain_core.language_models.fake_chat_models import FakeListChatModel
+from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
-from fixtures.python.scenarios import encrypting
+from fixtures.python.scenarios import chain, encrypting
 from langgraph_compat import SQLSaver
 from langgraph_compat.thread.thread import KEY_VARIABLE
 from langgraph_compat.ui import picture, thread_page
@@ -34,8 +35,19 @@ def test_each_part_of_a_message_is_shown_in_its_place(sqlite_path):
     html = client.get("/thread?id=t").text
     assert (html.count('alt="An image'), html.count('<details class="aside">')) == (1, 7)
     in_order(html, "before</div>", 'alt="An image', "after</div>")
-    [image] = [client.get(url) for label, url in page.links if not label and "text=" in url]
+    [image] = [client.get(url) for label, url in page.links if not label and "/image?" in url]
     assert (image.mimetype, image.data) == ("image/png", b64decode(PIXEL))
+
+
+def test_an_image_that_was_summarized_away_is_still_served(sqlite_path):
+    asked = HumanMessage([{"type": "image", "mime_type": "image/png", "base64": PIXEL}], id="1")
+    shorter = [RemoveMessage("1"), HumanMessage("In short.", name="summary")]
+    with SQLSaver(sqlite_path) as saver:
+        chain(MessagesState, cut=lambda _: {"messages": shorter}).compile(saver).invoke({"messages": [asked]}, config())
+    page = visit(client := client_for(sqlite_path), "/thread?id=t")
+    [url] = [url for _, url in page.links if "/image?" in url]
+    assert client.get(url).data == b64decode(PIXEL)
+    assert "no such image" in visit(client, f"{url}0", 404).text
 
 
 def test_a_reviewers_decision_and_the_arguments_that_ran(database):

@@ -241,7 +241,7 @@ class Backend(ABC):
     def inline_sizes(self, thread_id: str) -> Mapping[str, int]:
         """By channel, the bytes of the values that a thread's checkpoints hold in their own rows."""
 
-    # Claims of runs. No run outlives a power cut, so they need no sync to disk.
+    # Claims of runs. They need no sync to disk, since a run that outlives a crash makes its claim again.
 
     @abstractmethod
     def unsynced_transaction(self) -> AbstractContextManager[None]:
@@ -259,7 +259,8 @@ class Backend(ABC):
         """The state in which the claim ends, or None if it is lost."""
         with self.unsynced_transaction():
             self.conn.run(claims.finishing, thread=thread_id, outcome=outcome, **claim._asdict())
-            return claims.state_of(self.conn, thread_id, claim)
+            state = claims.state_of(self.conn, thread_id, claim)
+        return None if state == "deleted" else state
 
     # Blobs are values in rows of their own, which checkpoints share. A database need not have any.
 

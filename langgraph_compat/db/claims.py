@@ -23,7 +23,7 @@ from langgraph_compat.wire.records import Metadata
 RunStatus: TypeAlias = Literal["running", "stopped", "abandoned"]
 # New input; an answer or None as input; `update_state`.
 Kind: TypeAlias = Literal["input", "resume", "update"]
-State: TypeAlias = Literal["waiting", "running", "stopping", "interrupting", "stopped", "ended"]
+State: TypeAlias = Literal["waiting", "running", "stopping", "interrupting", "stopped", "ended", "deleted"]
 
 EXCLUSIVE, KEY_SLOT, RUN_SLOT = "", "key:", "run:"
 # The record of when `copy_thread` made the thread, whose checkpoints have their source's age.
@@ -198,9 +198,15 @@ def ask_to_stop(conn: Connection, thread_id: str, request: Literal["stopping", "
 
 
 def drop(conn: Connection, thread_id: str) -> None:
-    """For a thread that is being deleted. Each later write of its runs is refused, and the id can be used again."""
+    """For a thread that is being deleted. Each later write of its runs is refused, and the id can be used again.
+
+    A first run keeps a bare row until it ends, since it would take a missing one for lost in a crash.
+    """
     if conn.can_use("runs"):
+        firsts = [row for row in of_thread(conn, thread_id) if row.state in ACTIVE and not row.since]
         conn.run(_delete, False, thread=thread_id)
+        for row in (row for row in firsts if row.expires_in > 0):
+            put(conn, thread_id, Claim(row.slot, row.token, row.kind, "deleted"))
 
 
 def _delete_records(tables: Tables) -> Any:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from langgraph_compat.backends.changes import Fence
@@ -46,6 +46,8 @@ class ThreadClaim:
         # The tables in which it has a row, as a holder or in the queue.
         self.schema: SchemaState | None = None
         self.has_thread = self.has_stored_checkpoint = self.has_stored_writes = False
+        # Whether a later commit has taken the claim to disk.
+        self.is_synced = False
         # The row's state when it was last read.
         self.state: State | None = "running"
         self.is_lost = self.is_ending = self.is_released = False
@@ -70,6 +72,39 @@ class ThreadClaim:
             if was_cancelled:
                 self.run.context.copy().run(self.release)
 
+    def write(self, store: Callable[[], None]) -> None:
+        """Make a write that carries the fence."""
+        try:
+            store()
+        except RunStoppedError:
+            if not self.restore():
+                raise
+            store()
+        self.is_synced = True
+
+    def restore(self) -> bool:
+        """Make the claim again if the database has crashed before it was on disk. Returns whether it holds."""
+        for _ in range(0 if self.is_lost or self.in_callers_transaction or self.fence is None else 100):
+            if (is_held := self.db.write(self._restore)) is not None:
+                return is_held
+            self.db.sleep(0.01)
+        return False
+
+    def _restore(self, conn: Connection) -> bool | None:
+        """None while another claimer is at work."""
+        if not self._pinned(conn).backend.try_lock_claims(self.thread_id, alone=True):
+            return None
+        rows, own = [row for row in claims.of_thread(conn, self.thread_id) if row.state != "waiting"], self.row
+        if found := [row.state in ACTIVE for row in rows if row.token == own.token]:
+            return found[0]
+        [(head,)] = conn.run(claims.head, thread=self.thread_id)
+        # The end of the run before this one may be lost too, so its row can still look active.
+        has_rival = any(row.token > own.token or (row.state in ACTIVE and row.since == own.since) for row in rows)
+        if self.is_synced or has_rival or (head or "") != own.since:
+            return False
+        claims.put(conn, self.thread_id, own, [own.slot])
+        return True
+
     @property
     def needs_check(self) -> bool:
         return self.fence is not None and not self.is_lost and time.monotonic() - self.checked_at > CHECK_EVERY
@@ -79,7 +114,7 @@ class ThreadClaim:
         started = time.monotonic()
         if started - self.renewed_at > LEASE / 2:
             state = self.db.write(self.renew, atomic=not self.db.backend.commits_lone_statements)
-            self.renewed_at = started
+            self.renewed_at, self.is_synced = started, self.is_synced or state is not None
         else:
             state = self.db.read(lambda conn: claims.state_of(self._pinned(conn), self.thread_id, self.row))
         self.note_state(state)
@@ -95,6 +130,9 @@ class ThreadClaim:
         return conn
 
     def note_state(self, state: State | None) -> None:
+        """With None, the row is gone."""
+        if state is None and not self.is_synced and self.restore():
+            return
         self.is_lost |= state not in ACTIVE
         if state != "running":
             self.state = state
@@ -154,11 +192,12 @@ class ThreadClaim:
             records.append(claims.RUN_SLOT + str(self.request.metadata["run_id"]))
         leaves_row = self.fence is not None and self.has_thread and (row.slot == EXCLUSIVE or self.outcome == "stopped")
         if leaves_row and not records:
-            state = conn.backend.finish_claim(thread_id, row, self.outcome)
+            if (state := conn.backend.finish_claim(thread_id, row, self.outcome)) is None and not row.since:
+                claims.remove(conn, thread_id, row)
         else:
             with conn.transaction() if records else conn.backend.unsynced_transaction():
                 state = conn.backend.finish_claim(thread_id, row, self.outcome)
-                if not leaves_row:
+                if not leaves_row or (state is None and not row.since):
                     claims.remove(conn, thread_id, row)
                 [(head,)] = conn.run(claims.head, thread=thread_id) if records else [(None,)]
                 for slot in records if state is not None else ():

@@ -95,6 +95,7 @@ def _renew(claim: ThreadClaim, spare: Connector | None) -> None:
             return
         state = db.call(partial(db.write, renew, atomic=not db.backend.commits_lone_statements))
     if not claim.is_ending:
-        claim.note_state(state)
+        claim.is_synced |= state is not None
+        db.call(partial(claim.note_state, state))
     if not is_idle:
         claim.renewed_at = started

@@ -119,7 +119,9 @@ class Turn:
             self.has_waited or self.request.checkpoint_id or self.request.key or self.run.outer or self.claim.is_fork
         ):
             self.claim.row = self._running(EXCLUSIVE, "")
-            self.latest = conn.backend.claim_and_get(self.thread_id, self.claim.row)
+            if latest := conn.backend.claim_and_get(self.thread_id, self.claim.row):
+                self.claim.row = self.claim.row._replace(since=latest[0].address.checkpoint_id)
+            self.latest = latest
         if self.latest is None:
             with conn.backend.unsynced_transaction():
                 if not self._take_turn(conn):

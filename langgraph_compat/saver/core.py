@@ -362,7 +362,8 @@ class SaverCore:
             needs_thread = claim.has_thread and parent_id is not None and not namespace
             must_be_latest = claim.fence is None and not (claim.is_fork or namespace)
             put = put._replace(fence=claim.fence, needs_thread=needs_thread, must_be_latest=must_be_latest)
-        self.writer.put(put)
+        store = partial(self.writer.put, put)
+        claim.write(store) if claim else store()
         if claim and not namespace:
             claim.has_thread = claim.has_stored_checkpoint = True
         self.languages.note(address, self.languages.own)
@@ -393,9 +394,11 @@ class SaverCore:
                 self.check_plaintext(address.thread_id)
             claim = claim_of(self.db, config, address.thread_id)
             task = identifier(task_id, "task_id"), identifier(task_path, "task_path")
-            self.writer.put_writes(address, named, *task, config, claim.fence if claim else None)
-            if claim:
-                claim.has_stored_writes = True
+            store = partial(self.writer.put_writes, address, named, *task, config)
+            if claim is None:
+                return store(None)
+            claim.write(partial(store, claim.fence))
+            claim.has_stored_writes = True
 
     def get_delta_channel_history(
         self, config: RunnableConfig, channels: Sequence[str]

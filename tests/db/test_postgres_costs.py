@@ -17,10 +17,10 @@ def test_each_call_of_a_run_is_one_statement(postgres_url, monkeypatch):
         execute, sent = PsycopgConnection.execute, []
         monkeypatch.setattr(PsycopgConnection, "execute", lambda *given: sent.append(given[1]) or execute(*given))
         graph.invoke({"log": ["more"]}, config())
-        assert len(sent) == 6  # a read, three checkpoints and two tasks' writes
+        assert len(sent) == 7  # a read that claims the thread, three checkpoints, two tasks' writes and the release
         [latest] = saver.list(config(), limit=1)
         saver.get_delta_channel_history(config=latest.config, channels=["log", "turns"])
-        assert len(sent) == 8
+        assert len(sent) == 9
 
 
 def test_new_tables_use_lz4_where_the_server_has_it(postgres_url):

@@ -53,7 +53,7 @@ def test_a_checkpoint_pruned_between_its_two_reads_is_not_shown_empty(saver, jan
     graph = build(saver, WithDelta)
     early = early_checkpoint_of_long_thread(graph)
     once_before(saver, "get_delta_channel_history", lambda: janitor.prune(["t"]))
-    with pytest.raises(RefusedError, match="deleted or pruned"):
+    with pytest.raises(RefusedError, match="deleted"):
         graph.get_state(early)
 
 

@@ -84,7 +84,7 @@ def attempt(run):
         assert "was deleted" in str(error)
         return "racing runs that lost their thread"
     except RefusedError as error:
-        assert "deleted or pruned" in str(error)
+        assert "deleted" in str(error)
         return "racing runs refused"
     except DamagedDataError as error:  # a transcript is read after its checkpoint, and may be gone by then
         assert str(error).startswith("Transcript")

@@ -157,7 +157,7 @@ def test_a_delta_run_whose_thread_is_deleted_fails_instead_of_losing_state(saver
         log: Annotated[list, DeltaChannel(extend)]
 
     graph = chain(State, a=say("a"), b=lambda state: saver.delete_thread("t"), c=say("c")).compile(saver)
-    with pytest.raises(RefusedError, match="deleted or pruned during the run"):
+    with pytest.raises(RefusedError, match="thread was deleted"):
         graph.invoke({"log": ["start"]}, config(), durability="sync")
     assert saver.get_tuple(config()) is None
 

@@ -151,3 +151,18 @@ async def test_a_claim_is_renewed_while_the_event_loop_is_blocked(kind, form, da
         graph = StateGraph(payments(None, print).builder.state_schema).add_node(block).add_edge(START, "block")
         result = await graph.compile(checkpointer=saver).ainvoke(say("a"), on(), durability="sync")
         assert result["log"] == ["a", "renewed"]
+
+
+@pytest.mark.parametrize("earlier", [[], ["first"]])
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_claim_that_a_crash_of_the_database_has_lost_is_made_again(desk, earlier, has_rival):
+    for text in earlier:
+        desk.run(say(text))
+    desk.durability = "exit"  # so that no write takes the claim to disk
+    run, gate = desk.hold(say("a"), at="think a")
+    run_sql(desk.database, "DELETE FROM compat_runs")
+    if has_rival:
+        desk.run(say("b"))
+    gate.open()
+    assert isinstance(run.exception(PATIENCE), RunStoppedError) == has_rival
+    assert desk.log() == [entry for text in [*earlier, "b" if has_rival else "a"] for entry in turn(text)]

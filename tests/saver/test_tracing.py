@@ -60,6 +60,7 @@ def check_turn(otel, request, kind):
     writes = otel.spans("put") + otel.spans("put_writes")
     written = [span.attributes["langgraph_compat.bytes_written"] for span in writes]
     assert min(written) > 0
+    written += [span.attributes["langgraph_compat.bytes_written"] for span in otel.spans("get_tuple")]  # the claim
     assert sum(point.value for point in otel.points("langgraph_compat.bytes_written")) == sum(written)
     assert sum(point.count for point in otel.points("db.client.operation.duration")) == len(spans)
     assert sum(point.count for point in otel.points("db.client.connection.wait_time")) >= len(spans)

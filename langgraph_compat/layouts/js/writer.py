@@ -16,7 +16,7 @@ from langgraph_compat.backends.changes import Change, Fence, Put
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.rows import write_rows
-from langgraph_compat.errors import InvalidInputError, RefusedError
+from langgraph_compat.errors import InvalidInputError, RefusedError, RunStoppedError
 from langgraph_compat.layouts.encoder import PlainEncoder
 from langgraph_compat.layouts.js import bookkeeping, checkpoints, renaming, resolvers
 from langgraph_compat.layouts.js.bookkeeping import opened
@@ -319,7 +319,8 @@ class JsWriter(CheckpointWriter):
         try:
             yield
         except RefusedError as error:
-            if address.namespace and is_run(config) and (root_id := parents_in(config).get("")):
+            is_final = not isinstance(error, RunStoppedError)  # a lost claim refuses the root's write by itself
+            if is_final and address.namespace and is_run(config) and (root_id := parents_in(config).get("")):
                 refusals.set((thread_id, root_id), error)
             raise
         if not address.namespace and is_run(config):

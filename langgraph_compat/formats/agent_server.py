@@ -55,9 +55,9 @@ def _entries(document: Any) -> list[dict[str, Any]]:
 
 
 def _revived(value: Any) -> Any:
-    """The value with LangChain's messages in place of their fields."""
+    """The value with LangChain's messages in place of their fields. Both servers give each its `additional_kwargs`."""
     match value:
-        case {"type": str(kind), "content": str() | list(), "id": _} if kind in _CLASSES:
+        case {"type": str(kind), "content": str() | list(), "additional_kwargs": dict()} if kind in _CLASSES:
             return Ext(Code.PYDANTIC_V2, [*_CLASSES[kind], value, "model_validate_json"])
         case dict():
             return {key: _revived(item) for key, item in value.items()}
@@ -77,7 +77,7 @@ class AgentServer(Format):
         if len({self.thread_id(entry) for entry in entries}) != 1 or len(set(map(_checkpoint_id, entries))) < len(
             entries
         ):
-            raise FieldError("the list is not the history of one thread")
+            raise FieldError("the list is not the history of one thread, and each thread needs a file of its own")
         if any(_place(entry, "checkpoint_ns") for entry in entries):
             raise FieldError("`checkpoint.checkpoint_ns` names a subgraph, and only a whole thread can be imported")
 

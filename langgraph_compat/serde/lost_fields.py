@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from langgraph_compat.serde import upstream
 from langgraph_compat.wire.primitives import PRIMITIVES
@@ -54,6 +54,8 @@ def _holds_dict(value: Any) -> bool:
 
 def differences(built: Any, stored: Any) -> Iterator[tuple[str, str]]:
     """Pydantic stores inner models as dicts, so they are compared along with the outer one."""
+    while isinstance(built, RootModel):  # it is stored as its root alone
+        built = built.root
     if isinstance(built, (list, tuple)) and isinstance(stored, list):
         for item, held in zip(built, stored, strict=False):
             if isinstance(held, _CONTAINERS):

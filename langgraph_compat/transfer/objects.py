@@ -32,6 +32,10 @@ def unreadable(thread_id: str, value: Serialized) -> RefusedError:
     )
 
 
+def _path_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
 class ObjectRenamer:
     """Renames the objects of one thread, and notes in `report` which of the names it has."""
 
@@ -92,19 +96,25 @@ class ObjectRenamer:
         if new := self._renames.classes.get(path):
             self._report.used_renames.add(("classes", path))
         content = self._walk(content)
-        if not (has_fields and self._renames.fields and type(content) is dict):
+        if not (has_fields and self._renames.fields):
             return new, content
         module, _, name = (new or path).rpartition(".")
         return new, self._fields(content, new or path, getattr(sys.modules.get(module), "__dict__", {}).get(name))
 
-    def _fields(self, fields: dict[str, Any], path: str, cls: Any) -> dict[str, Any]:
+    def _fields(self, fields: Any, path: str, cls: Any) -> Any:
         """Pydantic stores an inner model as a bare dict. The outer class, if it is imported, tells whose that is."""
-        fields = self._at_paths(fields, path, self._renames.fields.get(path, {}), "")
-        if not isinstance(declared := getattr(cls, "model_fields", None), dict):
-            declared = getattr(cls, "__dataclass_fields__", {})
-        kinds = {
-            name: one.type if isinstance(one, dataclasses.Field) else one.annotation for name, one in declared.items()
-        }
+        for owner in dict.fromkeys([path, *map(_path_of, getattr(cls, "__mro__", ()))]):  # fields are inherited
+            fields = self._at_paths(fields, owner, self._renames.fields.get(owner, {}), "")
+        if isinstance(declared := getattr(cls, "model_fields", None), dict):
+            kinds = {name: one.annotation for name, one in declared.items()}
+        elif dataclasses.is_dataclass(cls):
+            kinds = {one.name: one.type for one in dataclasses.fields(cls)}
+        else:
+            kinds = getattr(cls, "__annotations__", {})  # a TypedDict
+        if getattr(cls, "__pydantic_root_model__", False):  # it is stored as its root alone
+            return self._typed(fields, kinds["root"])
+        if type(fields) is not dict:
+            return fields
         return {name: self._typed(item, kinds.get(name)) for name, item in fields.items()}
 
     def _typed(self, value: Any, kind: Any) -> Any:
@@ -113,12 +123,14 @@ class ObjectRenamer:
             return self._typed(value, parts[0])
         if origin in (Union, UnionType):  # a dict does not show which of several classes it is
             return value
+        if type(value) is list and origin is tuple and len(parts) == len(value):
+            return list(map(self._typed, value, parts))
         if type(value) is list and len(parts) == 1:
             return [self._typed(item, parts[0]) for item in value]
         if type(value) is dict and len(parts) == 2:
             return {key: self._typed(item, parts[1]) for key, item in value.items()}
-        if type(value) is dict and isinstance(kind, type):
-            return self._fields(value, f"{kind.__module__}.{kind.__name__}", kind)
+        if type(value) in (dict, list) and isinstance(kind, type):
+            return self._fields(value, _path_of(kind), kind)
         return value
 
     def _at_paths(self, value: Any, path: str, names: Mapping[str, str], prefix: str) -> Any:

@@ -1,5 +1,6 @@
 """Threads that the real `langgraph dev` servers wrote, and the real Python server on our saver."""
 
+import itertools
 import json
 import pickle
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver, PersistentDict
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.types import Command
 
@@ -18,6 +20,7 @@ from tests.support import ROOT, official_saver, run_sql
 from tests.support.agent_server import CHAT, FIXTURES, PAUSED, PYTHON_SERVER, serving, wait_for
 from tests.support.cli import run
 from tests.support.formats import imported
+from tests.support.graphs import states, talk, transcript_graph
 from tests.support.savers import config
 from tests.support.venvs import make_venv
 
@@ -126,6 +129,48 @@ def test_a_value_that_the_files_lack_is_reported(folder, sqlite_path):
 
 
 @pytest.mark.parametrize(
+    ("language", "name", "lacking"),
+    [
+        ("python", ".langgraph_checkpoint.1.pckl", "checkpoints"),
+        ("python", ".langgraph_checkpoint.2.pckl", "a question"),
+        ("python", ".langgraph_checkpoint.2.pckl", "writes"),
+        ("python", ".langgraph_ops.pckl", "a record of the thread"),
+        ("js", ".langgraphjs_api.checkpointer.json", "checkpoints"),
+        ("js", ".langgraphjs_ops.json", "a record of the thread"),
+    ],
+)
+def test_what_one_file_lacks_shows_in_the_others(tmp_path, sqlite_path, language, name, lacking):
+    folder = shutil.copytree(FIXTURES / language / ".langgraph_api", tmp_path / "api")
+    (folder / name).write_bytes(b"")
+    with pytest.raises(RefusedError, match=f"{lacking} that the server's files lack") as raised:
+        copy_threads(folder, sqlite_path)
+    assert list(raised.value.report.failed) == [CHAT, PAUSED]
+    assert {loss.thread_id for loss in copy_threads(folder, sqlite_path, accept_loss=True).losses} == {CHAT, PAUSED}
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_transcripts_arrive_with_their_forks(folder, database, durability):
+    """The server's saver is LangGraph's, with a numbered file for each of its dicts."""
+    for file in folder.glob(".langgraph_checkpoint.*"):
+        file.unlink()
+    (folder / ".langgraph_ops.pckl").write_bytes(pickle.dumps({"threads": [{"thread_id": "t"}]}))
+    names = (str(folder / f".langgraph_checkpoint.{number}.pckl") for number in itertools.count(1))
+    source = InMemorySaver(factory=lambda *default: PersistentDict(*default, filename=next(names)))
+    with source:
+        graph = transcript_graph(source)
+        earlier = graph.get_state(talk(graph, 1, durability=durability)).config
+        talk(graph, 1, durability=durability)
+        graph.invoke({"messages": [("user", "instead")]}, earlier, durability=durability)
+        expected = states(graph, config())
+    assert [copy_threads(folder, database).unchanged for _ in range(2)] == [0, 1]
+    with SQLSaver(database) as saver:
+        assert states(transcript_graph(saver), config()) == expected
+    (folder / ".langgraph_checkpoint.5.pckl").unlink()
+    with pytest.raises(RefusedError, match="entries of a transcript that the server's files lack"):
+        copy_threads(folder, ":memory:")
+
+
+@pytest.mark.parametrize(
     "content", [b"version https://git-lfs", pickle.dumps({"t": 1}), pickle.dumps({"t": {"": [1]}})]
 )
 def test_a_file_that_is_not_the_servers_is_named(folder, sqlite_path, content):
@@ -150,6 +195,17 @@ async def test_an_answer_of_the_api_becomes_a_thread(database, language, name):
         assert list(map(type, saver.get(config(CHAT))["channel_values"]["messages"])) == [HumanMessage, AIMessage] * 2
         assert texts(await graph.ainvoke({"messages": ["bye"]}, config(CHAT))) == [*SAID, "bye", "You said bye."]
         assert saver.get_thread(CHAT).metadata["user_id"] == "42"
+
+
+@EACH_SERVER
+def test_only_messages_become_messages(sqlite_path, language):
+    state = answer(language, "state")
+    del state["values"]["messages"][0]["id"]
+    state["values"]["events"] = events = [{"type": kind, "content": "done", "id": "1"} for kind in ("tool", "system")]
+    thread_id = imported(sqlite_path, state).thread_id
+    with SQLSaver(sqlite_path) as saver:
+        values = saver.get(config(thread_id))["channel_values"]
+    assert (values["events"], list(map(type, values["messages"]))) == (events, [HumanMessage, AIMessage] * 2)
 
 
 @EACH_SERVER

@@ -15,7 +15,7 @@ from tests.support.cli import run
 from tests.support.savers import config
 
 SOURCE = """
-import dataclasses, enum, typing, pydantic
+import dataclasses, enum, typing_extensions, pydantic
 class Order(pydantic.BaseModel):
     {0}: int = 1
 class Cart(pydantic.BaseModel):
@@ -28,6 +28,14 @@ class Line:
     {0}: int = 1
 class Size(enum.Enum):
     BIG = "big"
+class Rush(Order): pass
+class Orders(pydantic.RootModel[list[Order]]): pass
+class Slot(typing_extensions.TypedDict):
+    order: Order
+class Van(pydantic.BaseModel):
+    first: tuple[Order, int]
+    slot: Slot
+    rest: Orders
 """
 CLASSES = {f"shop.{name}": f"store.{name}" for name in ("Order", "Cart", "Line", "Size")}
 QUANTITY = {"qty": "quantity"}
@@ -93,6 +101,24 @@ def test_the_command_needs_neither_class(sqlite_path, release, monkeypatch):
     assert (result.err.count("no thread shows"), "store.Cart:typo" in result.err) == (1, True)
     with SQLSaver(sqlite_path) as saver:
         assert_resumes(saver, release("store", "quantity"))
+
+
+@pytest.mark.parametrize(
+    "made", ["Rush({0}=5)", "Orders([Order({0}=5)])", "Van(first=({1}, 1), slot=dict(order={1}), rest=[{1}])"]
+)
+def test_a_field_is_found_in_subclasses_and_containers(sqlite_path, release, made):
+    def value(field):
+        release("shop", field)
+        return eval(made.format(field, f"Order({field}=5)"), vars(sys.modules["shop"]))
+
+    with SQLSaver(sqlite_path) as saver:
+        graph(saver).invoke({"held": value("qty")}, config())
+    held = value("quantity")
+    with SQLSaver(sqlite_path) as saver:
+        with pytest.raises(SerializationError, match="'qty' would be dropped"):
+            graph(saver).get_state(config())
+        copy_threads(sqlite_path, saver, renames=Renames(fields={"shop.Order": QUANTITY}), replace=True)
+        assert_resumes(saver, held)
 
 
 def test_a_field_is_not_renamed_onto_another(sqlite_path, release):

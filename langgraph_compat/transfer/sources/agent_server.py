@@ -1,6 +1,6 @@
 """The threads of Agent Server, from the parts that it stores in any of its forms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from langgraph_compat.db.rows import in_order
@@ -15,6 +15,8 @@ from langgraph_compat.wire.records import (
     LooseWrites,
     Metadata,
     Serialized,
+    Transcript,
+    TranscriptEntry,
     Write,
     values_in,
 )
@@ -41,6 +43,7 @@ def assemble(
     writes: Mapping[Address, list[Write]],
     own: Metadata,
     allow_pickle: bool,
+    transcripts: Sequence[Transcript | TranscriptEntry] = (),
 ) -> SourceThread:
     """Give `thread` its items. The `records` have no writes yet."""
     items: dict[Address, CheckpointRecord | LooseWrites] = {
@@ -55,7 +58,10 @@ def assemble(
         for channel, value in values_in(item):
             if isinstance(value, Serialized):
                 check_tag(value, f"Its channel {channel!r}", allow_pickle)
-    thread.items += [items[address] for address in sorted(items)] if records else []
+    for entry in transcripts:
+        if isinstance(entry, TranscriptEntry):
+            check_tag(entry.value, "One of its transcripts", allow_pickle)
+    thread.items += [*(items[address] for address in sorted(items)), *transcripts] if records else []
     thread.notes.append(_LEFT)
     thread.uncount_lost_writes()
     return thread

@@ -18,12 +18,23 @@ from langgraph_compat.transfer.sources.base import Source, SourceThread
 from langgraph_compat.wire import codec, sqlite_document
 from langgraph_compat.wire.losses import Losses
 from langgraph_compat.wire.plain import plain
-from langgraph_compat.wire.records import Address, Checkpoint, CheckpointRecord, Metadata, Serialized, Write
+from langgraph_compat.wire.records import (
+    INTERRUPT,
+    Address,
+    Checkpoint,
+    CheckpointRecord,
+    Metadata,
+    Serialized,
+    Transcript,
+    TranscriptEntry,
+    Write,
+    values_in,
+)
 from langgraph_compat.wire.values import ignore
 
 _PICKLES = ".langgraph_checkpoint.{}.pckl"
 _JS_CHECKPOINTS = ".langgraphjs_api.checkpointer.json"
-_NO_BLOB = "a value that the server's files lack, as they may if it is running or was killed; stop it and copy again"
+_LACKING = "{} that the server's files lack, as they may if it is running or was killed; stop it and copy again"
 
 
 def source_at(source: object, allow_pickle: bool) -> Source | None:
@@ -75,9 +86,12 @@ class _Folder(Source):
         self.description = f"The folder {str(folder)!r}"
         self._folder, self._allow_pickle = folder, allow_pickle
         self._writes = defaultdict[str, dict[Address, Any]](dict)
+        self._transcripts = defaultdict[str, list[Transcript | TranscriptEntry]](list)
         with _reading(f"the folder {str(folder)!r}"):
             storage, writes, self._threads = self._load()
-            self._storage = {_text(thread): spaces for thread, spaces in storage.items() if any(spaces.values())}
+            # A thread that the server lists with a state has had checkpoints.
+            self._storage: dict[str, Any] = {thread: {} for thread, own in self._threads.items() if own.get("values")}
+            self._storage |= {_text(thread): spaces for thread, spaces in storage.items() if any(spaces.values())}
             for key, group in writes:
                 self._writes[(address := Address(*map(_text, key))).thread_id][address] = group
 
@@ -120,7 +134,36 @@ class _Folder(Source):
                     own[_text(key)] = inert_pickles.as_json(value)
                 except ValueError as error:
                     thread.losses.add(f"metadata.{key}", f"a {error}, which only running its code would give")
-            return assemble(thread, records, writes, own, self._allow_pickle)
+            for channel, what in self._lacking(thread_id, records, writes):
+                thread.losses.add(channel, _LACKING.format(what))
+            return assemble(thread, records, writes, own, self._allow_pickle, self._transcripts[thread_id])
+
+    def _lacking(
+        self, thread_id: str, records: list[CheckpointRecord], writes: dict[Address, list[Write]]
+    ) -> Iterator[tuple[str, str]]:
+        """The server saves each file by itself, so any may be absent, empty or older. The others show that."""
+        if not (listed := self._threads.get(thread_id, {})):
+            yield "metadata", "a record of the thread"
+        if not records:
+            yield "*", "checkpoints"
+        channels = {write.channel for group in writes.values() for write in group}
+        is_asking = listed.get("status") == "interrupted" and any((listed.get("interrupts") or {}).values())
+        if is_asking and INTERRUPT not in channels:
+            yield INTERRUPT, "a question"
+        # The step after a run's input always has writes. With `durability="exit"`, no input is stored.
+        inputs = {record.address for record in records if record.metadata.get("source") == "input"}
+        for record in records:
+            parent = record.address._replace(checkpoint_id=record.parent_id or "")
+            if record.metadata.get("source") == "loop" and parent in inputs and not writes.get(parent):
+                yield "*", "writes"
+        heads = {
+            (item.namespace, item.transcript_id, item.seq if isinstance(item, TranscriptEntry) else item.fork_seq or 0)
+            for item in self._transcripts[thread_id]
+        }
+        for record in records:
+            for channel, value in values_in(record):
+                if (ref := codec.transcript_ref(value)) and (record.address.namespace, *ref) not in heads:
+                    yield channel, "entries of a transcript"
 
 
 def _text(name: Any) -> str:
@@ -134,7 +177,18 @@ def _serialized(tag: Any, data: Any) -> Serialized:
 
 class _PythonFolder(_Folder):
     def _load(self) -> tuple[dict[Any, Any], Iterable[tuple[Any, Any]], dict[str, Any]]:
-        storage, writes, blobs = (self._file(_PICKLES.format(number), inert_pickles.load) for number in (1, 2, 3))
+        storage, writes, blobs, forks, entries = (
+            self._file(_PICKLES.format(number), inert_pickles.load) for number in range(1, 6)
+        )
+        places = {key: (_text(key[0]), _text(key[1]), _text(key[2])) for key in forks}
+        for key, place in sorted(places.items()):
+            parent, seq = (_text(fork[0]), _typed(int, fork[1])) if (fork := forks[key]) else (None, None)
+            self._transcripts[place[0]].append(Transcript(*place, parent, seq))
+        for key, place in sorted(places.items()):
+            self._transcripts[place[0]] += (
+                TranscriptEntry(*place, _typed(int, seq), _text(message_id), _serialized(*value))
+                for seq, (message_id, value) in sorted(entries.get(key, {}).items())
+            )
         self._blobs = {(_text(thread), *rest): blob for (thread, *rest), blob in blobs.items()}
         threads = self._file(".langgraph_ops.pckl", inert_pickles.load).get("threads") or ()
         return storage, writes.items(), {_text(thread["thread_id"]): thread for thread in threads}
@@ -152,7 +206,7 @@ class _PythonFolder(_Folder):
         # Older releases keep the values in the checkpoint itself.
         for channel, version in () if "channel_values" in opened.fields else opened.channel_versions.items():
             if (blob := self._blobs.get((*address[:2], channel, version))) is None:
-                thread.losses.add(channel, _NO_BLOB)
+                thread.losses.add(channel, _LACKING.format("a value"))
             elif blob[0] != "empty":
                 values[channel] = _serialized(*blob)
         # The server pickles metadata that holds an object, as it did the request's user.

@@ -15,6 +15,7 @@ from langgraph_compat.runs.run import MustWait, Run, run_of
 from langgraph_compat.runs.turn import Turn
 from langgraph_compat.serde import arguments
 from langgraph_compat.wire.records import Metadata
+from langgraph_compat.wire.triggers import PULL_PATH, START
 
 ReadLatest = Callable[[], CheckpointTuple | None]
 
@@ -72,4 +73,9 @@ class Guard(NamedTuple):
         if run.kind == "resume" and run.loop is not None:
             resumes.check_ids(claim.thread_id, run.answer, found, claim.request.checkpoint_id is not None)
             if found is not None:
-                resumes.check_nodes(claim.thread_id, found.checkpoint, run.loop.node_names())
+                due, nodes = resumes.due_nodes(found.checkpoint), run.loop.node_names()
+                if START not in nodes and found.pending_writes:  # only the paths of its writes name an `@entrypoint`
+                    address = arguments.address_of(found.config)
+                    writes = claim.db.read(lambda conn: conn.backend.writes_at(address))
+                    due = [*due, *(path[1] for write in writes if (path := PULL_PATH.fullmatch(write.task_path)))]
+                resumes.check_nodes(claim.thread_id, due, nodes)

@@ -71,7 +71,7 @@ def _begin(loop: Any) -> Run | None:
 def _check_subgraph(loop: Any) -> None:
     run = run_of(loop.config)
     if run and run.claim and run.kind == "resume" and loop.config["configurable"].get(upstream.RESUMING_KEY):
-        resumes.check_nodes(run.claim.thread_id, loop.checkpoint, loop.nodes)
+        resumes.check_nodes(run.claim.thread_id, resumes.due_nodes(loop.checkpoint), loop.nodes)
 
 
 def _retried(run: Run, call: Callable[[], Any]) -> Any:

@@ -1,7 +1,7 @@
 """Refusals that keep an answer from being dropped, or from going to another question than the one that it was for."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -78,9 +78,9 @@ def due_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
     return due
 
 
-def check_nodes(thread_id: str, checkpoint: Mapping[str, Any], nodes: Container[str]) -> None:
+def check_nodes(thread_id: str, due: Iterable[str], nodes: Container[str]) -> None:
     """LangGraph ends a run whose next node it does not know, as if the work were done."""
-    for name in due_nodes(checkpoint):
+    for name in due:
         if name not in nodes:
             raise RefusedError(
                 f"Thread {thread_id!r} is paused at the node {name!r}, which this graph does not have, so nothing was "

@@ -34,6 +34,7 @@ from langgraph_compat.wire.triggers import (
     BRANCH_PREFIX,
     HANDLER_PREFIX,
     NULL_TASK,
+    PULL_PATH,
     RUN_FAILURE,
     START,
     TRIGGER_PREFIXES,
@@ -48,7 +49,6 @@ Status: TypeAlias = Literal["finished", "interrupted", "failed", "unfinished"]
 
 # Where LangChain's approval middleware keeps a reviewer's replacements, by the id of the call.
 EDITS = "hitl_edited_tool_calls"
-_PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 _HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
 # Ids that only order a task's delta writes: LangGraph's with durability="exit", and then the JS layout's.
@@ -184,7 +184,7 @@ def at_path(path: str, sends: Sequence[PlannedTask]) -> PlannedTask | None:
     if handler := _HANDLER_PATH.fullmatch(path):
         failed = at_path(handler[1], sends)
         return failed and PlannedTask(HANDLER_PREFIX + failed.node)
-    if pulled := _PULL_PATH.fullmatch(path):
+    if pulled := PULL_PATH.fullmatch(path):
         return PlannedTask(pulled[1])
     index = int(pushed[1]) if (pushed := _SEND_PATH.fullmatch(path)) else -1
     return next((send for send in sends if send.place == index), None)

@@ -1,5 +1,6 @@
 """LangGraph's rules for which tasks follow a checkpoint, on raw values in either language's form."""
 
+import re
 import uuid
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ HANDLER_PREFIX = "__error_handler__"
 TRIGGER_PREFIXES = ("branch:", JOIN_PREFIX, "start:")
 # The task id of a `Command`'s writes. Its `goto` starts tasks from those writes alone, with no checkpoint in between.
 NULL_TASK = str(uuid.UUID(int=0))
+# The stored path of a task that a channel has triggered, with its node's name.
+PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 # The task id under which we store an error that ended a run outside any task. LangGraph ignores an id that it lacks.
 RUN_FAILURE = "fffffffe-0000-0000-0000-000000000001"
 # A Send that the JS layout adds where the next node exists only in Python. LangGraph.js would find nothing to run and

@@ -9,7 +9,9 @@ import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import ToolMessage
 from langgraph.errors import InvalidUpdateError
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
+from langgraph.types import interrupt
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError, RunStoppedError, ThreadBusyError
@@ -221,3 +223,20 @@ def test_an_error_outside_any_task_is_stored_as_the_runs_failure(desk):
         desk.run({"total": 0})
     [info] = desk.saver.list_threads(status="failed")
     assert "Can receive only one value" in str(info.errors)
+
+
+def test_a_resume_after_an_entrypoint_was_renamed_is_refused(saver):
+    def deployed(name):
+        def flow(_):
+            pay().result()
+            return interrupt("Was that right?")
+
+        flow.__name__ = name
+        return entrypoint(checkpointer=saver)(flow)
+
+    paid = []
+    pay = task(lambda: paid.append(1), name="pay")
+    deployed("refund").invoke(1, on())
+    with pytest.raises(RefusedError, match="the node 'refund'"):
+        deployed("repay").invoke(answer("no"), on())
+    assert (deployed("refund").invoke(answer("yes"), on()), paid) == ("yes", [1])

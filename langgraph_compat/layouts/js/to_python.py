@@ -52,9 +52,8 @@ class _Translator:
                 value = sends
             case {"name": str(name), "message": str(message)} if channel == ERROR:
                 return self.value(f"{name}({message!r})")
-            case {"choice": str(), "probabilities": dict(), "confidence": _} if channel == ROUTE.python:
-                fields = {"type": "choice", **self.value(value)}
-                return Ext(Code.PYDANTIC_V2, [*ROUTE_CLASS, fields, "model_validate_json"])
+            case {"type": "choice", "choice": str(), "probabilities": dict()} if channel == ROUTE.python:
+                return Ext(Code.PYDANTIC_V2, [*ROUTE_CLASS, self.value(value), "model_validate_json"])
             case list() if channel.startswith(values.JOIN_PREFIX):
                 deferred = values.is_deferred_barrier(value)
                 return [_set(self.value(value[0])), value[1]] if deferred else _set(self.value(value))

@@ -41,6 +41,8 @@ SAME_NODES = (
     "ToolCallLimitMiddleware*.after_model",
     "MemoryMiddleware.before_agent",
     "ModelRouterMiddleware.before_agent",
+    "OpenAIModelRouterMiddleware.before_agent",
+    "OpenAIModerationMiddleware.*_model",
     "PIIMiddleware[[]*].*_model",
     LOAD_SKILLS,
 )
@@ -80,7 +82,7 @@ STATE_ONLY_IN = PerLanguage[Mapping[str, tuple[str, ...]]](
 
 SKILLS = "skills_metadata"
 ASYNC_TASKS = "async_tasks"
-# Python keeps the route as an object of this class, and JS as its fields.
+# Python keeps the route as an object of this class, and JS as its fields. OpenAI's router keeps a dict with no `type`.
 ROUTE = PerLanguage("model_route", "modelRoute")
 ROUTE_CLASS = ("langchain_core.decisions.types", "ChoiceAnswer")
 KEYS = {

@@ -33,6 +33,8 @@ _FIELDS = {
 }
 _Entry: Any = record(_FIELDS)
 _CLASSES = {kind: (module, name) for name, (module, kind) in MESSAGES.items()}
+# Both servers give a message these fields, which a user's own dict with a `type` and a `content` lacks.
+_MESSAGE_MARKS = {"additional_kwargs", "response_metadata"}
 
 
 def _place(entry: dict[str, Any], part: str, of: str = "checkpoint") -> Any:
@@ -55,9 +57,9 @@ def _entries(document: Any) -> list[dict[str, Any]]:
 
 
 def _revived(value: Any) -> Any:
-    """The value with LangChain's messages in place of their fields. Both servers give each its `additional_kwargs`."""
+    """The value with LangChain's messages in place of their fields."""
     match value:
-        case {"type": str(kind), "content": str() | list(), "additional_kwargs": dict()} if kind in _CLASSES:
+        case {"type": str(kind), "content": str() | list()} if kind in _CLASSES and value.keys() & _MESSAGE_MARKS:
             return Ext(Code.PYDANTIC_V2, [*_CLASSES[kind], value, "model_validate_json"])
         case dict():
             return {key: _revived(item) for key, item in value.items()}

@@ -200,7 +200,7 @@ async def test_an_answer_of_the_api_becomes_a_thread(database, language, name):
 @EACH_SERVER
 def test_only_messages_become_messages(sqlite_path, language):
     state = answer(language, "state")
-    del state["values"]["messages"][0]["id"]
+    del state["values"]["messages"][0]["id"], state["values"]["messages"][1]["additional_kwargs"]
     state["values"]["events"] = events = [{"type": kind, "content": "done", "id": "1"} for kind in ("tool", "system")]
     thread_id = imported(sqlite_path, state).thread_id
     with SQLSaver(sqlite_path) as saver:

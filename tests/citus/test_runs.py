@@ -9,6 +9,7 @@ import pytest
 from langgraph_compat import SQLSaver
 from langgraph_compat.db import claims
 from langgraph_compat.errors import DuplicateRunError
+from langgraph_compat.runs.turn import _warn_unclaimed
 from tests.faults.test_overlapping_runs import test_no_turn_is_lost_and_no_payment_is_made_twice
 from tests.runs.conftest import no_run_is_left_open, plain
 from tests.runs.desk import PAIRWISE, PATIENCE, Desk, say, turn
@@ -39,6 +40,11 @@ def desk(request, entrances):
     _, layout, mode, durability, channel = PAIRWISE[request.param]
     with Desk(entrances[request.param], mode, durability, channel, layout=layout) as desk:
         yield desk
+
+
+@pytest.fixture(autouse=True)
+def nothing_was_warned_of():
+    _warn_unclaimed.cache_clear()
 
 
 def test_runs_take_turns_between_nodes(entrances):

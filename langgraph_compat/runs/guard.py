@@ -13,7 +13,7 @@ from langgraph_compat.runs.claim import ThreadClaim
 from langgraph_compat.runs.request import OnBusy, Request, key_in, policy_named
 from langgraph_compat.runs.run import MustWait, Run, run_of
 from langgraph_compat.runs.turn import Turn
-from langgraph_compat.serde import arguments
+from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.wire.records import Metadata
 from langgraph_compat.wire.triggers import PULL_PATH, START
 
@@ -65,13 +65,14 @@ class Guard(NamedTuple):
                 resumes.check_unchanged(claim.thread_id, run.answer, run.pause_before, now, turn.was_overtaken)
 
     @staticmethod
-    def check_start(run: Run, found: CheckpointTuple | None) -> None:
+    def check_start(run: Run, config: RunnableConfig, found: CheckpointTuple | None) -> None:
         """With the checkpoint that the run starts from."""
         if (claim := run.claim) is None:
             return
         claim.has_thread = found is not None
         if run.kind == "resume" and run.loop is not None:
-            resumes.check_ids(claim.thread_id, run.answer, found, claim.request.checkpoint_id is not None)
+            if upstream.STRICT_RESUME_KEY not in config["configurable"]:  # or else the caller has chosen
+                resumes.check_ids(claim.thread_id, run.answer, found, claim.request.checkpoint_id is not None)
             if found is not None:
                 due, nodes = resumes.due_nodes(found.checkpoint), run.loop.node_names()
                 if START not in nodes and found.pending_writes:  # only the paths of its writes name an `@entrypoint`

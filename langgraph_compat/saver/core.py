@@ -48,9 +48,9 @@ from langgraph_compat.serde.upstream import Transcript, TranscriptRef
 from langgraph_compat.wire import codec
 from langgraph_compat.wire.language import language_of
 from langgraph_compat.wire.records import (
-    COPIED,
+    CONFIG_RUN,
     DELTA_COUNTERS,
-    KEPT,
+    OWN_MARKS,
     STUB,
     TASKS,
     THREAD,
@@ -181,7 +181,7 @@ class SaverCore:
         self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
         is_root = not config["configurable"].get("checkpoint_ns")
         found = self._read_tuple(config, run.turn.latest if run.turn and is_root else None, run if is_root else None)
-        self.guard.check_start(run, found)
+        self.guard.check_start(run, config, found)
         return found
 
     def _read_tuple(
@@ -282,8 +282,9 @@ class SaverCore:
             self._awaiting_history.set(record.address, True)
         address, loads = record.address, self.serializer.loads
         metadata = record.metadata
-        if COPIED in metadata or KEPT in metadata or THREAD in metadata:
-            metadata = {key: value for key, value in metadata.items() if key not in (COPIED, KEPT, THREAD)}
+        if hidden := metadata.keys() & OWN_MARKS:
+            hidden |= {"run_id"} if CONFIG_RUN in hidden else set()
+            metadata = {key: value for key, value in metadata.items() if key not in hidden}
         return CheckpointTuple(
             config_of(*address),
             cast(Any, self._live_checkpoint(record)),
@@ -379,8 +380,8 @@ class SaverCore:
         if not self.serializer.is_transparent:
             excluded |= {"writes"}
         stored = arguments.stored_metadata(config, metadata, excluded, self.kept)
-        if run is not None and run.run_id is not None and "run_id" not in excluded:
-            stored.setdefault("run_id", str(run.run_id))  # so that `delete_for_runs` finds it
+        if run is not None and run.run_id is not None and "run_id" not in excluded and "run_id" not in stored:
+            stored |= {"run_id": str(run.run_id), CONFIG_RUN: True}  # so that `delete_for_runs` finds it
         return stored
 
     def put_writes(

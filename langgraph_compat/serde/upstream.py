@@ -30,6 +30,8 @@ DeltaSnapshot: Any = getattr(types, "_DeltaSnapshot", None)
 RUNTIME_KEY = "__pregel_runtime"
 TASK_ID_KEY = "__pregel_task_id"
 RESUMING_KEY = "__pregel_resuming"
+# Agent Server sets this one, and LangGraph then refuses an unknown interrupt id with an error of its own.
+STRICT_RESUME_KEY = "__pregel_strict_resume"
 DURABILITY_KEY = "__pregel_durability"
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any, NamedTuple, TypeAlias, get_args
 
 from langgraph_compat.db import claims, paging
@@ -106,10 +106,10 @@ def _check(query: ThreadQuery) -> None:
     metadata.check_keys(query.metadata or {})
 
 
-def _latest_records(conn: Connection, outlines: Sequence[Outline]) -> Iterator[CheckpointRecord | None]:
-    """Each thread's latest root checkpoint, a bounded page at a time. None if it has none, or a damaged one."""
-    latest = [Address(outline.thread_id, "", outline.root_id or "") for outline in outlines]
-    for addresses in paging.checkpoint_pages(conn, latest):
+def _records(conn: Connection, outlines: Sequence[Outline], oldest: bool = False) -> Iterator[CheckpointRecord | None]:
+    """Each thread's latest or oldest root checkpoint, a bounded page at a time. None for a missing or damaged one."""
+    wanted = [Address(one.thread_id, "", (one.first_id if oldest else one.root_id) or "") for one in outlines]
+    for addresses in paging.checkpoint_pages(conn, wanted):
         try:
             records = conn.backend.load(addresses)
         except DamagedDataError:
@@ -145,9 +145,11 @@ class _Describer:
         found, errors = [], list[CompatError]()
         runs = claims.run_states(conn, [outline.thread_id for outline in outlines])
         outlines = [outline for outline in outlines if self._query.run in (None, runs.get(outline.thread_id))]
-        for outline, record in zip(outlines, _latest_records(conn, outlines), strict=True):
+        # A title comes from the oldest checkpoint. A filter may leave few threads, and then each reads its own.
+        firsts = repeat(None) if self._query.status or self._query.reads_messages else _records(conn, outlines, True)
+        for outline, record, first in zip(outlines, _records(conn, outlines), firsts, strict=False):
             try:
-                if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record):
+                if info := self._info(Thread(conn, outline.thread_id, self._key), outline, record, first):
                     found.append(replace(info, run=runs.get(outline.thread_id)))
             except UNREADABLE as error:
                 errors.append(_undecided(outline, error))
@@ -155,7 +157,9 @@ class _Describer:
                 break
         return Page(found, errors)
 
-    def _info(self, thread: Thread, outline: Outline, record: CheckpointRecord | None) -> ThreadInfo | None:
+    def _info(
+        self, thread: Thread, outline: Outline, record: CheckpointRecord | None, first: CheckpointRecord | None
+    ) -> ThreadInfo | None:
         """The thread's entry, or None if it does not match. It raises if a filter needs a value that is unreadable."""
         status, search, problems = self._query.status, self._query.search, list[str]()
 
@@ -193,7 +197,7 @@ class _Describer:
             if search and not (record and has_text(thread, record, entries, search, shown)):
                 return None
             if record and title is None:
-                title = excerpt(first_words(thread, record, entries, outline.first_id))
+                title = excerpt(first_words(thread, record, entries, first or outline.first_id))
             preview = excerpt(next((entry.messages[-1] for entry in reversed(entries) if entry.messages), None))
         return ThreadInfo(
             outline.thread_id,
@@ -281,7 +285,7 @@ def count(
 
     def matching(batch: list[Outline], conn: Connection) -> int:
         found = 0
-        for outline, record in zip(batch, _latest_records(conn, batch), strict=True):
+        for outline, record in zip(batch, _records(conn, batch), strict=True):
             try:
                 found += status_of(Thread(conn, outline.thread_id, key), record) == status
             except UNREADABLE as error:

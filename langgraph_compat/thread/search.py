@@ -82,13 +82,13 @@ def _first_said(entries: Iterable[MessageEntry]) -> dict[str, Any] | None:
 
 
 def first_words(
-    thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], first_id: str
+    thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], oldest: CheckpointRecord | str
 ) -> dict[str, Any] | None:
-    """The person's first message in the whole conversation. `first_id` is the thread's oldest root checkpoint."""
+    """The person's first message in the whole conversation. `oldest` is the oldest root checkpoint, or its id."""
     said = _first_said(entries)
     with suppress(*UNREADABLE):
         # Most threads still hold the words of their oldest checkpoint, which one small read shows.
-        first = thread.record("", first_id)
+        first = thread.record("", oldest) if isinstance(oldest, str) else thread.opened(oldest)
         given = first and _first_said(entries_at(thread, first))
         if not (said and given and said["text"] == given["text"]):
             return _first_said(_whole(thread, record, entries))

@@ -21,6 +21,8 @@ UNFINISHED_WRITES = (ERROR, "__error_source_node__", INTERRUPT, RESUME)
 DELTA_COUNTERS = "counters_since_delta_snapshot"
 # The metadata key that marks a run's checkpoint in a thread that `copy_thread` made. Reads leave it out.
 COPIED = "compat_copied_1"
+# In metadata: its `run_id` is from `config["run_id"]`, which the official savers do not store, so reads leave it out.
+CONFIG_RUN = "compat_config_run_1"
 # The metadata key that lists the secrets that `keep_metadata` left readable. Reads leave it out.
 KEPT = "compat_kept_1"
 # The metadata key of a checkpoint whose state a prune took out. It has, for each DeltaChannel whose history the stub
@@ -28,6 +30,7 @@ KEPT = "compat_kept_1"
 STUB = "compat_stub_1"
 # The metadata key under which a root checkpoint has its thread's own metadata, title and pin. Reads leave it out.
 THREAD = "compat_thread_1"
+OWN_MARKS = frozenset([COPIED, CONFIG_RUN, KEPT, THREAD])
 # The metadata key of a stub that holds summarized or trimmed messages, and the channel of its one write. Its value
 # is the id of the checkpoint whose conversation they belong to.
 CONVERSATION = "compat_conversation_1"

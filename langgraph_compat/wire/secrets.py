@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 from langgraph_compat._util import LRUCache
-from langgraph_compat.wire.records import COPIED, DELTA_COUNTERS, KEPT, THREAD, Metadata
+from langgraph_compat.wire.records import COPIED, DELTA_COUNTERS, KEPT, OWN_MARKS, THREAD, Metadata
 
 # What a key's name says of its value: a secret even if it is a number; a secret if it is other text; a secret if it
 # is text that looks random; or nothing.
@@ -154,7 +154,7 @@ def masked_keys(metadata: Metadata, keep: Collection[str] = ()) -> list[str]:
 
 def shown(metadata: Metadata, keep: Collection[str] = ()) -> Metadata:
     """For people: masked, and without this library's own marks."""
-    return {key: value for key, value in masked(metadata, keep).items() if key not in (COPIED, KEPT, THREAD)}
+    return {key: value for key, value in masked(metadata, keep).items() if key not in OWN_MARKS}
 
 
 def stored_forms(key: str, value: Any) -> tuple[Any, ...]:

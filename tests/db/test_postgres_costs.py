@@ -6,7 +6,7 @@ from langgraph_compat import SQLSaver
 from langgraph_compat.backends.postgres.libpq import PsycopgConnection
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import run_sql
-from tests.support.graphs import delta_graph, log_graph, prose, talk
+from tests.support.graphs import chat_graph, delta_graph, log_graph, prose, talk
 from tests.support.savers import config, put, put_arguments, values_at
 
 
@@ -51,3 +51,13 @@ def test_reading_a_checkpoint_does_not_scan_its_thread_in_a_young_table(postgres
         read = dict(connection.execute("SELECT indexrelname, idx_tup_read FROM pg_stat_user_indexes").fetchall())
     assert read["checkpoint_writes_pkey"] > 0
     assert sum(count for index, count in read.items() if index.endswith("thread_id_idx")) == 0
+
+
+def test_a_page_of_threads_takes_no_statement_for_each_thread(postgres_url, monkeypatch):
+    with SQLSaver(postgres_url) as saver:
+        for number in range(20):
+            chat_graph(saver).invoke({"messages": [f"Question {number}"]}, config(number))
+        execute, sent = PsycopgConnection.execute, []
+        monkeypatch.setattr(PsycopgConnection, "execute", lambda *given: sent.append(given[1]) or execute(*given))
+        assert [info.title for info in saver.list_threads(order="recent")] == [f"Question {19 - n}" for n in range(20)]
+        assert len(sent) < 15

@@ -8,13 +8,14 @@ from typing import TypedDict
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import ToolMessage
-from langgraph.errors import InvalidUpdateError
+from langgraph.errors import InvalidUpdateError, UnknownInterruptError
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError, RunStoppedError, ThreadBusyError
+from langgraph_compat.serde import upstream
 from tests.runs.desk import PATIENCE, Desk, answer, on, payments, say, turn
 from tests.support import agents
 
@@ -240,3 +241,9 @@ def test_a_resume_after_an_entrypoint_was_renamed_is_refused(saver):
     with pytest.raises(RefusedError, match="the node 'refund'"):
         deployed("repay").invoke(answer("no"), on())
     assert (deployed("refund").invoke(answer("yes"), on()), paid) == ("yes", [1])
+
+
+def test_langgraphs_strict_resume_keeps_its_own_error(plain):
+    plain.run(say("pay"))
+    with pytest.raises(UnknownInterruptError):
+        plain.run(answer({"0" * 32: "yes"}), **{upstream.STRICT_RESUME_KEY: True})

@@ -126,6 +126,7 @@ def test_keys_go_with_their_thread(plain):
 def test_delete_for_runs_finds_a_run_that_the_config_names(desk):
     desk.run(say("a"))
     desk.run(say("b"), on() | {"run_id": (run_id := uuid.uuid4())})
+    assert not {"run_id", "compat_config_run_1"} & desk.saver.get_tuple(on()).metadata.keys()  # as the official savers
     desk.saver.delete_for_runs([str(run_id)])
     assert desk.log() == turn("a")
 

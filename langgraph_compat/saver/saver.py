@@ -473,7 +473,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
     ) -> builtins.list[dict[str, Any]]:
         """A thread's conversation as JSON-ready dicts. Empty if the thread has none, or does not exist.
 
-        Each has `role`, `text`, `id`, `hidden`, `fork_from` and the other keys in docs/conversations.md.
+        Each has `role`, `text`, `id`, `hidden`, `fork_from` and the other keys in docs/api.md.
 
         Args:
             thread_id: The thread.

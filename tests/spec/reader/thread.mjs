@@ -1,4 +1,4 @@
-// A thread's rows to its checkpoints: docs/wire-format.md, and "What is stored" in docs/sessions.md.
+// A thread's rows to its checkpoints: docs/wire-format.md.
 import { createHash } from "node:crypto";
 
 import { content, expand } from "./compact.mjs";

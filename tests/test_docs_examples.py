@@ -1,33 +1,44 @@
-"""The code of docs/recipes.md, run as it stands."""
+"""The examples of the quickstart and the how-to pages, run as they stand.
+
+Each page continues from the quickstart. `<!-- not run: why -->` before a block leaves it out. Of a shell block, the
+commands of this library are run, except the viewer, which does not return.
+"""
 
 import asyncio
 import itertools
 import multiprocessing
 import re
 import shlex
-import time
 from functools import partial
 from typing import Annotated
 
 import httpx
 import pytest
 from fastapi import Header
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import StructuredTool
 
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
+from langgraph_compat.errors import RefusedError
 from tests.maintenance.test_erasure import occurrences
-from tests.support import ROOT, run_sql
-from tests.support.agents import ScriptedModel, aconverse, converse, stock_agent
+from tests.support import ROOT
+from tests.support.agents import ScriptedModel, aconverse, stock_agent
 from tests.support.cli import run
 from tests.support.processes import Child, wait_until
 from tests.support.serializers import stored_bytes
 
-PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-BLOCKS = {
-    section.partition("\n")[0]: re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
-    for section in PAGE.split("\n## ")[1:]
-}
+BLOCK = re.compile(r"(<!-- not run.*\n)?```(python|sh)\n((?s:.*?))```")
+POSTGRES_URL = re.compile(r'postgresql://[^\s"]+')
+# Tests of their own run these: two below, and one in tests/saver/test_tracing.py.
+RUN_APART = {"chat-server", "tenants", "tracing"}
+NOT_HOW_TO = {"architecture", "benchmarks"}
+
+
+def blocks(page):
+    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    return [(language, code) for skipped, language, code in BLOCK.findall(text) if not skipped]
 
 
 def executed(block, **names):
@@ -35,8 +46,88 @@ def executed(block, **names):
     return names
 
 
-def messages(saver, thread_id="t"):
-    return stock_agent(saver).get_state(thread(thread_id)).values.get("messages", [])
+class RefundingModel(ScriptedModel):
+    def _generate(self, messages, stop=None, run_manager=None, **options):
+        call = {"name": "refund", "args": {"amount": 30}, "id": f"call-{len(messages)}"}
+        reply = AIMessage("Done.") if messages[-1].type == "tool" else AIMessage("", tool_calls=[call])
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, request):
+    """Runs a page after the quickstart, and gives its variables. `database` stands in for the file agents.db."""
+
+    def following(page, database="agents.db"):
+        for language, code in itertools.chain.from_iterable(map(blocks, dict.fromkeys(["quickstart", page]))):
+            code = POSTGRES_URL.sub(lambda _: request.getfixturevalue("postgres_url"), code)
+            code = code.replace("agents.db", str(database))
+            if language == "python":
+                exec(code, names)
+                savers.extend(value for value in names.values() if isinstance(value, SQLSaver))
+            else:
+                for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
+                    if program == "langgraph-compat" and words[0] != "ui":
+                        result = run(*words)
+                        assert result.status == 0, result.err
+        return names
+
+    names, savers = {"model": RefundingModel()}, []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LANGGRAPH_AES_KEY", "o" * 32)
+    monkeypatch.setenv("LANGGRAPH_COMPAT_NEW_AES_KEY", "n" * 32)
+    yield following
+    for saver in savers:
+        saver.close()
+
+
+def said(saver, thread_id="order-1042"):
+    return [message["text"] for message in saver.get_messages(thread_id)]
+
+
+REFUNDED = ["Refund my order of 30 EUR.", "", "30 EUR refunded", "Done."]
+CHECKED_BELOW = {"quickstart", "cleaning-up", "secrets", "copying"}
+PAGES = {path.stem for path in (ROOT / "docs").glob("*.md") if blocks(path.stem)}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES - RUN_APART - NOT_HOW_TO - CHECKED_BELOW))
+def test_a_page_runs_and_leaves_the_database_whole(page, follow):
+    follow(page)
+    with SQLSaver("agents.db") as saver:
+        assert saver.get_thread("order-1042") and not any(finding.is_damage for finding in saver.verify())
+
+
+def test_the_quickstart_pauses_and_resumes(follow):
+    names = follow("quickstart")
+    assert (names["waiting"].thread_id, said(names["saver"])) == ("order-1042", REFUNDED)
+
+
+def test_cleaning_up_erases_the_person(follow, database):
+    names = follow("cleaning-up", database)
+    assert (names["removed"].thread_ids, names["found"], names["erased"]) == ([], ["order-1042"], ["order-1042"])
+    assert names["saver"].list_threads() == []
+
+
+def test_the_threads_end_under_the_new_key(follow, database):
+    names = follow("secrets", database)
+    assert said(names["saver"]) == REFUNDED
+    assert b"Refund my order" not in stored_bytes(database) and b"swordfish" not in stored_bytes(database)
+    with SQLSaver(database, serde=names["old"]) as saver, pytest.raises(RefusedError):
+        said(saver)
+
+
+def test_encrypting_leaves_no_plain_text_in_a_file_that_is_open(follow, sqlite_path):
+    with SQLSaver(sqlite_path) as application:
+        stock_agent(application).invoke({"messages": ["marlin"]}, thread("earlier"))
+        assert occurrences(sqlite_path, "marlin") > 0
+        follow("secrets", sqlite_path)
+        assert occurrences(sqlite_path, "marlin") == 0
+
+
+def test_the_copy_and_the_backup_have_the_conversation(follow, postgres_url):
+    follow("copying")
+    for database in "agents.db", "restored.db", postgres_url:
+        with SQLSaver(database) as saver:
+            assert said(saver) == REFUNDED
 
 
 def serve_chats(database, calls, may_return, parent):
@@ -53,7 +144,7 @@ def serve_chats(database, calls, may_return, parent):
     async def serve():
         tool = StructuredTool.from_function(coroutine=held_search, name="search", description="Search.")
         names = {"DB": database, "model": ScriptedModel(), "tools": [tool], "current_user": current_user}
-        app = executed(*BLOCKS["A chat server"], **names)["app"]
+        app = executed(blocks("chat-server")[0][1], **names)["app"]
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://chat")
         async with app.router.lifespan_context(app), client:
             while True:
@@ -126,66 +217,11 @@ def test_the_chat_server_with_two_workers_and_two_users(database):
 
 
 async def test_a_schema_for_each_tenant(postgres_url):
-    names = executed(*BLOCKS["A schema for each tenant"], DB=postgres_url)
+    names = executed(POSTGRES_URL.sub(postgres_url, blocks("tenants")[0][1]))
     for turns, name in enumerate("ab", 1):
         await names["add_tenant"](name)
         await aconverse(stock_agent(names["saver"]), turns)
     await names["engine"].dispose()
     for count, name in (4, "a"), (8, "b"):
         with SQLSaver(postgres_url, schema=f"tenant_{name}") as saver:
-            assert len(messages(saver)) == count
-
-
-@pytest.mark.timeout(60)
-def test_keep_the_database_from_growing(sqlite_path):
-    with SQLSaver(sqlite_path) as saver:
-        said = converse(stock_agent(saver), 6)
-    with executed(*BLOCKS["Keep the database from growing"], DB=sqlite_path)["saver"] as saver:
-        while messages(saver) == said and run_sql(sqlite_path, "SELECT count(*) FROM checkpoints") != [(20,)]:
-            time.sleep(0.05)
-        assert messages(saver) == said
-
-
-def test_erase_a_persons_data(database):
-    with SQLSaver(database) as saver:
-        for user in ("42", "43"):
-            stock_agent(saver).invoke({"messages": ["Hello"]}, thread(user) | {"metadata": {"user_id": user}})
-        names = executed(*BLOCKS["Erase a person's data"], DB=database)
-        assert names["found"] == names["erased"] == ["42"]
-        assert [one.thread_id for one in saver.list_threads()] == ["43"]
-
-
-def test_change_the_key(database):
-    first, second = BLOCKS["Change the key"]
-    names = executed(first, DB=database, OLD_KEY=b"o" * 32, NEW_KEY=b"n" * 32)
-    with SQLSaver(database, serde=names["old"]) as saver:
-        converse(stock_agent(saver), 1)
-    with names["saver"] as saver:
-        said = converse(stock_agent(saver), 1, start=1)
-    with executed(second, **names)["saver"] as saver:
-        assert (len(said), messages(saver)) == (8, said)
-
-
-def test_encrypting_leaves_no_plain_text_in_a_file_that_is_open(sqlite_path):
-    first, second = BLOCKS["Change the key"]
-    names = executed(first, DB=sqlite_path, OLD_KEY=b"o" * 32, NEW_KEY=b"n" * 32)
-    with SQLSaver(sqlite_path) as application:
-        stock_agent(application).invoke({"messages": ["swordfish"]}, thread("t"))
-        assert occurrences(sqlite_path, "swordfish") > 0
-        executed(second, **names | {"old": None})
-        assert occurrences(sqlite_path, "swordfish") == 0
-
-
-def test_back_up_and_restore(database, make_database, kind, tmp_path, monkeypatch):
-    def shell(block):
-        for line in block.splitlines():
-            assert run(*(places.get(word, word) for word in shlex.split(line)[1:])).status == 0
-
-    monkeypatch.chdir(tmp_path)
-    places, (backup, restore) = {"$DB": database, "$NEW_DB": make_database(kind)}, BLOCKS["Back up and restore"]
-    with SQLSaver(database) as saver, SQLSaver(places["$NEW_DB"]) as restored:
-        said = converse(stock_agent(saver), 1, "42")
-        shell(backup)
-        converse(stock_agent(saver), 1, "42", start=1)
-        shell(restore)
-        assert messages(saver, "42") == messages(restored, "42") == said
+            assert len(said(saver, "t")) == count

@@ -54,8 +54,8 @@ HEADLINE = {
         "create_agent, {} turns",
         agents.long_thread,
         80,
-        faster=Goals(1.2, 1.7, 1.6, 2.5),
-        smaller=Goals(compact_sqlite=40, compact_postgres=20),
+        faster=Goals(1.4, 1.7, 2.5, 3.2),
+        smaller=Goals(compact_sqlite=73, compact_postgres=28),
     ),
     "short-threads": Workload(
         "{} threads of 3 turns",
@@ -68,16 +68,17 @@ HEADLINE = {
         "deepagents, {} turns",
         partial(agents.long_thread, build=deep_agent),
         40,
+        faster=Goals(1.05, 1, 1.15, 1.1),
         smaller=Goals(compact_sqlite=1.4, compact_postgres=1.1),
     ),
     "async-users": Workload(
         "16 async users, {} turns each",
         agents.async_users,
         10,
-        faster=Goals(1.2, 1.2, 1.6, 1.6),
+        faster=Goals(1.2, 1.2, 1.6, 1.5),
         smaller=Goals(compact_sqlite=5, compact_postgres=3.5),
     ),
-    "chat": Workload("chat, {} turns, sync", workloads.chat, 200, faster=Goals(1.3, 2, 1.8, 3)),
+    "chat": Workload("chat, {} turns, sync", workloads.chat, 200, faster=Goals(1.45, 2, 2.5, 3)),
 }
 
 LENT = {

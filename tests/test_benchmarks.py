@@ -27,12 +27,12 @@ def test_a_workload_stores_its_threads(name, kind, saver, make_database):
 def test_only_the_goals_that_are_missed_are_listed():
     results = {
         ("agent", "sqlite", "official"): Result(seconds=6, disk=100, memory=0),
-        ("agent", "sqlite", "python"): Result(seconds=5, disk=100, memory=0),
+        ("agent", "sqlite", "python"): Result(seconds=4, disk=100, memory=0),
         ("agent", "sqlite", "compact"): Result(seconds=3, disk=4, memory=0),
         ("counter", "postgres", "official"): Result(seconds=1, disk=1, memory=0),
         ("counter", "postgres", "python"): Result(seconds=2, disk=9, memory=0),
     }
     assert list(missed_goals(results)) == [
-        ["agent", "sqlite", "compact", "smaller by 25.00x", "40x"],
+        ["agent", "sqlite", "compact", "smaller by 25.00x", "73x"],
         ["counter", "postgres", "python", "faster by 0.50x", "1x"],
     ]

@@ -56,7 +56,7 @@ def meaning(checkpoint):
 def whole_checkpoint(data):
     stored = Serialized(*chosen(CHECKPOINT_TAGS, data))
     try:
-        sqlite_document.value_of(stored, "log", None)
+        sqlite_document.value_of(stored, "log", sqlite_document.split)
         checkpoint = sqlite_document.split(stored)
         expected = meaning(checkpoint)
     except DamagedDataError:

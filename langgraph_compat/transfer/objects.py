@@ -8,6 +8,8 @@ from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
+from pydantic import RootModel
+
 from langgraph_compat.errors import RefusedError
 from langgraph_compat.transfer.renames import Renames
 from langgraph_compat.wire import codec, sqlite_document
@@ -111,7 +113,7 @@ class ObjectRenamer:
             kinds = {one.name: one.type for one in dataclasses.fields(cls)}
         else:
             kinds = getattr(cls, "__annotations__", {})  # a TypedDict
-        if getattr(cls, "__pydantic_root_model__", False):  # it is stored as its root alone
+        if isinstance(cls, type) and issubclass(cls, RootModel):  # it is stored as its root alone
             return self._typed(fields, kinds["root"])
         if type(fields) is not dict:
             return fields

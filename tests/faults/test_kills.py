@@ -6,6 +6,7 @@ from functools import partial
 from fixtures.python.scenarios import thread
 from langgraph_compat import SQLSaver
 from tests.faults import rounds
+from tests.support import run_sql
 from tests.support.processes import Child, in_processes, needs_fork
 from tests.support.workload import (
     ENTRIES_PER_TURN,
@@ -44,6 +45,7 @@ def test_killed_writers_lose_nothing_that_returned(database, layout, state, jour
                 time.sleep(rng.uniform(0, 3 * turn_time))
                 assert not writer.has_spoken(), writer.receive()
                 assert writer.kill()
+            run_sql(database, "UPDATE compat_runs SET expires_at = 0, yields_at = 0")  # spares the next writer 10 s
         tally["kills"] += kills
         tally["acknowledged writes found whole"] += saver.assert_nothing_lost()
         tally["checkpoints with a right state"] += assert_whole(graph)

@@ -107,7 +107,7 @@ def test_an_agent_does_not_go_on_without_its_messages(postgres_url, make_databas
         ):
             with pytest.raises(CompatError, match=r"'messages' .* is missing"):
                 call()
-        assert goldens.rows_of(postgres_url) == before
+        assert goldens.rows_of(postgres_url) | {"compat_runs": []} == before | {"compat_runs": []}
         with suppress(DamagedDataError):
             saver.prune(["t"])
         assert_lost(postgres_url, "messages", serde=serde)

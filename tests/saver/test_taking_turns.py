@@ -38,7 +38,10 @@ def test_one_pauses_and_the_other_resumes(first, kind, database):
             scenario.start(scenario.build(starter), thread(name))
             resumed = scenario.resume(scenario.build(finisher), thread(name))
             assert plain(resumed) == read_golden(CURRENT, kind, name)["resumed"], name
-            assert exact(list(ours.list(thread(name)))) == exact(list(official.list(thread(name)))), name
+            theirs = list(official.list(thread(name)))
+            for found in theirs:
+                found.metadata.pop("compat_thread_1", None)  # from a run whose config has other keys than the first's
+            assert exact(list(ours.list(thread(name)))) == exact(theirs), name
 
 
 def test_every_scenario_runs_on_ours_alone(kind, database, layout):

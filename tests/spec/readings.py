@@ -136,6 +136,8 @@ def assert_same(read, theirs, thread_id):
         for our_state, state in zip(ours[namespace], history, strict=True):
             if fields := our_state.get("pickled"):
                 our_state |= {"values": fields.pop("channel_values"), "fields": fields, "deltas": {}}
+            if "compat_thread_1" not in state["metadata"]:  # this library's saver hides it
+                our_state["metadata"].pop("compat_thread_1", None)
             for part in state:
                 assert_equal(our_state[part], state[part], (thread_id, namespace, part))
 

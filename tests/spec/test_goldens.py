@@ -43,7 +43,8 @@ def test_no_golden_database_is_left_out():
     found = {path for database in DATABASES.values() for path in database["files"]}
     signs = re.compile(rb'^SQLite format 3|^PGDMP|INSERT INTO|"(parent_checkpoint_id|parent_ts|jsonb)"\s*:')
     files = [path for path in FIXTURES.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-    # Archives are no databases, and have a reader of their own.
+    # Archives and Agent Server's answers are no databases, and have readers of their own.
+    files = [path for path in files if "agent_server" not in path.relative_to(FIXTURES).parts]
     data = [path for path in files if not {".py", ".md", ".jsonl"} & set(path.suffixes)]
     with_rows = {path for path in data if signs.search(path.read_bytes())}
     assert with_rows and with_rows <= found

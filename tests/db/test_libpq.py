@@ -12,6 +12,7 @@ import pytest
 
 from langgraph_compat.backends.postgres import libpq
 from langgraph_compat.backends.postgres.libpq import PsycopgConnection
+from langgraph_compat.db import driver_errors
 from langgraph_compat.errors import DatabaseError
 from langgraph_compat.postgres import PostgresSaver
 from tests.support import run_sql
@@ -153,3 +154,8 @@ def test_a_lent_connection_delivers_notifications_during_a_call(connection, post
         for _ in range(3):
             threads.submit(values_at, saver).result()
     assert len(heard) == 1
+
+
+def test_an_error_of_libpqs_own_counts_as_a_lost_connection_before_libpq_says_so(connection):
+    result = connection.pgconn.make_empty_result(psycopg.pq.ExecStatus.FATAL_ERROR)
+    assert not connection.broken and driver_errors.is_disconnect(libpq._error(result))

@@ -11,7 +11,7 @@ from typing import Any
 
 from psycopg import OperationalError, errors, generators
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
+from psycopg.pq import ExecStatus, Format, TransactionStatus
 from xxhash import xxh3_64_hexdigest
 
 from langgraph_compat.db.connection import Connection
@@ -46,11 +46,10 @@ def _awaited(connection: Any) -> Any:
     return next((result for result in results if result.status not in _SUCCEEDED), results[-1])
 
 
-def _error(connection: Any, result: Any) -> Exception:
+def _error(result: Any) -> Exception:
+    """One with no SQLSTATE is libpq's own. It can report a failed send before it marks the connection as bad."""
     error = errors.error_from_result(result)
-    if error.sqlstate is None and connection.pgconn.status == ConnStatus.BAD:
-        return OperationalError(str(error))
-    return error
+    return OperationalError(str(error)) if error.sqlstate is None else error
 
 
 class PsycopgConnection(Connection):
@@ -84,7 +83,7 @@ class PsycopgConnection(Connection):
         if not blocks:
             result = _awaited(connection)
         if result.status not in _SUCCEEDED:
-            if getattr(error := _error(connection, result), "sqlstate", None) in _LOST_TRACK:
+            if getattr(error := _error(result), "sqlstate", None) in _LOST_TRACK:
                 self._names.pop((statement.text, types), None)
             raise error
         if not (size := result.ntuples):
@@ -116,6 +115,6 @@ class PsycopgConnection(Connection):
         name = f"compat_{xxh3_64_hexdigest(repr((statement.text, types)).encode())}_{next(_numbers)}".encode()
         connection.pgconn.send_prepare(name, statement.text, types)
         if (result := _awaited(connection)).status not in _SUCCEEDED:
-            raise _error(connection, result)
+            raise _error(result)
         self._names[statement.text, types] = name
         return name

@@ -70,7 +70,8 @@ class ThreadClaim:
             with self._lock:
                 self._is_attempting, was_cancelled = False, self.is_ending
             if was_cancelled:
-                self.run.context.copy().run(self.release)
+                # Not in place: an async driver's coroutines would not see a context that this greenlet enters.
+                self.release_in_a_thread()
 
     def write(self, store: Callable[[], None]) -> None:
         """Make a write that carries the fence."""
@@ -181,6 +182,10 @@ class ThreadClaim:
         finally:
             self.is_released = True
             self.run.close()
+
+    def release_in_a_thread(self) -> None:
+        args = self.db.call, self.release
+        threading.Thread(target=self.run.context.copy().run, args=args, name="langgraph-compat-release").start()
 
     def release_on(self, conn: Connection) -> None:
         thread_id, row, run = self.thread_id, self.row, self.run

@@ -100,17 +100,12 @@ def _to_release(run: Run, error: BaseException | None) -> ThreadClaim | None:
     return None
 
 
-def _release_in_a_thread(claim: ThreadClaim) -> None:
-    release = partial(claim.db.call, claim.release)
-    threading.Thread(target=claim.run.context.copy().run, args=(release,), name="langgraph-compat-release").start()
-
-
 def _end(run: Run, error: BaseException | None) -> None:
     if claim := _to_release(run, error):
         try:
             run.context.copy().run(claim.db.call, claim.release)
         except asyncio.InvalidStateError:  # a dropped generator is finalized on the loop that the driver needs
-            _release_in_a_thread(claim)
+            claim.release_in_a_thread()
 
 
 async def _aend(run: Run, error: BaseException | None) -> None:
@@ -121,14 +116,14 @@ async def _aend(run: Run, error: BaseException | None) -> None:
                 await asyncio.wait(unfinished)
             await claim.db.acall(claim.release)
         except asyncio.CancelledError:  # the event loop is shutting down
-            _release_in_a_thread(claim)
+            claim.release_in_a_thread()
             raise
 
     if claim := _to_release(run, error):
         try:
             task = asyncio.get_running_loop().create_task(release(claim), context=run.context.copy())
         except RuntimeError:  # finalized after its event loop has ended
-            return _release_in_a_thread(claim)
+            return claim.release_in_a_thread()
         _releases.add(task)
         task.add_done_callback(_releases.discard)
         await asyncio.shield(task)

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import threading
+import time
 
 import psycopg
 import pytest
@@ -18,6 +19,7 @@ from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError, RunStoppedError, ThreadBusyError
 from langgraph_compat.postgres import AsyncPostgresSaver, PostgresSaver
 from langgraph_compat.runs import pregel
+from langgraph_compat.runs.turn import Turn
 from langgraph_compat.sqlite import AsyncSqliteSaver, SqliteSaver
 from tests.runs.desk import PATIENCE, Desk, answer, on, payments, say, turn
 from tests.support import agents, official_saver, run_sql
@@ -333,3 +335,24 @@ def test_a_moved_private_name_is_reported(monkeypatch):
     with pytest.raises(RefusedError, match=r'schedule_task.*on_busy="allow"'):
         SQLSaver(":memory:")
     SQLSaver(":memory:", on_busy="allow").close()
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(("kind", "form"), EVERY_FORM)
+async def test_a_run_that_is_cancelled_while_it_claims_gives_the_thread_back(kind, form, database, monkeypatch):
+    def take_and_be_cancelled(turn, conn):
+        monkeypatch.undo()
+        is_taken = take(turn, conn)
+        loop.call_soon_threadsafe(cancelled.cancel)
+        while not turn.claim.is_ending:
+            # aiosqlite runs a whole call in its own thread.
+            (time.sleep if (kind, form) == ("sqlite", "async connection") else turn.db.sleep)(0.005)
+        return is_taken
+
+    take, loop = Turn._take, asyncio.get_running_loop()
+    async with saver_on(kind, form, database, max_wait=5) as saver:
+        graph = payments(saver, print)
+        monkeypatch.setattr(Turn, "_take", take_and_be_cancelled)
+        await asyncio.wait([cancelled := asyncio.create_task(graph.ainvoke(say("never"), on()))])
+        assert cancelled.cancelled()
+        assert (await graph.ainvoke(say("a"), on()))["log"] == turn("a")

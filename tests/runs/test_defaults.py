@@ -226,14 +226,14 @@ def test_an_error_outside_any_task_is_stored_as_the_runs_failure(desk):
     assert "Can receive only one value" in str(info.errors)
 
 
-def test_a_resume_after_an_entrypoint_was_renamed_is_refused(saver):
+def test_a_resume_after_an_entrypoint_was_renamed_is_refused(plain):
     def deployed(name):
         def flow(_):
             pay().result()
             return interrupt("Was that right?")
 
         flow.__name__ = name
-        return entrypoint(checkpointer=saver)(flow)
+        return entrypoint(checkpointer=plain.saver)(flow)
 
     paid = []
     pay = task(lambda: paid.append(1), name="pay")

@@ -39,7 +39,7 @@ class Pages:
 
     def next(self) -> list[CheckpointRecord]:
         thread_id, namespace = self._query[:2]
-        if self._is_only_latest and thread_id is not None and namespace is not None and self._has_more:
+        if self._is_only_latest and thread_id is not None and namespace is not None:
             page = self._database.read(
                 lambda conn: self._complete(conn, conn.backend.newest(thread_id, namespace, None, 1))
             )

@@ -1,6 +1,5 @@
 """Refusals that keep an answer from being dropped, or from going to another question than the one that it was for."""
 
-import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,9 +7,8 @@ from langgraph.checkpoint.base import CheckpointTuple
 
 from langgraph_compat.errors import RefusedError, ThreadBusyError
 from langgraph_compat.wire.records import INTERRUPT, TASKS, UNFINISHED_WRITES
-
-_INTERRUPT_ID = re.compile("[0-9a-f]{32}")
-_TRIGGER, _JOIN = "branch:to:", "join:"
+from langgraph_compat.wire.triggers import BRANCH_PREFIX, INTERRUPT_ID
+from langgraph_compat.wire.values import JOIN_PREFIX
 
 
 class Pause(NamedTuple):
@@ -33,7 +31,7 @@ def pause_of(found: CheckpointTuple | None) -> Pause:
 
 def ids_in(answer: Any) -> list[str]:
     """The interrupts that an answer names. LangGraph takes any other dict for the answer itself."""
-    is_by_id = isinstance(answer, dict) and all(isinstance(key, str) and _INTERRUPT_ID.fullmatch(key) for key in answer)
+    is_by_id = isinstance(answer, dict) and all(isinstance(key, str) and INTERRUPT_ID.fullmatch(key) for key in answer)
     return list(answer) if is_by_id else []
 
 
@@ -66,12 +64,12 @@ def check_ids(thread_id: str, answer: Any, found: CheckpointTuple | None, is_rep
 
 def due_nodes(checkpoint: Mapping[str, Any]) -> list[str]:
     values = checkpoint["channel_values"]
-    due = [name.removeprefix(_TRIGGER) for name in values if name.startswith(_TRIGGER)]
+    due = [name.removeprefix(BRANCH_PREFIX) for name in values if name.startswith(BRANCH_PREFIX)]
     due += [send.node for send in values.get(TASKS) or () if hasattr(send, "node")]
     for name, seen in values.items():
         # The channel "join:a+b:c" has the sources that have finished. For a deferred node, they are paired with a flag.
-        if name.startswith(_JOIN) and seen and isinstance(seen, set | list | tuple):
-            sources, _, node = name.removeprefix(_JOIN).rpartition(":")
+        if name.startswith(JOIN_PREFIX) and seen and isinstance(seen, set | list | tuple):
+            sources, _, node = name.removeprefix(JOIN_PREFIX).rpartition(":")
             first, *others = seen
             finished = first if others in ([True], [False]) else seen
             due += [node] if set(finished) == set(sources.split("+")) else []

@@ -178,16 +178,24 @@ class SaverCore:
             return self._read_tuple(config, None)
         thread_id = arguments.place_of(config)[0]
         latest = partial(self._read_tuple, {"configurable": {"thread_id": thread_id}}, None)
-        self.guard.claim(self.db, run, config, self._stored_metadata(config, {}, run), latest)
+        given = self._stored_metadata(config, {}, run)
+        self.guard.claim(self.db, run, config, given, latest)
         is_root = not config["configurable"].get("checkpoint_ns")
-        found = self._read_tuple(config, run.turn.latest if run.turn and is_root else None, run if is_root else None)
+        fetched = run.turn.latest if run.turn and is_root else None
+        found = self._read_tuple(config, fetched, (run, given) if is_root else None)
         self.guard.check_start(run, config, found)
         return found
 
     def _read_tuple(
-        self, config: RunnableConfig, fetched: list[CheckpointRecord] | None, starting: Run | None = None
+        self,
+        config: RunnableConfig,
+        fetched: list[CheckpointRecord] | None,
+        starting: tuple[Run, Metadata] | None = None,
     ) -> CheckpointTuple | None:
-        """`fetched` has what the database holds for this config, if the claim's statement has read that."""
+        """`fetched` has what the database holds for this config, if the claim's statement has read that.
+
+        `starting` is the run whose first read this is, and its metadata.
+        """
         record = self._read_record(config, fetched)
         # A stub has no state, so a graph, whose config has more keys, finds nothing there. A wrapper that walks along
         # `parent_config` needs the stub's writes.
@@ -197,7 +205,7 @@ class SaverCore:
         if is_root_run(config) and not (record and _has_serialized_value(record)):
             self.check_plaintext(arguments.place_of(config)[0])
         if starting is not None:
-            self._prepare_spare_mark(starting, config, record)
+            self._prepare_spare_mark(*starting, config, record)
         if record is None:
             lineage.check_start(self.db, config)
             return None
@@ -207,9 +215,11 @@ class SaverCore:
         self.writer.builder.note_read(record, found.checkpoint)
         return found
 
-    def _prepare_spare_mark(self, run: Run, config: RunnableConfig, record: CheckpointRecord | None) -> None:
+    def _prepare_spare_mark(
+        self, run: Run, given: Metadata, config: RunnableConfig, record: CheckpointRecord | None
+    ) -> None:
         """Another program's prune can leave this run's checkpoints alone, and must not make its user the owner."""
-        (thread_id, _, fork), given = arguments.place_of(config), self._stored_metadata(config, {}, run)
+        thread_id, _, fork = arguments.place_of(config)
         start, start_id = (record.metadata, record.address.checkpoint_id) if record else ({}, "")
         own = run.turn.rolled_back if run.turn and record is None else None
         if record and (fork or THREAD in start or any(start[key] != given.get(key) for key in application_keys(start))):

@@ -33,6 +33,7 @@ from langgraph_compat.wire.tagged_json import to_json
 from langgraph_compat.wire.triggers import (
     BRANCH_PREFIX,
     HANDLER_PREFIX,
+    INTERRUPT_ID,
     NULL_TASK,
     PULL_PATH,
     RUN_FAILURE,
@@ -53,7 +54,6 @@ _HANDLER_PATH = re.compile(r"(.*), node_error_handler, \w+", re.DOTALL)
 _SEND_PATH = re.compile(r"~__pregel_push, (\d+)(?:, \d+|, False)?")
 # Ids that only order a task's delta writes: LangGraph's with durability="exit", and then the JS layout's.
 _ORDERING_ID = re.compile(r"0000\d{4}-[0-9a-f-]{27}|order-\d+-.+")
-_INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 _CANCELLED = ("CancelledError(", "AbortError(")
 _UNREADABLE_ERROR = "(encrypted, or in a custom format)"
 
@@ -167,7 +167,7 @@ def by_task(writes: Sequence[Write]) -> dict[str, list[Write]]:
     found = defaultdict[str, list[Write]](list)
     for write in writes:
         # These belong to no task: a Command, a run's failure, our note of a JS task's Python id, and an answer by id.
-        is_answer = write.channel == RESUME and _INTERRUPT_ID.fullmatch(write.task_id)
+        is_answer = write.channel == RESUME and INTERRUPT_ID.fullmatch(write.task_id)
         if write.task_id not in (NULL_TASK, RUN_FAILURE) and not write.task_id.startswith("note-") and not is_answer:
             found[write.task_id].append(write)
     # A task's delta writes can be under an ordering id, which has the task's path or the end of the task's id.

@@ -14,6 +14,7 @@ HANDLER_PREFIX = "__error_handler__"
 TRIGGER_PREFIXES = ("branch:", JOIN_PREFIX, "start:")
 # The task id of a `Command`'s writes. Its `goto` starts tasks from those writes alone, with no checkpoint in between.
 NULL_TASK = str(uuid.UUID(int=0))
+INTERRUPT_ID = re.compile(r"[0-9a-f]{32}")
 # The stored path of a task that a channel has triggered, with its node's name.
 PULL_PATH = re.compile(r"~__pregel_pull, (.*)", re.DOTALL)
 # The task id under which we store an error that ended a run outside any task. LangGraph ignores an id that it lacks.

@@ -24,7 +24,7 @@ from langgraph_compat import SQLSaver
 from langgraph_compat.errors import RefusedError
 from tests.maintenance.test_erasure import occurrences
 from tests.support import ROOT
-from tests.support.agents import ScriptedModel, aconverse, stock_agent
+from tests.support.agents import ScriptedModel, aconverse, converse, stock_agent
 from tests.support.cli import run
 from tests.support.processes import Child, wait_until
 from tests.support.serializers import stored_bytes
@@ -55,10 +55,14 @@ class RefundingModel(ScriptedModel):
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch, request):
-    """Runs a page after the quickstart, and gives its variables. `database` stands in for the file agents.db."""
+    """Runs a page after the quickstart, and gives its variables.
 
-    def following(page, database="agents.db"):
+    `database` stands in for the file agents.db, and `before` is called with each block and the variables so far.
+    """
+
+    def following(page, database="agents.db", before=lambda code, names: None):
         for language, code in itertools.chain.from_iterable(map(blocks, dict.fromkeys(["quickstart", page]))):
+            before(code, names)
             code = POSTGRES_URL.sub(lambda _: request.getfixturevalue("postgres_url"), code)
             code = code.replace("agents.db", str(database))
             if language == "python":
@@ -101,10 +105,25 @@ def test_the_quickstart_pauses_and_resumes(follow):
     assert (names["waiting"].thread_id, said(names["saver"])) == ("order-1042", REFUNDED)
 
 
-def test_cleaning_up_erases_the_person(follow, database):
+def test_the_retention_policy_prunes(sqlite_path):
+    with SQLSaver(sqlite_path) as saver:
+        converse(stock_agent(saver), 6)
+        conversation = said(saver, "t")
+        assert saver.get_thread("t").checkpoints > 20
+    with executed(blocks("cleaning-up")[0][1].replace("agents.db", str(sqlite_path)))["saver"] as saver:
+        saver.setup()
+        wait_until(lambda: saver.get_thread("t").checkpoints == 20)
+        assert said(saver, "t") == conversation
+
+
+def test_cleaning_up_erases_only_that_person(follow, database):
+    with SQLSaver(database) as saver:
+        stock_agent(saver).invoke({"messages": ["Hello"]}, thread("other") | {"metadata": {"user_id": "43"}})
+        conversation = said(saver, "other")
     names = follow("cleaning-up", database)
     assert (names["removed"].thread_ids, names["found"], names["erased"]) == ([], ["order-1042"], ["order-1042"])
-    assert names["saver"].list_threads() == []
+    assert [one.thread_id for one in names["saver"].list_threads()] == ["other"]
+    assert said(names["saver"], "other") == conversation
 
 
 def test_the_threads_end_under_the_new_key(follow, database):
@@ -123,8 +142,13 @@ def test_encrypting_leaves_no_plain_text_in_a_file_that_is_open(follow, sqlite_p
         assert occurrences(sqlite_path, "marlin") == 0
 
 
-def test_the_copy_and_the_backup_have_the_conversation(follow, postgres_url):
-    follow("copying")
+def test_the_copy_and_the_backup_have_the_conversation_and_replace_undoes_a_turn(follow, postgres_url):
+    def take_a_turn(code, names):
+        if "backup.jsonl.gz" in code and "--replace" in code:
+            names["agent"].invoke({"messages": ["And the postage."]}, names["config"])
+            names["undone"] = said(names["saver"])[len(REFUNDED)]
+
+    assert follow("copying", before=take_a_turn)["undone"] == "And the postage."
     for database in "agents.db", "restored.db", postgres_url:
         with SQLSaver(database) as saver:
             assert said(saver) == REFUNDED

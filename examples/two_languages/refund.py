@@ -1,7 +1,7 @@
 """Python's stock agent asks to pay a refund, JS's stock agent pays the corrected amount, and Python goes on.
 
 Run `npm install` in this folder and `pip install langchain` once, then `python refund.py`. The models are
-scripted, so it needs no key.
+scripted, so it needs no key. On Node 20, npm compiles better-sqlite3, which offline needs `npm_config_nodedir=/usr`.
 """
 
 import subprocess

@@ -53,6 +53,8 @@ def export_archive(
 ) -> ExportReport:
     """Write threads to an archive, each as it stood at one moment. A path appears whole or not at all.
 
+    A new file has mode 0600, and one that is replaced keeps its mode.
+
     Args:
         database: A `SQLSaver`, or anything that it takes as a database. It is only read.
         file: A path, gzipped if it ends in .gz, "-" for standard output, or a binary file.
@@ -151,6 +153,9 @@ def import_archive(
     keep_metadata: Iterable[str] = (),
 ) -> TransferReport:
     """Store an archive's threads, each whole or not at all. Repeating an import is harmless.
+
+    It also reads gzip under any name, UTF-16, a BOM, CRLF, and archives joined end to end. The compact threads of
+    version 2 stay compact unless `layout` names another, and count towards `limits` at their full size.
 
     `file` is a path, "-" for standard input, or a binary file, and `limits` bound what it may hold. The other
     arguments are as for `copy_threads`.

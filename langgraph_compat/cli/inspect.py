@@ -165,7 +165,12 @@ def history(
     schema: Schema = None,
     as_json: Json = False,
 ) -> None:
-    """Show a thread's steps as a tree: the nodes and tools that ran, their times, and what stopped the run."""
+    """Show a thread's steps as a tree: the nodes and tools that ran, their times, and what stopped the run.
+
+    An earlier interrupt or error shows as `had asked` or `had raised`, and a static breakpoint does not show.
+
+    After a prune, or with durability="exit", one line can stand for several steps.
+    """
     if mermaid and as_json:
         raise typer.BadParameter("give --mermaid or --json, not both.")
     database, thread_id = shifted(database, thread, names="THREAD")

@@ -244,7 +244,12 @@ def export_file(
 
 
 def summarize(database: DatabaseLike, thread_id: str, *, schema: str | None = None) -> dict[str, Any]:
-    """What a thread's run has done and was about to do, as plain JSON. `resume_prompt` says it to a model."""
+    """What a thread's run has done and was about to do, as plain JSON. `resume_prompt` says it to a model.
+
+    It has codetether's fields, and `status`, `next`, `latest_request`, `final_answer`, `interrupts`, `errors` and
+    `actions`. An action's outcome is succeeded, failed, rejected, answered by a person, awaiting approval, waiting (on
+    an interrupt inside the tool), invalid arguments or unanswered.
+    """
     core = getattr(database, "_compat", None)
     return summary_with(core and core.serializer, database, str(thread_id), schema)
 

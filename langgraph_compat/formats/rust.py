@@ -1,4 +1,10 @@
-"""rust-langgraph's JSON. An entry is a checkpoint, or a tuple that holds one."""
+"""rust-langgraph's JSON. An entry is a checkpoint, or a tuple that holds one.
+
+Rust's ids are random, so an import gives new ones in the order of their times. Rust keeps the whole state in each of
+its channels, so the first that changed is spread into state keys, and all are kept as `rust:<name>`.
+
+An export lists tuples newest first, with the state in `__state__`, and LangGraph's step in `extra.langgraph_step`.
+"""
 
 import json
 from collections import Counter

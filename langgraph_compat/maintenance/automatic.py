@@ -64,6 +64,13 @@ _OF_ONE_CALL = ("langgraph_compat_", "current_context", "child_runnable_config")
 class Retention:
     """What a saver removes by itself, in the background.
 
+    A pass visits the threads that changed or expired since the last one, which `migrate --index-recent` makes cheaper,
+    and once a day all of them. It covers each Postgres schema that the saver has served in this process, and leaves a
+    thread that is in use or locked for the next pass. A failed pass is tried again, and fails no run.
+
+    A breakpoint leaves no mark, so any thread with a node left to run counts as waiting, unless its run failed, was
+    stopped or was abandoned. A spared thread is still pruned. One that `copy_thread` made is idle from that time.
+
     Args:
         keep_last: Prune each thread to this many checkpoints.
         idle_for: Delete a thread whose newest checkpoint is older than this.

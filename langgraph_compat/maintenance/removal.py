@@ -23,7 +23,18 @@ Reason: TypeAlias = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """Checkpoints that a prune left beside a thread's last ones, for one reason."""
+    """Checkpoints that a prune left beside a thread's last ones, for one reason.
+
+    snapshot, writes: They hold a DeltaChannel's snapshot, or the writes since. More stay where two such channels are
+        written by turns, or reach their snapshots at different steps.
+    conversation: They hold summarized and trimmed messages.
+    fork: Kept branches part there.
+    subgraph: They are the last ones of a subgraph that stays.
+    sends: They hold the Sends of a checkpoint from before LangGraph 0.5.
+    javascript: LangGraph.js wrote the thread in the last hour, and may be reading it.
+    unread: They cannot be judged without the key or the application's serializer.
+    unmovable: Their writes cannot safely be moved to an older checkpoint.
+    """
 
     reason: Reason
     # The DeltaChannel that is read from them, if that is the reason.

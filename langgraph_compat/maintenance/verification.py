@@ -48,6 +48,20 @@ Kind: TypeAlias = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """What `verify` found, by its `kind`.
+
+    missing-blob: Postgres lacks the row that holds a value. This can go unnoticed if an official saver stored the
+        checkpoint with durability="exit", or pruned its parent.
+    missing-piece: A part of a compact value is missing or changed.
+    undecodable: Something does not parse, or does not decrypt with the key.
+    lineage: A parent is missing from inside the history, or sorts after its child.
+    delta-chain: A write or an ancestor that a DeltaChannel needs is gone.
+    transcript: Entries of a transcript are missing.
+    mixed-language: Both Python and LangGraph.js wrote the thread, each in its own form.
+    orphan: Nothing uses these rows, such as the writes of a killed run.
+    unchecked: Values are pickled, custom, or encrypted with no key given.
+    """
+
     kind: Kind
     # False for what interrupted or overlapping work leaves behind, which changes no checkpoint's state, and
     # for values that could not be checked.

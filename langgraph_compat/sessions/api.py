@@ -39,6 +39,8 @@ class Sessions:
     def save(self, session_id: str, state: Mapping[Any, Any], metadata: Mapping[str, Any] | None = None) -> None:
         """Store the whole state. `metadata` is merged into that of earlier saves, and None removes a key.
 
+        The state's keys keep their type and order. Values load as the serializer returns them, so a tuple as a list.
+
         Raises:
             RefusedError: Someone else has saved or deleted the session since the caller loaded or saved it.
         """
@@ -109,7 +111,11 @@ class Sessions:
         return any(outcomes)
 
     def get_metadata(self, session_id: str) -> dict[str, Any] | None:
-        """The session's id, times, tags and other metadata, or None. It reads no state."""
+        """The saves' metadata with `session_id`, `created_at`, `updated_at` and `tags`, or None. It reads no state.
+
+        A state with `messages` adds `message_count`, and the start of `last_user_message` and `last_assistant_message`.
+        An encrypting or custom serializer leaves those two out, since metadata is never encrypted.
+        """
         return self._database.call(partial(self._get_metadata, session_id))
 
     async def aget_metadata(self, session_id: str) -> dict[str, Any] | None:

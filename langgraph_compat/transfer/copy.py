@@ -273,6 +273,12 @@ def copy_threads(
 ) -> TransferReport:
     """Copy threads, each whole or not at all, and check what was written. Repeating a copy is harmless.
 
+    A database's thread is read as it stood at one moment, and skipped if it is deleted meanwhile. Another saver's is
+    held in memory. A thread that the target has under an earlier key is written again; if the target's cipher tries
+    several keys, that needs `replace` in a copy from another database. A custom serializer whose output is not
+    readable counts as encrypting. `acopy_threads` calls `progress` from a worker thread, and rolls back the thread in
+    hand if it is cancelled.
+
     Args:
         source: A `SQLSaver`, anything that it takes as a database, any other LangGraph saver, or the folder
             `.langgraph_api` of `langgraph dev`. It is only read.
@@ -283,7 +289,7 @@ def copy_threads(
         replace: Overwrite a different thread that has the same id, instead of refusing.
         accept_loss: Go on where something cannot cross unchanged, and list it in the report.
         graph: For a change of language or of names: the (new) graph, a function that returns it, or `Hints`.
-        renames: New names for nodes and state keys. To rename in place, also pass `replace`.
+        renames: New names for nodes, keys, classes and fields. To rename in place, also pass `replace`.
         dry_run: Rename, translate and report, but neither read nor write the target. Each thread counts as written.
         schema: The Postgres schema at each end that is a Postgres address or engine.
         source_schema: The schema at that end alone, as is `target_schema`.

@@ -15,10 +15,14 @@ class Renames:
 
     A bare name applies in the root graph and in every subgraph. `"review|ask"` applies only inside the subgraph
     node `review`, and `"|ask"` only in the root graph; either wins over a bare name. `nodes` also takes the names
-    of `@task` and `@entrypoint` functions.
+    of `@task` and `@entrypoint` functions. A path has the old names, and a thread in the JS layout has JS's. A Send's
+    argument takes the keys of the graph that sends it, unless a key has the path of its target. Without `graph=`, a
+    bare `agent` or `tools` also applies in a `create_react_agent` subgraph. Repeating a swap of two names undoes it.
 
     A class is named with its module, as in `classes={"shop.Order": "store.Order"}`. `fields` has the renamed fields
-    of each class, as in `{"store.Order": {"qty": "quantity"}}`. `"items.qty"` is a field of what `items` holds.
+    of each class, as in `{"store.Order": {"qty": "quantity"}}`. `"items.qty"` is a field of what `items` holds:
+    such a path passes through lists, and `*` stands for each key of a dict. A field that allows several classes needs
+    its path.
     """
 
     nodes: Mapping[str, str] = field(default_factory=dict)

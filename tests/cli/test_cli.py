@@ -17,7 +17,7 @@ from fixtures.python.scenarios import Log, chain
 from langgraph_compat import SQLSaver
 from tests.support import KINDS, connect, official_saver, run_sql
 from tests.support.cli import run
-from tests.support.cli_reference import HEADING, PAGE, reference
+from tests.support.cli_reference import COMMANDS, HEADING, PAGE, reference
 from tests.support.goldens import CURRENT, goldens, restore, rows_of, schema_of
 from tests.support.graphs import chat_graph, prose, talk, transcript_graph
 from tests.support.js_goldens import restore as restore_js
@@ -326,4 +326,4 @@ def test_a_terminal_gets_a_progress_bar(sqlite_path, tmp_path):
 def test_the_reference_is_true():
     page = PAGE.read_text(encoding="utf-8")
     assert page[page.index(HEADING) :] == reference(), "run `python -m tests.support.cli_reference`"
-    assert "| None |" not in page
+    assert [(name, one.name) for name, command in COMMANDS.items() for one in command.params if not one.help] == []

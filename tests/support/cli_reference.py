@@ -1,7 +1,4 @@
-"""The reference in docs/command-line.md. `python -m tests.support.cli_reference` writes it again."""
-
-from enum import Enum
-from typing import get_args, get_type_hints
+"""The list of commands in docs/command-line.md. `python -m tests.support.cli_reference` writes it again."""
 
 import typer
 
@@ -9,32 +6,14 @@ from langgraph_compat.cli import app
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "command-line.md"
-HEADING = "## Reference\n"
-
-
-def _choices(hint):
-    if isinstance(hint, type) and issubclass(hint, Enum):
-        return [member.value for member in hint]
-    return [choice for part in get_args(hint) for choice in _choices(part)]
-
-
-def _row(command, parameter):
-    if parameter.param_type_name == "argument":
-        name = parameter.metavar or parameter.name.upper()
-    else:
-        choices = "\\|".join(_choices(get_type_hints(command.callback)[parameter.name]))
-        value = "" if parameter.is_flag else f" {choices or parameter.metavar or parameter.name.upper()}"
-        name = ", ".join(parameter.opts + parameter.secondary_opts) + value
-    return f"| `{name}` | {parameter.help} |"
+HEADING = "## Commands\n"
+COMMANDS = typer.main.get_command(app).commands
 
 
 def reference():
-    lines = [HEADING]
-    for name, command in typer.main.get_command(app).commands.items():
-        summary = "\n\n".join(" ".join(paragraph.split()) for paragraph in command.help.split("\n\n"))
-        rows = [_row(command, parameter) for parameter in command.params]
-        lines += f"### {name}\n", f"{summary}\n", "| argument | meaning |", "|---|---|", *rows, ""
-    return "\n".join(lines)
+    rows = [f"| `{name}` | {command.help.splitlines()[0]} |" for name, command in COMMANDS.items()]
+    introduction = "`langgraph-compat COMMAND --help` explains a command's options.\n"
+    return "\n".join([HEADING, introduction, "| Command | Job |", "|---|---|", *rows, ""])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The messages that a summary or a trim took out of the state, as against those that were deleted on purpose."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from itertools import takewhile
 
@@ -9,7 +9,7 @@ import msgpack
 
 from langgraph_compat.errors import DamagedDataError
 from langgraph_compat.thread.branch import Branch, Held, identities
-from langgraph_compat.thread.messages import MESSAGES, ROOT, MessageEntry
+from langgraph_compat.thread.messages import MESSAGES, ROOT, MessageEntry, update_of
 from langgraph_compat.wire.records import CONVERSATION
 from langgraph_compat.wire.triggers import NULL_TASK
 
@@ -41,26 +41,31 @@ def _shared(entries: list[MessageEntry], others: list[MessageEntry]) -> list[boo
 class Whole:
     """A branch's whole conversation. `held` starts as the current messages, and each `extend` adds earlier ones."""
 
-    def __init__(self, branch: Branch) -> None:
-        self._branch, current = branch, branch.entries(branch.end)
+    def __init__(self, branch: Branch, is_wanted: Callable[[list[MessageEntry]], bool] | None = None) -> None:
+        """With `is_wanted`, `held` may lack what was trimmed from the states that it rejects, and few are read."""
+        self._branch, self._is_wanted, current = branch, is_wanted, branch.entries(branch.end)
         self.held = [Held(*pair, branch.end) for pair in zip(current, identities(current), strict=True)]
         # When each message from a stub was first stored.
         self.times: dict[MessageEntry, str | None] = {}
         # Whether any step that was looked at deleted a message.
         self.has_deletions = False
-        self._mark = cache(self._mark_at)
+        self._mark, self._is_removal = cache(self._mark_at), cache(self._is_removal_at)
         self._cuts = self._earlier()
 
     def extend(self) -> bool:
-        """Add what the next older summary or trim took out. False if there is no more."""
-        if (cut := next(self._cuts, None)) is None:
-            return False
-        spared, removed = cut
-        front = _shared([held.entry for held in self.held[: len(spared) + 1]], spared)
-        at = max((at + 1 for at, is_spared in enumerate(front) if is_spared), default=0)
-        known = {held.entry.key for held in self.held} - {None}
-        self.held[at:at] = [held for held in removed if held.entry.key not in known]
-        return True
+        """Add what the next older summaries or trims took out. False if there is no more.
+
+        It adds at least an eighth, so that a caller may go through `held` after each call and still take linear time.
+        """
+        count, known = len(self.held), {held.entry.key for held in self.held}
+        for spared, removed in self._cuts:
+            front = _shared([held.entry for held in self.held[: len(spared) + 1]], spared)
+            at = max((at + 1 for at, is_spared in enumerate(front) if is_spared), default=0)
+            self.held[at:at] = [held for held in removed if held.entry.key is None or held.entry.key not in known]
+            known.update(held.entry.key for held in removed)
+            if len(self.held) > count + count // 8:
+                break
+        return len(self.held) > count
 
     def complete(self) -> list[Held]:
         while self.extend():
@@ -77,9 +82,27 @@ class Whole:
         entries = self._branch.entries(place)
         return identities(_opening(entries)), identities([entry for entry in entries if entry.is_summary])
 
+    def _is_removal_at(self, place: int) -> bool:
+        """Whether the step to this place is an `update_state` that removes messages."""
+        branch = self._branch
+        if branch.metadata[place].get("source") != "update":
+            return False
+        [(_, writes)] = branch.thread.writes(branch.namespace, [branch.ids[place - 1]], [branch.channel])
+        updates = (update_of(branch.thread, branch.channel, write.value) for write in writes)
+        return any(overwrites or any(entry.is_removal for entry in entries) for entries, overwrites in updates)
+
+    def _is_unwanted(self, low: int, high: int) -> bool:
+        """Whether only unwanted messages were trimmed between two places. A message in both rules out a clearing."""
+        if self._is_wanted is None or self._mark(low)[1] != self._mark(high)[1]:
+            return False
+        before, later = self._branch.entries(low), {entry.key for entry in self._branch.entries(high)} - {None}
+        return any(entry.key in later and not entry.is_system for entry in before) and not self._is_wanted(before)
+
     def _changes(self, floor: int, low: int, high: int) -> Iterator[int]:
-        """Each place whose opening or summary is not that of the place before, newest first and by bisection."""
-        if self._mark(low) == self._mark(high):
+        """Each place where the opening or summary changes or a caller removes, newest first and by bisection."""
+        can_skip = self._mark(low) == self._mark(high) or self._is_unwanted(low, high)
+        # A caller may clear the chat and then put messages back, which the two ends do not show.
+        if can_skip and not any(map(self._is_removal, range(low + 1, high + 1))):
             return
         if high - low == 1:
             yield high

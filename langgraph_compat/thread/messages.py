@@ -90,7 +90,9 @@ class MessageEntry:
 
     @property
     def is_system(self) -> bool:
-        return all(message["role"] == "system" for message in self.messages)
+        return self.kind not in ("human", "ai", "tool") and all(
+            message["role"] == "system" for message in self.messages
+        )
 
     @cached_property
     def content_key(self) -> Hashable:

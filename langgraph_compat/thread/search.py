@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from langgraph_compat.thread import conversation, reviews
+from langgraph_compat.thread.branch import Branch
 from langgraph_compat.thread.brief import shortened
 from langgraph_compat.thread.compaction import Whole
 from langgraph_compat.thread.messages import MessageEntry, entries_at, flattened
@@ -53,8 +54,8 @@ def _any_has(entries: Iterable[MessageEntry], wanted: str) -> bool:
     return False
 
 
-def _whole(thread: Thread, record: CheckpointRecord, entries: list[MessageEntry]) -> list[MessageEntry]:
-    return [held.entry for held in Whole(conversation.branch_to(thread, record, entries)).complete()] if entries else []
+def _whole(branch: Branch, is_wanted: Callable[[list[MessageEntry]], bool] | None = None) -> list[MessageEntry]:
+    return [held.entry for held in Whole(branch, is_wanted).complete()]
 
 
 def has_text(
@@ -64,9 +65,10 @@ def has_text(
     wanted, current = _comparable(search), set(entries)
     if any(wanted in _comparable(text) for text in others):
         return True
-    return _any_has(entries, wanted) or _any_has(
-        (entry for entry in _whole(thread, record, entries) if entry not in current), wanted
-    )
+    if _any_has(entries, wanted):
+        return True
+    whole = _whole(conversation.branch_to(thread, record, entries)) if entries else []
+    return _any_has((entry for entry in whole if entry not in current), wanted)
 
 
 def excerpt(message: dict[str, Any] | None) -> str | None:
@@ -85,14 +87,20 @@ def first_words(
     thread: Thread, record: CheckpointRecord, entries: list[MessageEntry], oldest: CheckpointRecord | str
 ) -> dict[str, Any] | None:
     """The person's first message in the whole conversation. `oldest` is the oldest root checkpoint, or its id."""
-    said = _first_said(entries)
+
+    def starts_as_given(others: Iterable[MessageEntry]) -> bool:
+        return bool(given and (said := _first_said(others)) and said["text"] == given["text"])
+
     with suppress(*UNREADABLE):
         # Most threads still hold the words of their oldest checkpoint, which one small read shows.
         first = thread.record("", oldest) if isinstance(oldest, str) else thread.opened(oldest)
         given = first and _first_said(entries_at(thread, first))
-        if not (said and given and said["text"] == given["text"]):
-            return _first_said(_whole(thread, record, entries))
-    return said
+        if entries and not starts_as_given(entries):
+            # Most others have only trimmed those words, which shows without a look at each later trim.
+            branch = conversation.branch_to(thread, record, entries)
+            is_kept = given and starts_as_given(quick := _whole(branch, starts_as_given))
+            return _first_said(quick if is_kept else _whole(branch))
+    return _first_said(entries)
 
 
 def title_in_state(thread: Thread, record: CheckpointRecord) -> str | None:

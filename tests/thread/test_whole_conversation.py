@@ -14,6 +14,7 @@ from fixtures.pruned.generate import FOLDER
 from fixtures.python.scenarios import chain, encrypting
 from langgraph_compat import SQLSaver, copy_threads, export_archive, import_archive
 from langgraph_compat.errors import DamagedDataError, InvalidInputError
+from langgraph_compat.thread import conversation
 from langgraph_compat.thread.thread import Thread
 from tests.js import agents, sides
 from tests.maintenance.test_erasure import occurrences
@@ -231,6 +232,53 @@ def test_a_page_reads_few_states_and_a_wrong_cursor_is_named(monkeypatch):
             saver.get_messages("t", before=saver.get_messages("t", full=True)[0]["id"])
         with pytest.raises(InvalidInputError, match="limit"):
             saver.get_messages("t", limit=-1)
+
+
+def windowed(saver, size):
+    """A chat that keeps its last `size` messages."""
+
+    def reply(state):
+        gone = [RemoveMessage(message.id) for message in state["messages"][: 1 - size]]
+        return {"messages": [*gone, AIMessage(f"Re: {state['messages'][-1].text}")]}
+
+    return chain(MessagesState, reply=reply).compile(saver)
+
+
+def test_the_whole_conversation_is_not_gone_through_again_for_each_trim(monkeypatch):
+    with SQLSaver(":memory:") as saver:
+        talk(windowed(saver, 4), range(100))
+        seen, cursor = [], conversation._cursor
+        monkeypatch.setattr(conversation, "_cursor", lambda *args: seen.append(args) or cursor(*args))
+        assert whole(saver) == said(range(100)) and len(seen) < 12 * 200
+
+
+def test_a_title_reads_a_state_for_each_window_and_not_for_each_trim(monkeypatch):
+    with SQLSaver(":memory:") as saver:
+        talk(windowed(saver, 30), range(100))
+        read, record = [], Thread.record
+        monkeypatch.setattr(Thread, "record", lambda *args: read.append(args) or record(*args))
+        assert saver.get_thread("t").title == "question 0." and len(read) < 40
+
+
+@pytest.mark.parametrize("how", ["input", "update_state", "put back", "summary", "the first alone"])
+@pytest.mark.parametrize("turn", [9, 14])
+def test_a_title_that_was_trimmed_and_then_deleted_stays_gone(how, turn):
+    with SQLSaver(":memory:") as saver:
+        talk(graph := windowed(saver, 40 if how == "the first alone" else 12), range(turn))
+        held = graph.get_state(T).values["messages"]
+        updates = {
+            "update_state": [[CLEAR]],
+            "put back": [[CLEAR], held],
+            "summary": [[CLEAR, HumanMessage("brief", id="s", name="summary"), *held[2:]], [RemoveMessage("s")]],
+            "the first alone": [[RemoveMessage(held[0].id)]],
+        }
+        for update in updates.get(how, ()):
+            graph.update_state(T, {"messages": update})
+        if how == "input":
+            graph.invoke({"messages": [CLEAR, "question anew."]}, T)
+        talk(graph := windowed(saver, 12), range(turn, 25))
+        first = next(text for text in whole(saver) if text.startswith("question"))
+        assert saver.get_thread("t").title == first != "question 0."
 
 
 @sides.needs_node

@@ -17,7 +17,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.mysql.aio import AIOMySQLSaver
 from langgraph.checkpoint.mysql.pymysql import PyMySQLSaver
-from langgraph.checkpoint.postgres import ShallowPostgresSaver
+from langgraph.checkpoint.postgres import PostgresSaver, ShallowPostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, StateGraph
@@ -428,6 +428,25 @@ def test_values_are_those_of_get_tuple_where_list_decodes_otherwise(database):
     copy_threads(Garbling(source := started(InMemorySaver())), database)
     with SQLSaver(database) as target:
         assert_moved(source, target)
+
+
+def test_a_subclass_is_read_one_thread_at_a_time_unless_it_lists_otherwise(postgres_url, make_database, monkeypatch):
+    class Logging(PostgresSaver):
+        def put(self, *arguments):
+            return super().put(*arguments)
+
+    class Hiding(Logging):
+        def _search_where(self, config, *others):
+            return super()._search_where(config or thread("a"), *others)
+
+    asked, listing = [], PostgresSaver.list
+    monkeypatch.setattr(PostgresSaver, "list", lambda *args, **given: asked.append(args[1]) or listing(*args, **given))
+    with official_saver(postgres_url) as official:
+        for name in "abc":
+            chain(Log, n=lambda _: {}).compile(Logging(official.conn)).invoke({}, thread(name))
+        assert copy_threads(Logging(official.conn), make_database("sqlite")).written == 3
+        assert [config and config["configurable"]["thread_id"] for config in asked] == ["a", "b", "c"]
+        assert copy_threads(Hiding(official.conn), make_database("sqlite")).written == 1
 
 
 @pytest.mark.parametrize("size", [1, 3, 4])

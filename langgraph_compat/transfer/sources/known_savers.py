@@ -5,6 +5,7 @@ checkpoint. Each answer here is optional: None means that the caller must make d
 """
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
 _PACKAGES = "langgraph.checkpoint."
+_APART_FROM_LISTING = re.compile(r"__\w+__|_abc_impl|_cursor|a?(setup|put\w*|get\w*|delete\w*|prune|copy_thread)")
 # What the Redis saver stores in place of empty text.
 _REDIS_EMPTY = ("__empty__", "00000000-0000-0000-0000-000000000000")
 
@@ -36,13 +38,24 @@ def is_published(thing: object) -> bool:
     return type(thing).__module__.startswith(_PACKAGES)
 
 
+def _lists_as_published(saver: object) -> bool:
+    """Whether its class is a published one, or a subclass that replaces nothing that `list` may rely on."""
+    classes = type(saver).__mro__
+    published = next((cls for cls in classes if cls.__module__.startswith(_PACKAGES)), object)
+    replaced = (name for cls in classes[: classes.index(published)] for name in vars(cls) if hasattr(published, name))
+    return all(map(_APART_FROM_LISTING.fullmatch, replaced))
+
+
 def package_of(saver: object) -> str:
     modules = (cls.__module__ for cls in type(saver).__mro__)
     return next((name.split(".")[2] for name in modules if name.startswith(_PACKAGES)), "")
 
 
 def thread_ids(caller: Caller) -> list[Any] | None:
-    """The ids in the saver's storage. None for a subclass, whose `list` may hide or rename threads."""
+    """The ids in the saver's storage. None for a subclass whose `list` may hide or rename threads.
+
+    Through the contract, the Postgres and MySQL savers would fetch their whole database at once.
+    """
 
     def ask() -> list[Any] | None:
         match package_of(saver := caller.saver):
@@ -55,7 +68,7 @@ def thread_ids(caller: Caller) -> list[Any] | None:
                 return [row[0] for row in _rows(caller, "SELECT DISTINCT thread_id FROM checkpoints", ())]
         return None
 
-    return _optional(ask) if is_published(caller.saver) else None
+    return _optional(ask) if _lists_as_published(caller.saver) else None
 
 
 def addresses(caller: Caller) -> list[Address] | None:

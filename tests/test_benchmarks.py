@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks import tenfold
 from benchmarks.catalog import HEADLINE, LENT, WORKLOADS
 from benchmarks.reporting import Result, missed_goals
 from benchmarks.savers import Contender
@@ -36,3 +37,15 @@ def test_only_the_goals_that_are_missed_are_listed():
         ["agent", "sqlite", "compact", "smaller by 25.00x", "73x"],
         ["counter", "postgres", "python", "faster by 0.50x", "1x"],
     ]
+
+
+def test_growth_is_judged_by_the_data_unless_memory_is_bounded():
+    usual, large = tenfold.Cost(size=2, cpu=1, seconds=1, memory=10), tenfold.Cost(20, 11, 40, 90)
+    assert tenfold.missed_goals(tenfold.Case("all"), usual, large) == ["seconds"]
+    assert tenfold.missed_goals(tenfold.Case("a page", has_bounded_memory=True), usual, large) == ["seconds", "memory"]
+
+
+@pytest.mark.parametrize(("part", "cases"), [("sidebar", 8), ("summarized", 20), ("long-thread", 8)])
+def test_each_kind_of_tenfold_case_gets_what_it_expects(part, cases, postgres_server, monkeypatch):
+    monkeypatch.setattr(tenfold, "isolated", lambda function, *arguments: (function(*arguments), 0))
+    assert len(list(tenfold.PARTS[part](postgres_server, 0.02))) == cases

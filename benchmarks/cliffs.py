@@ -22,21 +22,24 @@ def image(seed: object, megabytes: float = 4.5) -> HumanMessage:
     return HumanMessage([{"type": "image", "base64": data, "mime_type": "image/png"}])
 
 
-def short_turns(target: str, threads: int, images: int) -> float:
-    """CPU seconds for one short turn on a thread of this many images, while all the threads take one together."""
+def short_turns(contender: Contender, threads: int, images: int) -> list[float]:
+    """CPU seconds and seconds for a short turn on a thread of this many images. The threads take theirs together."""
 
-    async def run(graph: Any) -> float:
+    async def run(graph: Any) -> list[float]:
         names, seconds = [config(f"{images}-{number}") for number in range(threads)], []
         for where in names:
             await graph.ainvoke({"messages": [image((where, number)) for number in range(images)]}, where)
-        for _ in range(5):
-            started = time.process_time()
+        for _ in range(3):
+            used, started = time.process_time(), time.perf_counter()
             await asyncio.gather(*(graph.ainvoke({"messages": ["And then?"]}, where) for where in names))
-            seconds.append((time.process_time() - started) / threads)
-        return median(seconds)
+            seconds.append((time.process_time() - used, time.perf_counter() - started))
+        return [median(each) / threads for each in zip(*seconds, strict=True)]
 
-    with SQLSaver(target, layout="compact") as saver:
-        return asyncio.run(run(chat_graph(saver)))
+    async def opened() -> list[float]:
+        async with contender.aopen() as saver:
+            return await run(chat_graph(saver))
+
+    return asyncio.run(opened())
 
 
 def store_old_image(target: str, layout: str) -> None:
@@ -69,9 +72,12 @@ def main() -> None:
     with PostgresServer() as server:
         for kind in DATABASES:
             for threads, images in (1, 2), (1, 6), (1, 8), (1, 16), (8, 2):
-                with fresh_database(kind, server) as target:
-                    seconds, _ = isolated(short_turns, target, threads, images)
-                turns.append([kind, str(threads), f"{images * 4.5:g}", f"{seconds * 1000 / (images * 4.5):.1f}"])
+                turns.append([kind, str(threads), f"{images * 4.5:g}"])
+                for saver in "official", "compact":
+                    with fresh_database(kind, server) as target:
+                        (contender := Contender(saver, target)).setup()
+                        (cpu, seconds), _ = isolated(short_turns, contender, threads, images)
+                    turns[-1] += (f"{one * 1000 / (images * 4.5):.1f}" for one in (cpu, seconds))
             for layout in "python", "compact":
                 with fresh_database(kind, server) as target:
                     isolated(store_old_image, target, layout)
@@ -81,7 +87,8 @@ def main() -> None:
                     times, memory = isolated(waiting_runs, target, count)
                 queues.append([kind, str(count), *(f"{one * 1000:.0f}" for one in times), f"{memory / 1e6:.0f}"])
     print(machine(), end="\n\n")
-    print(table(["database", "threads", "MB in each", "CPU of a short turn: ms for each MB"], turns), end="\n\n")
+    costs = [f"{saver}: {unit} for each MB" for saver in ("official", "compact") for unit in ("CPU ms", "ms")]
+    print(table(["database", "threads", "MB in each", *costs], turns), end="\n\n")
     print(table(["database", "layout", "peak memory of `list`: MB"], lists), end="\n\n")
     print(table(["database", "turns sent at once", "ms for each", "CPU ms for each", "peak memory: MB"], queues))
 

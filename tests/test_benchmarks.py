@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import tenfold
+from benchmarks import tenfold, turns
 from benchmarks.catalog import HEADLINE, LENT, WORKLOADS
 from benchmarks.reporting import Result, missed_goals
 from benchmarks.savers import Contender
@@ -49,3 +49,10 @@ def test_growth_is_judged_by_the_data_unless_memory_is_bounded():
 def test_each_kind_of_tenfold_case_gets_what_it_expects(part, cases, postgres_server, monkeypatch):
     monkeypatch.setattr(tenfold, "isolated", lambda function, *arguments: (function(*arguments), 0))
     assert len(list(tenfold.PARTS[part](postgres_server, 0.02))) == cases
+
+
+def test_a_turn_on_the_official_saver_counts_one_sync_for_each_write(make_database, monkeypatch):
+    monkeypatch.setattr(turns, "ROUNDS", 1)
+    (contender := Contender("official", make_database("sqlite"))).setup()
+    _, syncs = turns.sqlite_counts("short threads", contender)
+    assert syncs == 3 * 9  # a turn with a tool call has 5 checkpoints and 4 tasks

@@ -101,7 +101,7 @@ class SQLSaver(BaseCheckpointSaver[Any]):
         graph: For threads in JS form, what their rows cannot tell: a graph, a function that returns one,
             or `Hints`.
         accept_loss: For threads in JS form, go on where a value or a task cannot cross unchanged.
-        retention: What to prune and delete in the background, from the first use until `close`.
+        retention: What to prune and delete in the background, from `setup` or the first run until `close`.
         require_encryption: Refuse to read or write a value that is not encrypted. By default, only refuse to
             start a plaintext thread among encrypted ones, which False allows.
         warn_value_bytes: Log a warning, once for a thread and channel, about a larger serialized value.

@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from langgraph_compat.backends.changes import Fence
+from langgraph_compat.backends.changes import Fence, Put
 from langgraph_compat.db import claims, driver_errors
 from langgraph_compat.db.claims import ACTIVE, EXCLUSIVE, LEASE, Claim, State
 from langgraph_compat.db.connection import Connection
@@ -20,6 +21,7 @@ from langgraph_compat.runs.request import Request
 from langgraph_compat.runs.run import Run, open_runs
 from langgraph_compat.wire.thread_metadata import application_keys
 
+T = TypeVar("T")
 logger = logging.getLogger("langgraph_compat")
 
 # A node starts only if the claim was seen in the last so many seconds. `stop_run` waits this long, and so is exact.
@@ -73,14 +75,25 @@ class ThreadClaim:
                 # Not in place: an async driver's coroutines would not see a context that this greenlet enters.
                 self.release_in_a_thread()
 
-    def write(self, store: Callable[[], None]) -> None:
-        """Make a write that carries the fence."""
+    def put(self, put: Put, store: Callable[[Put], None]) -> None:
+        is_root = not put.address.namespace
+        needs_thread = is_root and self.has_thread and put.parent_id is not None
+        must_be_latest = is_root and self.fence is None and not self.is_fork
+        self._write(store, put._replace(fence=self.fence, needs_thread=needs_thread, must_be_latest=must_be_latest))
+        if is_root:
+            self.has_thread = self.has_stored_checkpoint = True
+
+    def put_writes(self, store: Callable[[Fence | None], None]) -> None:
+        self._write(store, self.fence)
+        self.has_stored_writes = True
+
+    def _write(self, store: Callable[[T], None], fenced: T) -> None:
         try:
-            store()
+            store(fenced)
         except RunStoppedError:
             if not self.restore():
                 raise
-            store()
+            store(fenced)
         self.is_synced = True
 
     def restore(self) -> bool:

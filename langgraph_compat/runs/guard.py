@@ -11,19 +11,13 @@ from langgraph_compat.db.database import Database
 from langgraph_compat.runs import heartbeat, resumes
 from langgraph_compat.runs.claim import ThreadClaim
 from langgraph_compat.runs.request import OnBusy, Request, key_in, policy_named
-from langgraph_compat.runs.run import MustWait, Run, run_of
+from langgraph_compat.runs.run import MustWait, Run
 from langgraph_compat.runs.turn import Turn
 from langgraph_compat.serde import arguments, upstream
 from langgraph_compat.wire.records import Metadata
 from langgraph_compat.wire.triggers import PULL_PATH, START
 
 ReadLatest = Callable[[], CheckpointTuple | None]
-
-
-def claim_of(db: Database, config: RunnableConfig, thread_id: str) -> ThreadClaim | None:
-    """The claim under which a write with this config is made."""
-    claim = run.claim if (run := run_of(config)) else None
-    return claim if claim and claim.thread_id == thread_id and claim.db.identity is db.identity else None
 
 
 class Guard(NamedTuple):

@@ -16,6 +16,7 @@ from langgraph_compat.serde import upstream
 from langgraph_compat.wire import ids
 
 if TYPE_CHECKING:
+    from langgraph_compat.db.database import Database
     from langgraph_compat.runs.claim import ThreadClaim
     from langgraph_compat.runs.resumes import Pause
     from langgraph_compat.runs.turn import Turn
@@ -118,6 +119,11 @@ class Run:
 
     def is_in(self, step: str | None) -> bool:
         return step is None or self.loop is None or step == self.loop.step()
+
+    def claim_on(self, db: "Database", thread_id: str) -> "ThreadClaim | None":
+        """A node may use another thread, or another saver, under the same config."""
+        claim = self.claim
+        return claim if claim and claim.thread_id == thread_id and claim.db.identity is db.identity else None
 
     def outer_runs(self) -> Iterator["Run"]:
         """The runs whose nodes may be waiting for this one."""

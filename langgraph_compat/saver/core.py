@@ -34,7 +34,7 @@ from langgraph_compat.layouts.base import Layout
 from langgraph_compat.layouts.writer import CheckpointWriter
 from langgraph_compat.reader.listing import Pages
 from langgraph_compat.reader.thread_reader import ThreadReader, resolved_page
-from langgraph_compat.runs.guard import Guard, claim_of
+from langgraph_compat.runs.guard import Guard
 from langgraph_compat.runs.request import OPTIONS as RUN_OPTIONS
 from langgraph_compat.runs.run import Run, run_of
 from langgraph_compat.saver.key_guard import KeyGuard
@@ -369,14 +369,10 @@ class SaverCore:
             self.check_plaintext(thread_id)
         skips_steps = running and config["configurable"].get(upstream.DURABILITY_KEY) == "exit"
         put = Put(address, parent_id, dict(checkpoint), stored_metadata, new_versions, config, running, skips_steps)
-        if claim := claim_of(self.db, config, thread_id):
-            needs_thread = claim.has_thread and parent_id is not None and not namespace
-            must_be_latest = claim.fence is None and not (claim.is_fork or namespace)
-            put = put._replace(fence=claim.fence, needs_thread=needs_thread, must_be_latest=must_be_latest)
-        store = partial(self.writer.put, put)
-        claim.write(store) if claim else store()
-        if claim and not namespace:
-            claim.has_thread = claim.has_stored_checkpoint = True
+        if claim := run and run.claim_on(self.db, thread_id):
+            claim.put(put, self.writer.put)
+        else:
+            self.writer.put(put)
         self.languages.note(address, self.languages.own)
         if self.worker is not None:
             self.start_retention()
@@ -403,13 +399,12 @@ class SaverCore:
             self.languages.before_writing(self.db, address.thread_id, address.checkpoint_id, running := is_run(config))
             if not running:
                 self.check_plaintext(address.thread_id)
-            claim = claim_of(self.db, config, address.thread_id)
             task = identifier(task_id, "task_id"), identifier(task_path, "task_path")
             store = partial(self.writer.put_writes, address, named, *task, config)
-            if claim is None:
-                return store(None)
-            claim.write(partial(store, claim.fence))
-            claim.has_stored_writes = True
+            if (run := run_of(config)) and (claim := run.claim_on(self.db, address.thread_id)):
+                claim.put_writes(store)
+            else:
+                store(None)
 
     def get_delta_channel_history(
         self, config: RunnableConfig, channels: Sequence[str]

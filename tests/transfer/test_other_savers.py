@@ -345,9 +345,14 @@ def test_a_source_that_cannot_give_a_thread_is_named(sqlite_path):
         def list(self, config, **options):
             raise ConnectionError("redis://app:hunter2@cache")
 
+    class Prefixing(ContractOnly):
+        def get_tuple(self, config):
+            return self.inner.get_tuple(thread("acme:" + config["configurable"]["thread_id"]))
+
     source = started(InMemorySaver(), {"chat": SCENARIOS["chat"]})
     for given, ids, error, words in (
         (Behind(source), ["chat"], RefusedError, "not the newest that it lists"),
+        (Prefixing(source), None, RefusedError, "under the thread id that `list` gives"),
         (Unlisted(source), None, InvalidInputError, "Give `thread_ids`"),
         (Unlisted(source), ["chat"], RefusedError, "lacks `list`"),
         (Down(source), None, DatabaseError, "failed with ConnectionError"),

@@ -177,8 +177,8 @@ class SaverSource(Source):
         finally:
             self._seen.clear()
         raise RefusedError(
-            "The source's latest checkpoint is not the newest that it lists. If "
-            "the thread is running, copy it again when it has stopped."
+            "The source's latest checkpoint is not the newest that it lists. If the thread is running, copy it again "
+            "when it has stopped. If the saver changes thread ids, have `list` change them as `get_tuple` does."
         )
 
     def _listed(self, thread_id: str) -> _Records:
@@ -191,7 +191,10 @@ class SaverSource(Source):
                 None if named != thread_id and named.casefold() == thread_id.casefold() else Address(thread_id, *place)
             )
 
-        listed = set(filter(None, self._caller.listed(self._config(thread_id), keep)))
+        def listing() -> set[Address]:
+            return set(filter(None, self._caller.listed(self._config(thread_id), keep)))
+
+        listed, missed = listing(), set[Address]()
         records: _Records = {}
         unvisited = [*listed, *(self._stored or {}).get(thread_id, ())]
         while unvisited:
@@ -201,11 +204,14 @@ class SaverSource(Source):
             if (found := self._fetched(*address)) and found.address == address:
                 records[address] = found
                 unvisited += filter(None, [_parent(found)])  # a listing may stop at a page's end
-            elif found and address in listed:
-                raise RefusedError(
-                    "The source's `get_tuple` does not give the checkpoints that it lists. Have it find a checkpoint "
-                    "by its `checkpoint_id`."
-                )
+            elif address in listed:
+                missed.add(address)
+        # A checkpoint that was deleted meanwhile is not listed again.
+        if missed and missed & listing():
+            raise RefusedError(
+                "The source's `get_tuple` does not give the checkpoints that it lists. Have it find a checkpoint by "
+                "its `checkpoint_id`, and under the thread id that `list` gives."
+            )
         return dict(sorted(records.items()))
 
     def _fetched(self, thread_id: str, namespace: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:

@@ -43,7 +43,8 @@ class Claim(NamedTuple):
     state: State
     # The root graph's latest checkpoint when the run got its turn, or "".
     since: str = ""
-    # The digest of its idempotency key.
+    # The digest of its idempotency key, if any. Those of the unfinished requests that it continues follow, each
+    # after a space. A run that ends unfinished leaves them all, for the run that continues it.
     request_key: str | None = None
     # As JSON, while it runs. A first run may store nothing until it ends, and an erasure must still find it.
     metadata: str | None = None
@@ -51,6 +52,14 @@ class Claim(NamedTuple):
     # Once the run has ended, a second one below zero says how long ago its caller was free to send the next call.
     expires_in: float = LEASE
     yields_in: float = LEASE
+
+    @property
+    def own_key(self) -> str:
+        return (self.request_key or "").partition(" ")[0]
+
+    @property
+    def keys(self) -> list[str]:
+        return (self.request_key or "").split()
 
 
 def lost(thread_id: str) -> RunStoppedError:
@@ -129,8 +138,8 @@ def finishing(tables: Tables) -> Any:
     """Ends a claim in the parameter `outcome`, or as stopped if another run has asked for the thread."""
     row = tables.runs.c
     outcome = case((_in(tables, ["interrupting"]), constant("'stopped'")), else_=sql.text_param("outcome"))
-    values = {row.state: outcome, row.metadata: null(), row.request_key: null(), row.expires_at: tables.dialect.now()}
-    values[row.yields_at] = _after(tables, "yields_in")
+    values = {row.state: outcome, row.metadata: null(), row.request_key: sql.text_param("request_key")}
+    values |= {row.expires_at: tables.dialect.now(), row.yields_at: _after(tables, "yields_in")}
     return update(tables.runs).where(_is_own(tables), _in(tables, ACTIVE)).values(values)
 
 

@@ -60,6 +60,8 @@ class ThreadClaim:
         # How the run has ended, and whether that uses up its idempotency key.
         self.outcome: State = "ended"
         self.is_served = False
+        # Whether the unfinished run that it continues had stored a checkpoint.
+        self._follows_progress = False
         self._is_attempting, self._lock = False, threading.Lock()
 
     @contextmanager
@@ -74,6 +76,21 @@ class ThreadClaim:
             if was_cancelled:
                 # Not in place: an async driver's coroutines would not see a context that this greenlet enters.
                 self.release_in_a_thread()
+
+    def inherit_keys(self, last: Claim) -> None:
+        """A run that finishes another's work finishes its request too, or a retry would repeat that work.
+
+        Input that was never stored is no part of the thread, so its request must stay open.
+        """
+        self._follows_progress = self.row.since > last.since
+        keys = last.keys if self._follows_progress or last.kind != "input" else []
+        self.row = self.row._replace(request_key=" ".join([self.row.own_key, *keys]) or None)
+
+    def _finished_keys(self) -> set[str]:
+        """An inherited key may be that of an answer which was never stored, so that the pause still stands."""
+        has_moved_on = self.run.kind != "update" and (self._follows_progress or self.has_stored_checkpoint)
+        keys = self.row.keys if has_moved_on else [self.row.own_key]
+        return set(filter(None, keys)) if self.is_served else set()
 
     def put(self, put: Put, store: Callable[[Put], None]) -> None:
         is_root = not put.address.namespace
@@ -204,7 +221,9 @@ class ThreadClaim:
         thread_id, row, run = self.thread_id, self.row, self.run
         if run.left_at is not None and not self.in_callers_transaction:
             row = row._replace(yields_in=run.left_at - time.monotonic())
-        records = [claims.KEY_SLOT + row.request_key] if row.request_key and self.is_served else []
+        finished = self._finished_keys()
+        records = [claims.KEY_SLOT + key for key in sorted(finished)]
+        row = row._replace(request_key=" ".join(sorted(set(row.keys) - finished)) or None)
         # Such a run has no checkpoint by which `delete_for_runs` could find it.
         if self.has_stored_writes and not self.has_stored_checkpoint and "run_id" in self.request.metadata:
             records.append(claims.RUN_SLOT + str(self.request.metadata["run_id"]))

@@ -155,7 +155,7 @@ class Turn:
         live = [row for row in rows if _is_live(row)]
         queue = [row for row in rows if row.state == "waiting" and row.expires_in > 0 and row.token != run.token]
         self._check_key(conn, [*live, *queue], head)
-        self._note_last_run(next((row for row in rows if row.slot == EXCLUSIVE), None))
+        self._note_last_run(last := next((row for row in rows if row.slot == EXCLUSIVE), None))
         is_inside = self.is_inside = any(outer.token == row.token for outer in run.outer_runs() for row in live)
         if is_inside and request.policy != "allow" and time.monotonic() - run.arrived < _STEP_ENDS_IN[run.kind]:
             return False
@@ -175,6 +175,8 @@ class Turn:
         self.claim.row = self._running(run.token if is_shared else EXCLUSIVE, head or "")
         if head is None and not is_shared:
             claims.drop_records(conn, thread_id)  # another program may have deleted an earlier thread of this id
+        elif last is not None and run.kind != "input" and not is_shared:
+            self.claim.inherit_keys(last)
         replaced = (row.slot for row in rows if row.token == run.token or not (is_shared or row in queue))
         claims.put(conn, thread_id, self.claim.row, replaced)
         return True
@@ -182,9 +184,7 @@ class Turn:
     def _check_key(self, conn: Connection, rows: list[Claim], head: str | None) -> None:
         if (key := self.request.key) is None:
             return
-        is_under_way = any(
-            row.request_key == key and (row.state in ACTIVE or row.token < self.run.token) for row in rows
-        )
+        is_under_way = any(row.own_key == key and (row.state in ACTIVE or row.token < self.run.token) for row in rows)
         if is_under_way or (head is not None and claims.at_slot(conn, self.thread_id, claims.KEY_SLOT + key)):
             raise DuplicateRunError(
                 f"A run with this `idempotency_key` {'is under way' if is_under_way else 'has finished'} on thread "

@@ -116,6 +116,63 @@ def test_a_request_that_was_refused_or_failed_can_be_sent_again(plain):
     assert plain.run(say("b"), idempotency_key="k")["log"][-3:] == turn("b")
 
 
+def fail(desk, given, at, **options):
+    desk.gate(at).pass_through = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        desk.run(given, **options)
+    desk.gate(at).pass_through = lambda: None
+
+
+def test_a_resume_finishes_the_request_that_it_continues(desk):
+    fail(desk, say("a"), at="think a", idempotency_key="first")
+    fail(desk, None, at="reply a", idempotency_key="second")
+    assert desk.run(None)["log"] == turn("a")
+    for given, key in (say("a"), "first"), (None, "second"):
+        with pytest.raises(DuplicateRunError, match="has finished"):
+            desk.run(given, idempotency_key=key)
+    assert desk.log() == turn("a")
+
+
+def test_a_request_that_was_mended_by_an_update_is_finished_only_by_the_resume(plain):
+    for thread_id in "resumed", "left":
+        fail(plain, say("a"), at="reply a", thread_id=thread_id, idempotency_key="k")
+        plain.graph.update_state(on(thread_id), say("b"), as_node="think")
+    assert plain.run(None, on("resumed"))["log"][-1] == "reply b"
+    with pytest.raises(DuplicateRunError):
+        plain.run(say("a"), on("resumed", idempotency_key="k"))
+    assert plain.run(say("a"), on("left", idempotency_key="k"))["log"][-3:] == turn("a")
+
+
+def test_a_failed_answer_that_a_resume_carries_out_does_not_go_to_the_next_question(plain):
+    plain.run(say("pay"))
+    fail(plain, answer("yes"), at="yes pay", idempotency_key="k")
+    assert plain.run(None)["log"][-2:] == ["yes pay", "reply pay"]
+    plain.run(say("pay-again"))
+    with pytest.raises(DuplicateRunError):
+        plain.run(answer("yes"), idempotency_key="k")
+    assert plain.asks() == ["pay-again? 0"]
+
+
+@pytest.mark.parametrize("given", [say("a"), answer("yes")], ids=["input", "answer"])
+def test_a_request_that_stored_nothing_stays_open_after_a_resume(plain, given, monkeypatch):
+    plain.run(say("pay"))
+    with monkeypatch.context() as broken:
+        for method in "put", "put_writes":
+            broken.setattr(plain.saver, method, lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            plain.run(given, idempotency_key="k")
+    plain.run(None)
+    assert plain.asks() == ["pay? 0"]
+    assert plain.run(given, idempotency_key="k")["log"][-1].startswith("reply")
+
+
+def test_new_input_leaves_a_failed_request_open(plain):
+    fail(plain, say("a"), at="think a", idempotency_key="k")
+    fail(plain, say("b"), at="think b")
+    plain.run(None)
+    assert plain.run(say("a"), idempotency_key="k")["log"][-3:] == turn("a")
+
+
 def test_keys_go_with_their_thread(plain):
     plain.run(say("a"), idempotency_key="k")
     plain.saver.delete_thread("t")

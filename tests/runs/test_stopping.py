@@ -8,7 +8,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 
 from langgraph_compat import SQLSaver
-from langgraph_compat.errors import RunStoppedError, ThreadBusyError
+from langgraph_compat.errors import DuplicateRunError, RunStoppedError, ThreadBusyError
 from langgraph_compat.runs import heartbeat
 from langgraph_compat.runs.run import run_of
 from tests.runs.desk import PATIENCE, on, payments, say, turn
@@ -119,7 +119,17 @@ def test_a_killed_run_is_abandoned_and_then_recovered_once(database):
     assert sorted(in_processes(recover, 3)) == [[], [], ["think a", "reply a"]]
     with SQLSaver(database) as saver:
         assert states(saver) == {"t": None}
-        assert payments(saver, print).invoke(say("a"), on(idempotency_key="k"))["log"] == turn("a") * 2
+        with pytest.raises(DuplicateRunError):
+            payments(saver, print).invoke(say("a"), on(idempotency_key="k"))
+
+
+@needs_fork
+def test_a_killed_request_that_nobody_has_resumed_can_be_sent_again(database):
+    with run_until_told(database, idempotency_key="k") as child:
+        child.kill()
+    age_claims(database)
+    with SQLSaver(database) as saver:
+        assert payments(saver, print).invoke(say("a"), on(idempotency_key="k"))["log"] == ["a", *turn("a")]
 
 
 @needs_fork

@@ -33,8 +33,10 @@ def claim_and_get(tables: Tables) -> Any:
     still the one that this snapshot has, or if the snapshot has neither a row nor a checkpoint.
     """
     table, row, one = tables.runs, tables.runs.c, constant(1)
-    seen = select(row.slot, row.token, row.state).where(sql.in_thread(table), claims.is_of_a_run(tables)).cte("seen")
+    columns = row.slot, row.token, row.state, row.request_key
+    seen = select(*columns).where(sql.in_thread(table), claims.is_of_a_run(tables)).cte("seen")
     is_in_use = (seen.c.slot != constant("''")) | seen.c.state.not_in([constant("'ended'"), constant("'stopped'")])
+    is_in_use |= seen.c.request_key.is_not(None)
     is_free = case(
         (constant(HAS_CITUS) | select(one).where(is_in_use).exists(), false()),
         else_=_try_lock() & _NO_SYNC.is_not(None),

@@ -205,6 +205,7 @@ def test_the_chat_server_with_two_workers_and_two_users(database):
         tea, cake, bobs = ada("POST", "/chats", "Tea?"), ada("POST", "/chats", "Cake?"), bob("POST", "/chats", "Jam?")
         assert (titles("ada"), titles("bob")) == (["Cake?", "Tea?"], ["Jam?"])
         assert titles("ada", f"?after={ada('GET', '/chats')[0]['cursor']}") == ["Tea?"]
+        ada("GET", "/chats?after=nonsense", status=400)
         click = approval(tea)
         for request in ("GET", tea), ("POST", tea, "Hi"), ("PATCH", tea, {}), ("POST", f"{tea}/stop"), click:
             bob(*request, status=404)
@@ -225,6 +226,7 @@ def test_the_chat_server_with_two_workers_and_two_users(database):
         ada("POST", branch, "Honey?")
         assert (questions(tea), questions(branch)) == (["Tea?", "Lemon?"], ["Tea?", "Honey?"])
 
+        ada("GET", "/chats?after=nonsense", status=400)
         click = approval(tea)
         may_return.clear()
         one.send(("ada", *click))

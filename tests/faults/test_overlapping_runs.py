@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from langgraph_compat.errors import DuplicateRunError, RunStoppedError, ThreadBu
 from tests.faults import rounds
 from tests.runs.desk import answer, on, payments, say
 from tests.support import run_sql
-from tests.support.processes import Child, needs_fork
+from tests.support.processes import Child, needs_fork, wait_until
 
 WORKERS, THREADS, KILLS = 4, ["x", "y"], rounds(2, 25)
 # The error of each request that is refused or stopped, and so promises nothing.
@@ -82,7 +83,9 @@ def test_no_turn_is_lost_and_no_payment_is_made_twice(database, layout, tmp_path
             its = f"CAST(metadata AS TEXT) LIKE '%pid-{victim.pid}-%'"
             run_sql(database, f"UPDATE compat_runs SET expires_at = 0, yields_at = 0 WHERE {its}")
             workers.append(stack.enter_context(serve(database, layout, path, rng.getrandbits(32))))
-        time.sleep(1)
+        # New input overtakes most pauses, so a short run may not have made a payment yet.
+        since = len(path.read_text())
+        wait_until(lambda: re.search(r'"begin", .*"(yes|no) pay', path.read_text()[since:]), patience=120)
         [worker.send("enough") for worker in workers], [worker.receive() for worker in workers]
     with SQLSaver(database, layout=layout) as saver:
         graph = payments(saver, print, "delta" if layout == "compact" else "list")

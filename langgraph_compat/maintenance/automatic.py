@@ -35,7 +35,7 @@ from langgraph_compat.errors import (
     InvalidInputError,
     LockLostError,
 )
-from langgraph_compat.maintenance import activity, orphans, retention
+from langgraph_compat.maintenance import activity, marks, orphans, retention
 from langgraph_compat.maintenance.batches import Pacer
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.serde.serializer import Serializer
@@ -304,7 +304,12 @@ class _Pass:
             return
         rules = retention.Policy(spare_interrupted=policy.spare_interrupted, spare_pinned=policy.spare_pinned)
         has_expired = partial(
-            retention.has_expired, thread_id=thread_id, policy=rules, since=idle_since, key=self._worker.serializer
+            retention.has_expired,
+            watched=marks.Watched(thread_id),
+            thread_id=thread_id,
+            policy=rules,
+            since=idle_since,
+            key=self._worker.serializer,
         )
         expires = policy.idle_for is not None and info.is_idle(idle_since) and db.snapshot(has_expired)
         if not (expires or (policy.keep_last is not None and info.checkpoints > policy.keep_last)):

@@ -11,7 +11,7 @@ from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.db.tables import Tables
 from langgraph_compat.errors import InvalidInputError, RefusedError
-from langgraph_compat.maintenance import batches, orphans, retention, wiping
+from langgraph_compat.maintenance import batches, marks, orphans, retention, wiping
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.thread import metadata
 from langgraph_compat.wire.records import Metadata
@@ -91,8 +91,8 @@ def erase_threads(
         raise InvalidInputError(f"`others` is {others!r}. Choose 'keep' or 'erase'.")
     metadata.check_keys(wanted)
 
-    def matches(conn: Connection, thread_id: str) -> bool:
-        own = metadata.of_threads(conn, [thread_id], runs=claims.metadata_of_runs(conn), inner=True)[thread_id]
+    def matches(conn: Connection, thread_id: str, watched: marks.Watched) -> bool:
+        own = watched.read(conn, *(given for one, given in claims.metadata_of_runs(conn) if one == thread_id))
         if (found := own.mentions(wanted) if others == "erase" else own.matches(wanted)) and not dry_run:
             _drop_expired_lease(conn, thread_id)
         return found
@@ -114,7 +114,7 @@ def erase_threads(
             thread_id,
             dry_run=dry_run,
             serializer=serializer,
-            only_if=partial(matches, thread_id=thread_id),
+            only_if=partial(matches, thread_id=thread_id, watched=marks.Watched(thread_id)),
             pacer=pacer,
         )
         parts.append(held)

@@ -13,7 +13,7 @@ from langgraph_compat.db.tables import Tables
 from langgraph_compat.thread import metadata
 from langgraph_compat.wire import json_codec
 from langgraph_compat.wire.records import THREAD, Address, Metadata
-from langgraph_compat.wire.thread_metadata import ThreadMetadata
+from langgraph_compat.wire.thread_metadata import ThreadMetadata, of_checkpoints
 
 
 def _newest(tables: Tables) -> Any:
@@ -27,6 +27,14 @@ def _marked_or_at(tables: Tables) -> Any:
     wanted = (row.checkpoint_id == sql.text_param("id")) | tables.dialect.may_have_key(row.metadata, THREAD)
     found = select(row.checkpoint_id, tables.dialect.as_text(row.metadata))
     return found.where(sql.in_namespace(tables.checkpoints), wanted)
+
+
+def _document(tables: Tables) -> Any:
+    return select(tables.dialect.as_text(tables.checkpoints.c.metadata)).where(sql.at_checkpoint(tables.checkpoints))
+
+
+def _document_at(conn: Connection, at: Address) -> bytes | str | None:
+    return next((row[0] for row in conn.run(_document, thread=at.thread_id, ns="", id=at.checkpoint_id)), None)
 
 
 def _replace(tables: Tables) -> Any:
@@ -47,8 +55,11 @@ def newest_root(conn: Connection, thread_id: str, but: Collection[str] = ()) -> 
 
 def store(conn: Connection, at: Address, wanted: ThreadMetadata) -> None:
     """Give the thread this metadata, with its writers kept out. A thread whose rows say so already gets no mark."""
-    if metadata.of_thread(conn, at.thread_id) == wanted:
-        return
+    if metadata.of_thread(conn, at.thread_id) != wanted:
+        _mark(conn, at, wanted)
+
+
+def _mark(conn: Connection, at: Address, wanted: ThreadMetadata) -> None:
     for checkpoint_id, text in conn.run(_marked_or_at, thread=at.thread_id, ns="", id=at.checkpoint_id):
         document = {key: value for key, value in metadata_of(text).items() if key != THREAD}
         address = at._replace(checkpoint_id=checkpoint_id)
@@ -71,3 +82,29 @@ def kept(conn: Connection, thread_id: str, gone: Collection[Address]) -> Iterato
     before = metadata.of_thread(conn, thread_id)
     yield
     store(conn, at, before)
+
+
+def secure(conn: Connection, thread_id: str, going: Collection[Address]) -> None:
+    """`kept`, once for many batches: afterwards these checkpoints can be deleted in any order."""
+    if at := newest_root(conn, thread_id, [address.checkpoint_id for address in going if not address.namespace]):
+        own = metadata.of_thread(conn, thread_id)
+        if own.others or own != of_checkpoints([metadata_of(_document_at(conn, at))]):
+            _mark(conn, at, own)
+
+
+class Watched:
+    """A thread's own metadata, for work that asks before each batch, when a whole read each time would be quadratic.
+
+    It is read again once the newest root checkpoint has changed, since each run and each update leaves its trace there.
+    """
+
+    def __init__(self, thread_id: str) -> None:
+        self._thread_id = thread_id
+        self._last: tuple[object, ThreadMetadata] | None = None
+
+    def read(self, conn: Connection, *runs: Metadata) -> ThreadMetadata:
+        at = newest_root(conn, self._thread_id)
+        stamp = at and (at, _document_at(conn, at), runs)
+        if stamp is None or self._last is None or self._last[0] != stamp:
+            self._last = stamp, metadata.of_thread(conn, self._thread_id, *runs)
+        return self._last[1]

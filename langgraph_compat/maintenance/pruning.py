@@ -1,6 +1,7 @@
 """Pruning one thread: planned once in a snapshot, which keeps no writer out, and carried out in short transactions."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +10,7 @@ from langgraph_compat.db import piece_queries, transcript_queries
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.layouts.compact import usage
-from langgraph_compat.maintenance import batches, carried_writes, conversations, folding, removal, stubs, threads
+from langgraph_compat.maintenance import batches, carried_writes, conversations, folding, marks, removal, stubs, threads
 from langgraph_compat.maintenance.removal import Kept, Removed
 from langgraph_compat.maintenance.survivors import Bypass, Survivors
 from langgraph_compat.reader import thread_index
@@ -53,6 +54,8 @@ class _Plan:
     folds: Sequence[stubs.Addition] = ()
     # The stubs for summarized and trimmed messages, which are stored before anything else changes.
     earlier: Sequence[stubs.Addition] = ()
+    # Whether the thread's own metadata no longer depends on the checkpoints that go.
+    is_secured: bool = False
 
 
 def _plan(
@@ -156,8 +159,11 @@ def _batch(conn: Connection, thread_id: str, plan: _Plan, budget: int) -> tuple[
     count = len(plan.steps) if is_last else fitting((step.cost for step in plan.steps[:-1]), budget)
     # An edit or a new checkpoint may have come to use a blob since the plan was made.
     index = ThreadIndex(conn, thread_id, only=staying if any(step.blobs for step in plan.steps[:count]) else ())
-    removed = _take(index, plan.steps[:count], parents) if count else Removed()
-    plan, size = replace(plan, steps=plan.steps[count:], parents=parents), 0
+    if not (plan.is_secured or is_last):
+        marks.secure(conn, thread_id, going)
+    with marks.kept(conn, thread_id, going) if is_last and not plan.is_secured else nullcontext():
+        removed = _take(index, plan.steps[:count], parents) if count else Removed()
+    plan, size = replace(plan, steps=plan.steps[count:], parents=parents, is_secured=True), 0
     if is_last or not count:
         spare = list(plan.spare.items())
         taken = len(spare) if is_last else fitting((size + batches.ROW_BYTES for _, size in spare), budget)

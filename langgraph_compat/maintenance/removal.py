@@ -142,10 +142,12 @@ def remove_writes(index: ThreadIndex, addresses: Collection[Address]) -> None:
 
 
 def remove_rows(index: ThreadIndex, gone: Collection[Address], orphans: Collection[Address]) -> None:
-    """Delete checkpoints with their writes, and take the parent from those that they leave behind."""
-    with marks.kept(index.conn, index.thread_id, gone):
-        for params in ids_by_namespace(gone):
-            index.conn.run(_delete_at, "checkpoints", **params)
+    """Delete checkpoints with their writes, and take the parent from those that they leave behind.
+
+    The caller keeps the thread's own metadata, with `marks`.
+    """
+    for params in ids_by_namespace(gone):
+        index.conn.run(_delete_at, "checkpoints", **params)
     remove_writes(index, gone)
     for params in ids_by_namespace(orphans):
         index.conn.run(_orphan, **params)
@@ -157,7 +159,8 @@ def remove(index: ThreadIndex, gone: Collection[Address]) -> None:
         return
     entries = index.checkpoints
     staying = [address for address in entries if address not in gone]
-    remove_rows(index, gone, [address for address in staying if entries[address].parent in gone])
+    with marks.kept(index.conn, index.thread_id, gone):
+        remove_rows(index, gone, [address for address in staying if entries[address].parent in gone])
     # Only blobs that a deleted checkpoint used: one that nothing names yet may be an official writer's next.
     used = {key for address in gone for key in entries[address].blobs}
     index.conn.backend.remove_blobs(index.thread_id, used.difference(*(entries[address].blobs for address in staying)))

@@ -11,7 +11,7 @@ from langgraph_compat.db import claims
 from langgraph_compat.db.connection import Connection
 from langgraph_compat.db.database import Database
 from langgraph_compat.errors import CompatError, DamagedDataError, InvalidInputError, RefusedError
-from langgraph_compat.maintenance import activity, batches, orphans, sizes, threads
+from langgraph_compat.maintenance import activity, batches, marks, orphans, sizes, threads
 from langgraph_compat.maintenance.pruning import prune_thread
 from langgraph_compat.maintenance.removal import Removed
 from langgraph_compat.thread import listing, metadata
@@ -35,14 +35,19 @@ class Policy(NamedTuple):
 
 
 def has_expired(
-    conn: Connection, thread_id: str, policy: Policy, since: datetime | None, key: "Serializer | None"
+    conn: Connection,
+    thread_id: str,
+    policy: Policy,
+    since: datetime | None,
+    key: "Serializer | None",
+    watched: marks.Watched,
 ) -> bool:
     """Whether the policy deletes the thread: it has been idle `since` then, and nobody is known to want it still."""
     if not ((info := activity.of_thread(conn, thread_id)) and info.is_idle(since)):
         return False
     if since is not None and claims.was_copied_after(conn, thread_id, since.timestamp()):
         return False
-    own, run = metadata.of_thread(conn, thread_id), claims.run_states(conn, [thread_id]).get(thread_id)
+    own, run = watched.read(conn), claims.run_states(conn, [thread_id]).get(thread_id)
     if not own.matches(policy.metadata or {}) or (own.pinned and policy.spare_pinned) or run == "running":
         return False
     if not policy.spare_interrupted:
@@ -120,7 +125,10 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
 
     def visit(info: activity.Activity) -> Removed:
         shared: dict[str, Any] = {"dry_run": dry_run, "serializer": serializer, "pacer": pacer}
-        is_due = partial(has_expired, thread_id=info.thread_id, policy=policy, since=since, key=serializer)
+        watched = marks.Watched(info.thread_id)
+        is_due = partial(
+            has_expired, thread_id=info.thread_id, policy=policy, since=since, key=serializer, watched=watched
+        )
         if info.is_idle(since) and db.snapshot(is_due):
             return delete_counting(db, info.thread_id, only_if=is_due, **shared)
         if keep_last is None or info.checkpoints <= keep_last:

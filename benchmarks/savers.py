@@ -1,5 +1,6 @@
 """The savers that are compared, each with its best set-up and full durability."""
 
+import asyncio
 import sqlite3
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
@@ -133,6 +134,16 @@ class Contender:
             async with AsyncConnectionPool(self.target, min_size=POOL_SIZE, kwargs=SETTINGS, open=False) as pool:
                 await pool.wait()
                 yield self._on(pool, AsyncPostgresSaver, postgres.AsyncPostgresSaver)
+
+    @contextmanager
+    def open_on(self, runner: asyncio.Runner) -> Iterator[Any]:
+        """`aopen` for sync code that times what it runs on this loop."""
+        opened = self.aopen()
+        saver = runner.run(opened.__aenter__())
+        try:
+            yield saver
+        finally:
+            runner.run(opened.__aexit__(None, None, None))
 
     def setup(self) -> None:
         if self.name != NO_WORK:

@@ -15,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from benchmarks.catalog import LAYOUTS
 from benchmarks.measuring import DATABASES, fresh_database, isolated, machine, table
 from benchmarks.tenfold_data import AGENTS, WARM_UP, write_conversation, write_dev_folder
 from langgraph_compat import SQLSaver, copy_threads
@@ -23,7 +24,6 @@ from tests.support.agents import MESSAGES_PER_TURN
 from tests.support.cli import run
 from tests.support.crowds import INDEX_FLAGS, add_crowd
 
-LAYOUTS = ("python", "compact")
 # The usual sizes: threads behind the sidebar, turns of a conversation, and the threads and turns that move in.
 CROWD, TURNS, MOVED_THREADS, MOVED_TURNS = 2_000, 15, 15, 5
 PAGE = 20

@@ -34,9 +34,8 @@ def round_of(title: str, contender: Contender, stack: ExitStack) -> Callable[[in
     if title != "async users":
         agent = build(stack.enter_context(contender.open()))
         return lambda at: converse(agent, turns, "t" if title == "deepagents" else str(at), start=at * turns)
-    runner, opened = stack.enter_context(asyncio.Runner()), contender.aopen()
-    agent = build(runner.run(opened.__aenter__()))
-    stack.callback(lambda: runner.run(opened.__aexit__(None, None, None)))
+    runner = stack.enter_context(asyncio.Runner())
+    agent = build(stack.enter_context(contender.open_on(runner)))
 
     async def everyone(at: int) -> None:
         await asyncio.gather(*(aconverse(agent, 1, f"{user}-{at // 10}", start=at) for user in range(USERS)))

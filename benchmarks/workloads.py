@@ -131,14 +131,9 @@ def timed_users(
     async def everyone(graph: Any) -> bool:
         return all(await asyncio.gather(*(user(graph, str(number)) for number in range(users))))
 
-    with asyncio.Runner() as runner:
-        opened = contender.aopen()
-        saver = runner.run(opened.__aenter__())
-        try:
-            graph = build(saver)
-            return timed(lambda: runner.run(everyone(graph)))
-        finally:
-            runner.run(opened.__aexit__(None, None, None))
+    with asyncio.Runner() as runner, contender.open_on(runner) as saver:
+        graph = build(saver)
+        return timed(lambda: runner.run(everyone(graph)))
 
 
 def concurrent(contender: Contender, threads: int, turns: int = 10) -> float:

@@ -61,6 +61,9 @@ class Claim(NamedTuple):
     def keys(self) -> list[str]:
         return (self.request_key or "").split()
 
+    def with_keys(self, keys: Iterable[str]) -> "Claim":
+        return self._replace(request_key=" ".join(keys) or None)
+
 
 def lost(thread_id: str) -> RunStoppedError:
     return RunStoppedError(

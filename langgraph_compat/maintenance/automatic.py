@@ -306,7 +306,6 @@ class _Pass:
         has_expired = partial(
             retention.has_expired,
             watched=marks.Watched(thread_id),
-            thread_id=thread_id,
             policy=rules,
             since=idle_since,
             key=self._worker.serializer,

@@ -91,7 +91,8 @@ def erase_threads(
         raise InvalidInputError(f"`others` is {others!r}. Choose 'keep' or 'erase'.")
     metadata.check_keys(wanted)
 
-    def matches(conn: Connection, thread_id: str, watched: marks.Watched) -> bool:
+    def matches(conn: Connection, watched: marks.Watched) -> bool:
+        thread_id = watched.thread_id
         own = watched.read(conn, *(given for one, given in claims.metadata_of_runs(conn) if one == thread_id))
         if (found := own.mentions(wanted) if others == "erase" else own.matches(wanted)) and not dry_run:
             _drop_expired_lease(conn, thread_id)
@@ -114,7 +115,7 @@ def erase_threads(
             thread_id,
             dry_run=dry_run,
             serializer=serializer,
-            only_if=partial(matches, thread_id=thread_id, watched=marks.Watched(thread_id)),
+            only_if=partial(matches, watched=marks.Watched(thread_id)),
             pacer=pacer,
         )
         parts.append(held)

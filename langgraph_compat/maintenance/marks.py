@@ -47,9 +47,10 @@ def replace_metadata(conn: Connection, address: Address, document: Metadata) -> 
     conn.run(_replace, thread=address.thread_id, ns=address.namespace, id=address.checkpoint_id, document=text)
 
 
-def newest_root(conn: Connection, thread_id: str, but: Collection[str] = ()) -> Address | None:
+def newest_root(conn: Connection, thread_id: str, but: Collection[Address] = ()) -> Address | None:
     """Ask before reading the metadata to store there, so that no key of an official saver's next run is left out."""
-    rows = conn.run(_newest, thread=thread_id, ns="", gone=sql.json_text(list(but)))
+    gone = [address.checkpoint_id for address in but if not address.namespace]
+    rows = conn.run(_newest, thread=thread_id, ns="", gone=sql.json_text(gone))
     return Address(thread_id, "", rows[0][0]) if rows else None
 
 
@@ -75,8 +76,7 @@ def add_run(conn: Connection, thread_id: str, given: Metadata) -> None:
 @contextmanager
 def kept(conn: Connection, thread_id: str, gone: Collection[Address]) -> Iterator[None]:
     """Keep the thread's metadata as it is while these checkpoints are deleted."""
-    roots = [address.checkpoint_id for address in gone if not address.namespace]
-    if not gone or (at := newest_root(conn, thread_id, roots)) is None:
+    if not gone or (at := newest_root(conn, thread_id, gone)) is None:
         yield
         return
     before = metadata.of_thread(conn, thread_id)
@@ -86,7 +86,7 @@ def kept(conn: Connection, thread_id: str, gone: Collection[Address]) -> Iterato
 
 def secure(conn: Connection, thread_id: str, going: Collection[Address]) -> None:
     """`kept`, once for many batches: afterwards these checkpoints can be deleted in any order."""
-    if at := newest_root(conn, thread_id, [address.checkpoint_id for address in going if not address.namespace]):
+    if at := newest_root(conn, thread_id, going):
         own = metadata.of_thread(conn, thread_id)
         if own.others or own != of_checkpoints([metadata_of(_document_at(conn, at))]):
             _mark(conn, at, own)
@@ -99,12 +99,12 @@ class Watched:
     """
 
     def __init__(self, thread_id: str) -> None:
-        self._thread_id = thread_id
+        self.thread_id = thread_id
         self._last: tuple[object, ThreadMetadata] | None = None
 
     def read(self, conn: Connection, *runs: Metadata) -> ThreadMetadata:
-        at = newest_root(conn, self._thread_id)
+        at = newest_root(conn, self.thread_id)
         stamp = at and (at, _document_at(conn, at), runs)
         if stamp is None or self._last is None or self._last[0] != stamp:
-            self._last = stamp, metadata.of_thread(conn, self._thread_id, *runs)
+            self._last = stamp, metadata.of_thread(conn, self.thread_id, *runs)
         return self._last[1]

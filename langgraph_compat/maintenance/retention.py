@@ -35,14 +35,10 @@ class Policy(NamedTuple):
 
 
 def has_expired(
-    conn: Connection,
-    thread_id: str,
-    policy: Policy,
-    since: datetime | None,
-    key: "Serializer | None",
-    watched: marks.Watched,
+    conn: Connection, watched: marks.Watched, policy: Policy, since: datetime | None, key: "Serializer | None"
 ) -> bool:
     """Whether the policy deletes the thread: it has been idle `since` then, and nobody is known to want it still."""
+    thread_id = watched.thread_id
     if not ((info := activity.of_thread(conn, thread_id)) and info.is_idle(since)):
         return False
     if since is not None and claims.was_copied_after(conn, thread_id, since.timestamp()):
@@ -125,10 +121,7 @@ def apply(db: Database, policy: Policy, *, dry_run: bool, serializer: "Serialize
 
     def visit(info: activity.Activity) -> Removed:
         shared: dict[str, Any] = {"dry_run": dry_run, "serializer": serializer, "pacer": pacer}
-        watched = marks.Watched(info.thread_id)
-        is_due = partial(
-            has_expired, thread_id=info.thread_id, policy=policy, since=since, key=serializer, watched=watched
-        )
+        is_due = partial(has_expired, watched=marks.Watched(info.thread_id), policy=policy, since=since, key=serializer)
         if info.is_idle(since) and db.snapshot(is_due):
             return delete_counting(db, info.thread_id, only_if=is_due, **shared)
         if keep_last is None or info.checkpoints <= keep_last:

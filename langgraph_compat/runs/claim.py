@@ -84,7 +84,7 @@ class ThreadClaim:
         """
         self._follows_progress = self.row.since > last.since
         keys = last.keys if self._follows_progress or last.kind != "input" else []
-        self.row = self.row._replace(request_key=" ".join([self.row.own_key, *keys]) or None)
+        self.row = self.row.with_keys([self.row.own_key, *keys])
 
     def _finished_keys(self) -> set[str]:
         """An inherited key may be that of an answer which was never stored, so that the pause still stands."""
@@ -223,7 +223,7 @@ class ThreadClaim:
             row = row._replace(yields_in=run.left_at - time.monotonic())
         finished = self._finished_keys()
         records = [claims.KEY_SLOT + key for key in sorted(finished)]
-        row = row._replace(request_key=" ".join(sorted(set(row.keys) - finished)) or None)
+        row = row.with_keys(sorted(set(row.keys) - finished))
         # Such a run has no checkpoint by which `delete_for_runs` could find it.
         if self.has_stored_writes and not self.has_stored_checkpoint and "run_id" in self.request.metadata:
             records.append(claims.RUN_SLOT + str(self.request.metadata["run_id"]))

@@ -103,24 +103,21 @@ def test_a_repeated_answer_does_not_go_to_the_next_question(desk):
     assert desk.asks() == ["pay+? 1"]
 
 
+def fail(desk, given, at, **options):
+    desk.gate(at).pass_through = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        desk.run(given, **options)
+    desk.gate(at).pass_through = lambda: None
+
+
 def test_a_request_that_was_refused_or_failed_can_be_sent_again(plain):
     first, gate = plain.hold(say("a"), at="think a")
     with pytest.raises(ThreadBusyError):
         plain.run(say("b"), idempotency_key="k", on_busy="reject")
     gate.open()
     first.result(PATIENCE)
-    plain.gate("think b").pass_through = lambda: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        plain.run(say("b"), idempotency_key="k")
-    plain.gate("think b").pass_through = lambda: None
+    fail(plain, say("b"), at="think b", idempotency_key="k")
     assert plain.run(say("b"), idempotency_key="k")["log"][-3:] == turn("b")
-
-
-def fail(desk, given, at, **options):
-    desk.gate(at).pass_through = lambda: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        desk.run(given, **options)
-    desk.gate(at).pass_through = lambda: None
 
 
 def test_a_resume_finishes_the_request_that_it_continues(desk):
